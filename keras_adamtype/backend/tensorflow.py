@@ -1,0 +1,264 @@
+"""TensorFlow: the update is one XLA function per replica, inside any graph or none."""
+
+import concurrent.futures
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_adamtype.backend import xla
+from keras_adamtype.backend.types import Group, Measure, Program, Store, Tensor
+
+_ops = sys.modules[__name__]
+_tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
+
+abs = tf.abs
+cond = tf.cond
+expm1 = tf.math.expm1
+is_finite = tf.math.is_finite
+log = tf.math.log
+maximum = tf.maximum
+min = tf.reduce_min
+minimum = tf.minimum
+reshape = tf.reshape
+sqrt = tf.sqrt
+stack = tf.stack
+sum = tf.reduce_sum
+zeros_like = tf.zeros_like
+concatenate = functools.partial(tf.concat, axis=0)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return tf.cast(x, dtype)
+
+
+def constant_like(values: Any, like: Tensor) -> Tensor:
+    return tf.constant(values, like.dtype)
+
+
+def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
+    return tf.where(condition, tf.convert_to_tensor(x, y.dtype), y)
+
+
+def dense(gradient: Any) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = gradient.values
+        return tf.math.unsorted_segment_sum(
+            _widen(values), gradient.indices, gradient.dense_shape[0]
+        )
+    return keras.ops.convert_to_tensor(gradient, sparse=False)
+
+
+def _widen(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+
+
+def _summed_rows(gradient: tf.IndexedSlices) -> tuple[Tensor, Tensor]:
+    """Return one gradient per distinct row, and the rows' indices.
+
+    XLA compiles once per shape, so both are padded to a power of two, with zero
+    gradients for row 0.
+    """
+    count = gradient.indices.shape[0]
+    if count is None:
+        powers = tf.constant([2**k for k in range(31)])
+        count = tf.reduce_min(
+            tf.where(powers >= tf.size(gradient.indices), powers, 2**30)
+        )
+    else:
+        count = 1 << max(count - 1, 0).bit_length()
+    position = tf.unique(gradient.indices).idx
+    values = tf.math.unsorted_segment_sum(_widen(gradient.values), position, count)
+    rows = tf.math.unsorted_segment_max(gradient.indices, position, count)
+    return values, tf.maximum(rows, 0)
+
+
+def take(x: Tensor, flat_indices: Any) -> Tensor:
+    return tf.gather(tf.reshape(x, [-1]), flat_indices)
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    return tf.reduce_sum(x * x)
+
+
+def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
+    return x + (target - x) * share
+
+
+move_towards_ = move_towards
+
+
+def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return x - a * b
+
+
+def window(x: Tensor, start: Tensor, length: int) -> Tensor:
+    return tf.slice(x, [start], [length])
+
+
+def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
+    return tf.while_loop(
+        lambda turn, _: turn < turns,
+        lambda turn, total: (turn + 1, body(turn, total)),
+        (0, start),
+    )[1]
+
+
+def map_blocks(move: Callable[[Group], Group], group: Group) -> Group:
+    return move(group)
+
+
+def map_rows(
+    move: Callable[[Group], Group], group: Group, gradient: Tensor, rows: Tensor
+) -> Group:
+    old = {name: tf.gather(x, rows) for name, x in group.items()}
+    new = move({**old, "gradient": gradient})
+    # Adding the change, not storing the row, makes the padding harmless.
+    return {
+        name: tf.tensor_scatter_nd_add(group[name], rows[:, None], x - old[name])
+        for name, x in new.items()
+    }
+
+
+def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    reduce = xla.reduce_in_loop if _tracing_for_xla_cpu.get() else xla.reduce_whole
+    return reduce(_ops, measure, group)
+
+
+def after(non_negative: Tensor, x: Tensor) -> Tensor:
+    return xla.after(_ops, non_negative, x) if _tracing_for_xla_cpu.get() else x
+
+
+def run_once(action: Callable[[], None]) -> None:
+    """Run `action` now, on all replicas, even if a training step is being traced."""
+    # A new thread is in no graph and no replica context.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(action).result()
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    return bool(strategy.extended.should_save_summary)
+
+
+@functools.cache
+def _xla_runs_on(device: str) -> bool:
+    with tf.init_scope(), tf.device(device):
+        try:
+            tf.function(tf.sqrt, jit_compile=True, autograph=False)(tf.ones([2]))
+        except tf.errors.OpError:
+            return False
+    return True
+
+
+def _xla_can_take(store: Store) -> bool:
+    # Parameter-server and central-storage variables belong to no replica.
+    devices = {v.device for group in store for v in group.values()}
+    return len(devices) == 1 and _xla_runs_on(devices.pop())
+
+
+class Runner:
+    """Runs a program on a store of variables, and writes back what it returns."""
+
+    def __init__(
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: tf.distribute.Strategy,
+    ) -> None:
+        self._program = program
+        self._jit_compile = jit_compile
+        self._strategy = strategy
+        self._store = [
+            {
+                k: v.value if isinstance(v, keras.Variable) else v
+                for k, v in group.items()
+            }
+            for group in store
+        ]
+        self._anchor = self._store[0]["rate"]
+        self._is_distributed = self._anchor._distribute_strategy is not None
+        self._functions: dict[int, Any] = {}
+
+    def _function(self, store: Store) -> Any:
+        """Return the program as a function of its inputs, on one replica's store."""
+        anchor = store[0]["rate"]
+        if id(anchor) in self._functions:
+            return self._functions[id(anchor)]
+        use_xla = (
+            _xla_can_take(store) if self._jit_compile == "auto" else self._jit_compile
+        )
+        on_cpu = tf.DeviceSpec.from_string(anchor.device).device_type == "CPU"
+
+        def adamtype_update(inputs: Any) -> Any:
+            old = [{name: v.value() for name, v in group.items()} for group in store]
+            token = _tracing_for_xla_cpu.set(bool(use_xla) and on_cpu)
+            try:
+                new, outputs = self._program(old, inputs)
+            finally:
+                _tracing_for_xla_cpu.reset(token)
+            for variables, before, values in zip(store, old, new, strict=True):
+                for name, value in values.items():
+                    if value is not before[name]:
+                        variables[name].assign(value, read_value=False)
+            return outputs
+
+        function = tf.function(adamtype_update, jit_compile=use_xla, autograph=False)
+        self._functions[id(anchor)] = function
+        return function
+
+    def read(self, inputs: Any = None) -> Any:
+        local = self._strategy.experimental_local_results(self._store)[0]
+        with tf.device(local[0]["rate"].device):
+            return self._function(local)(inputs)
+
+    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+        rates = {name: tf.convert_to_tensor(x) for name, x in rates.items()}
+        values, rows = list(gradients), [None] * len(gradients)
+        for i, (gradient, group) in enumerate(
+            zip(gradients, self._store[1:], strict=True)
+        ):
+            if isinstance(gradient, tf.IndexedSlices):
+                if by_rows[i] and not self._is_distributed:
+                    values[i], rows[i] = _summed_rows(gradient)
+                    continue
+                # Hand-made slices may lack their dense shape.
+                shape = list(group["weight"].shape)
+                gradient = tf.IndexedSlices(gradient.values, gradient.indices, shape)
+            if gradient is not None:
+                values[i] = dense(gradient)
+        if self._is_distributed:
+            self._update_replicas(values, rows, rates)
+        else:
+            with tf.device(self._anchor.device):
+                self._function(self._store)((values, rows, rates))
+
+    def _update_replicas(
+        self, gradients: list[Any], rows: list[Any], rates: Group
+    ) -> None:
+        def update_one(_: tf.Variable, store: Store, inputs: Any) -> None:
+            self._function(store)(inputs)
+
+        def update_all(strategy: tf.distribute.Strategy, inputs: Any) -> None:
+            arguments = self._store, inputs
+            strategy.extended.update(self._anchor, update_one, arguments, group=False)
+
+        context = (
+            tf.distribute.get_replica_context()
+            if tf.distribute.has_strategy()
+            else None
+        )
+        if context is None:
+            update_all(self._strategy, (gradients, rows, rates))
+            return
+        present = {i: _widen(g) for i, g in enumerate(gradients) if g is not None}
+        summed = context.all_reduce(tf.distribute.ReduceOp.SUM, present)
+        inputs = [summed.get(i) for i in range(len(gradients))], rows, rates
+        # A plain merge_call is not allowed where the whole step is compiled.
+        tf.__internal__.distribute.interim.maybe_merge_call(
+            update_all, context.strategy, inputs
+        )

@@ -1,0 +1,53 @@
+"""What TensorFlow and JAX share: a form of reduction that suits XLA's CPU back end.
+
+There, the operands of a reduction are written to memory in full, and state that is
+read and overwritten in no forced order is copied first. Reducing block by block
+keeps the operands in cache, and ordering the write after the read avoids the copy.
+"""
+
+import math
+from typing import Any
+
+from keras_adamtype.backend.types import Group, Measure, Tensor
+
+BLOCK = 2**19
+
+
+def reduce_whole(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    sums, minima = measure(group)
+    return ops.stack([ops.sum(x) for x in sums]), ops.stack(
+        [ops.min(x) for x in minima]
+    )
+
+
+def reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    size = math.prod(next(iter(group.values())).shape)
+    if size <= BLOCK:
+        return reduce_whole(ops, measure, group)
+    flat = {name: ops.reshape(x, [-1]) for name, x in group.items()}
+    # XLA unrolls a loop of one turn, so take at least two.
+    turns = max(2, size // BLOCK)
+    length = size // turns
+
+    def reduce(start: Tensor, length: int) -> tuple[Tensor, Tensor]:
+        block = {name: ops.window(x, start, length) for name, x in flat.items()}
+        return reduce_whole(ops, measure, block)
+
+    def merge(a: tuple[Tensor, Tensor], b: tuple[Tensor, Tensor]) -> Any:
+        return a[0] + b[0], ops.minimum(a[1], b[1])
+
+    # The first coordinate gives the shapes to start from, without a further pass.
+    sums, minima = reduce(0, 1)
+    total = ops.loop(
+        turns,
+        lambda turn, total: merge(total, reduce(turn * length, length)),
+        (ops.zeros_like(sums), minima),
+    )
+    rest = size - turns * length
+    return merge(total, reduce(size - rest, rest)) if rest else total
+
+
+def after(ops: Any, non_negative: Tensor, x: Tensor) -> Tensor:
+    """Return `x`, but not before `non_negative` has been computed."""
+    # XLA drops its own optimization barrier before it decides on copies.
+    return ops.where(non_negative < 0, ops.zeros_like(x), x)

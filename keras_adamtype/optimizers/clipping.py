@@ -1,0 +1,24 @@
+"""Keras' three kinds of clipping, on gradients that are already summed."""
+
+from typing import Any
+
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.types import Tensor
+
+
+def clip(
+    optimizer: Any, gradients: list[Tensor], dtype: Any
+) -> tuple[list[Tensor], Any]:
+    """Return the clipped gradients, and their squared norms before, if computed.
+
+    Those norms show where a NaN arose, after a global norm has spread it to all.
+    """
+    if limit := optimizer.clipvalue:
+        return [-ops.maximum(-ops.maximum(g, -limit), -limit) for g in gradients], None
+    limit = optimizer.clipnorm or optimizer.global_clipnorm
+    if not limit:
+        return gradients, None
+    norms = ops.stack([ops.cast(ops.squared_norm(g), dtype) for g in gradients])
+    measured = norms if optimizer.clipnorm else ops.sum(norms) + ops.zeros_like(norms)
+    scales = limit / ops.maximum(ops.sqrt(measured), limit)
+    return [g * ops.cast(scales[i], g.dtype) for i, g in enumerate(gradients)], norms

@@ -1,0 +1,211 @@
+"""The family. Each rule is its state and its D_t; see `GeneralizedAdam` for the rest.
+
+Chen, Liu, Sun and Hong, "On the Convergence of a Class of Adam-Type Algorithms for
+Non-Convex Optimization", and Faw, Rout, Caramanis and Shakkottai, "Beyond Uniform
+Smoothness", are cited by first author.
+"""
+
+from typing import Any
+
+import keras
+
+from keras_adamtype import checks
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.optimizers.base import GeneralizedAdam
+
+_register = keras.saving.register_keras_serializable(package="keras_adamtype")
+
+
+@_register
+class SGD(GeneralizedAdam):
+    """x ← x − α·g."""
+
+    def __init__(self, learning_rate: Any = 0.1, **kwargs: Any) -> None:
+        super().__init__(learning_rate, **kwargs)
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return 1.0
+
+
+@_register
+class HeavyBall(SGD):
+    """x ← x − α·m, where m is an average of the gradients, not their sum."""
+
+    def __init__(
+        self, learning_rate: Any = 0.1, beta_1: Any = 0.9, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1 = beta_1
+
+
+@_register
+class AdaGrad(GeneralizedAdam):
+    """D = √v + ε, where v is the mean of g² so far. α is `learning_rate`/√t.
+
+    `initial_accumulator_value` is added to the sum of g², as in Keras.
+    """
+
+    # The sum t·v, which a zero gradient leaves alone.
+    coordinate_state = ("square_sum",)
+    state_decays = False
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        epsilon: float = 1e-8,
+        *,
+        initial_accumulator_value: float = 0.0,
+        sqrt_decay: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
+        self.epsilon = epsilon
+        self.initial_accumulator_value = checks.number(
+            "initial_accumulator_value", initial_accumulator_value
+        )
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        return {"square_sum": state["square_sum"] + gradient * gradient}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        total = state["square_sum"]
+        if self.initial_accumulator_value:
+            total = total + self.initial_accumulator_value
+        return ops.sqrt(total * (1 / t)) + self.epsilon
+
+
+@_register
+class AdaGradMomentum(AdaGrad):
+    """AdaGrad's D with momentum (Chen, Algorithm 5). Also known as `AdaFom`."""
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        beta_1: Any = 0.9,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, epsilon, **kwargs)
+        self.beta_1 = beta_1
+
+
+AdaFom = AdaGradMomentum
+
+
+@_register
+class RMSProp(GeneralizedAdam):
+    """v ← β2·v + (1 − β2)·g², and D = √v + ε."""
+
+    coordinate_state: tuple[str, ...] = ("v",)
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_2: float = 0.99,
+        epsilon: float = 1e-8,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        v, square = state["v"], gradient * gradient
+        # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
+        if self.beta_2 < 0.5:
+            return {"v": ops.move_towards(square, v, self.beta_2)}
+        return {"v": ops.move_towards(v, square, 1 - self.beta_2)}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state["v"]) + self.epsilon
+
+
+@_register
+class Adam(RMSProp):
+    """RMSProp's D with momentum.
+
+    `bias_correction=True` sets c_t = √(1 − β2^t)/(1 − Πβ1), as Keras does. The
+    default, c_t = 1, is the rule that Chen's theorems cover.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: Any = 0.9,
+        beta_2: float = 0.99,
+        epsilon: float = 1e-8,
+        bias_correction: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, beta_2, epsilon, **kwargs)
+        self.beta_1 = beta_1
+        self.bias_correction = bias_correction
+
+
+@_register
+class AMSGrad(Adam):
+    """Adam with v̂ ← max(v̂, v) and D = √v̂ + ε (Chen, Algorithm 3)."""
+
+    coordinate_state = ("v", "v_hat")
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        v = super().update_state(state, gradient, t)["v"]
+        return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state["v_hat"]) + self.epsilon
+
+
+@_register
+class AdaGradNorm(GeneralizedAdam):
+    """D = √(b0² + Σ‖g‖²), one stepsize for all coordinates (Faw)."""
+
+    shared_state = ("norm_sum",)
+    needs_gradient_norm = True
+
+    def __init__(
+        self, learning_rate: Any = 1.0, b0: float = 10.0, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.b0 = checks.number("b0", b0)
+
+    def update_shared_state(
+        self, state: Group, grad_norm_sq: Tensor, t: Tensor
+    ) -> Group:
+        return {"norm_sum": state["norm_sum"] + grad_norm_sq}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(self.b0**2 + state["norm_sum"])
+
+
+class _ByGradientNorm(GeneralizedAdam):
+    shared_state = ("norm",)
+    needs_gradient_norm = True
+
+    def __init__(
+        self, learning_rate: Any = 0.1, gamma: float = 1.0, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.gamma = checks.number("gamma", gamma)
+
+    def update_shared_state(
+        self, state: Group, grad_norm_sq: Tensor, t: Tensor
+    ) -> Group:
+        return {"norm": ops.sqrt(grad_norm_sq)}
+
+
+@_register
+class NormalizedSGD(_ByGradientNorm):
+    """D = γ + ‖g‖ (Faw)."""
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return self.gamma + state["norm"]
+
+
+@_register
+class ClippedSGD(_ByGradientNorm):
+    """D = max(γ, ‖g‖) (Faw)."""
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.maximum(state["norm"], self.gamma)
