@@ -1,0 +1,19 @@
+"""The public names that need Keras. `keras_adamtype` serves them on first use."""
+
+# ruff: noqa: F401
+from keras_adamtype.diagnostics.monitor import ConvergenceMonitor
+from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.rules import (
+    SGD,
+    AdaFom,
+    AdaGrad,
+    AdaGradMomentum,
+    AdaGradNorm,
+    Adam,
+    AMSGrad,
+    ClippedSGD,
+    HeavyBall,
+    NormalizedSGD,
+    RMSProp,
+)
+from keras_adamtype.sampling import cyclic_batches, iid_batches

@@ -1,0 +1,1 @@
+"""Logs the convergence terms and says what they mean."""
