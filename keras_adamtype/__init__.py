@@ -23,6 +23,7 @@ __all__ = [  # noqa: F405
     "NormalizedSGD",
     "RMSProp",
     "cyclic_batches",
+    "from_keras",
     "iid_batches",
 ]
 

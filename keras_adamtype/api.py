@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 from keras_adamtype.diagnostics.monitor import ConvergenceMonitor
 from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.conversion import from_keras
 from keras_adamtype.optimizers.rules import (
     SGD,
     AdaFom,

@@ -148,6 +148,6 @@ def add_layer_terms(
         writer.scalar(
             f"layer_update_to_weight/{name}",
             update / layer.weight_norm if layer.weight_norm else math.nan,
-            "‖update‖/‖weights‖, without weight decay: of the last update with momentum, "
-            "else the root mean square since the previous point.",
+            "‖update‖/‖weights‖, without weight decay: of the last update with "
+            "momentum, else the root mean square since the previous point.",
         )

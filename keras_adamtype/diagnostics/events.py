@@ -25,7 +25,7 @@ _DATA_CLASSES = {
 def as_folder(log_dir: str | os.PathLike[str]) -> Path:
     if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
         raise ValueError(
-            f"`log_dir` must be the path of a local folder. Received: log_dir={log_dir!r}"
+            f"`log_dir` must be a local folder. Received: log_dir={log_dir!r}"
         )
     return Path(log_dir).expanduser()
 

@@ -164,7 +164,7 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         self._restore_train_function = lambda: None
 
     def _swap_train_function(self) -> None:
-        """Replace the model's train function, which may be compiled without tracking."""
+        """Replace the model's train function, which may be compiled untracked."""
         model = self.model
         plain = model.train_function
         if plain is None or all(i.optimizer.track_terms for i in self._inspectors):
@@ -199,11 +199,11 @@ def _our_optimizers(optimizer: Any) -> list[GeneralizedAdam]:
     replacement = _REPLACEMENTS.get(name, "AMSGrad")
     if getattr(found, "amsgrad", False):
         replacement = replacement.replace("Adam", "AMSGrad")
-    if name == "SGD" and getattr(found, "momentum", 0):
+    if name == "SGD" and found.momentum:
         replacement = "HeavyBall"
     raise ValueError(
         "ConvergenceMonitor needs a keras_adamtype optimizer. Compile the model with "
-        f"`keras_adamtype.{replacement}`, or convert yours with `keras_adamtype.from_keras`. "
-        "If the model trains with other optimizers than `model.optimizer`, name one with "
-        f"`optimizer=`. Received: {name}"
+        f"`keras_adamtype.{replacement}`, or convert yours with "
+        "`keras_adamtype.from_keras`. If the model trains with other optimizers than "
+        f"`model.optimizer`, name one with `optimizer=`. Received: {name}"
     )

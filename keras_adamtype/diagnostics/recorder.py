@@ -23,8 +23,8 @@ class Recorder:
         if self._log:
             if self._step == 0 and any(folder.glob(f"*{FILE_SUFFIX}")):
                 warn(
-                    f"{folder} holds an earlier run, which TensorBoard will hide behind "
-                    "this one. Give each run its own `log_dir` to compare them."
+                    f"{folder} holds an earlier run, which TensorBoard will hide "
+                    "behind this one. Give each run its own `log_dir`."
                 )
             self._log.write(0, charts.add_layout)
 

@@ -89,7 +89,7 @@ class GeneralizedAdam(keras_private.WholeUpdateOptimizer):
     coordinate_state: tuple[str, ...] = ()
     shared_state: tuple[str, ...] = ()
     needs_gradient_norm = False
-    # If False, a zero gradient leaves the state as it is, so sparse rows can be skipped.
+    # If False, a zero gradient leaves the state alone, so sparse rows can be skipped.
     state_decays = True
 
     beta_1: Any = 0.0
@@ -196,12 +196,8 @@ class GeneralizedAdam(keras_private.WholeUpdateOptimizer):
         count = len(var_list)
         shared = {"calls": keras_private.batch_counter(self)}
         for name, shape, kind, start in [
-            (
-                "rate",
-                (),
-                dtype,
-                -1,
-            ),  # α·c of the last update; negative before the first
+            # α·c of the last update; negative before the first.
+            ("rate", (), dtype, -1),
             ("log_beta_1_product", (), dtype, 0),
             ("term_sums", (sums.LIMBS, count + 1, len(KEYS)), dtype, 0),
             ("first_fault", (count,), "int", 0),

@@ -5,6 +5,7 @@ Non-Convex Optimization", and Faw, Rout, Caramanis and Shakkottai, "Beyond Unifo
 Smoothness", are cited by first author.
 """
 
+import math
 from typing import Any
 
 import keras
@@ -30,13 +31,30 @@ class SGD(GeneralizedAdam):
 
 @_register
 class HeavyBall(SGD):
-    """x ← x − α·m, where m is an average of the gradients, not their sum."""
+    """x ← x − α·m, where m is an average of the gradients.
+
+    `sum_gradients=True` sets D = 1 − β1, which turns the average into the decaying
+    sum that Keras and PyTorch use as momentum.
+    """
 
     def __init__(
-        self, learning_rate: Any = 0.1, beta_1: Any = 0.9, **kwargs: Any
+        self,
+        learning_rate: Any = 0.1,
+        beta_1: Any = 0.9,
+        *,
+        sum_gradients: bool = False,
+        **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.beta_1 = beta_1
+        self.sum_gradients = checks.flag("sum_gradients", sum_gradients)
+        if sum_gradients and callable(beta_1):
+            raise ValueError(
+                f"`sum_gradients` needs a constant `beta_1`. Received: beta_1={beta_1!r}"
+            )
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return 1 - self.beta_1 if self.sum_gradients else 1.0
 
 
 @_register
@@ -95,7 +113,10 @@ AdaFom = AdaGradMomentum
 
 @_register
 class RMSProp(GeneralizedAdam):
-    """v ← β2·v + (1 − β2)·g², and D = √v + ε."""
+    """v ← β2·v + (1 − β2)·g², and D = √v + ε.
+
+    `root_epsilon` is added to v under the root, where Keras' RMSprop has its ε.
+    """
 
     coordinate_state: tuple[str, ...] = ("v",)
 
@@ -104,11 +125,14 @@ class RMSProp(GeneralizedAdam):
         learning_rate: Any = 1e-3,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
+        *,
+        root_epsilon: float = 0.0,
         **kwargs: Any,
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.beta_2 = beta_2
         self.epsilon = epsilon
+        self.root_epsilon = checks.number("root_epsilon", root_epsilon)
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         v, square = state["v"], gradient * gradient
@@ -118,7 +142,14 @@ class RMSProp(GeneralizedAdam):
         return {"v": ops.move_towards(v, square, 1 - self.beta_2)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state["v"]) + self.epsilon
+        return self._root(state["v"])
+
+    def _root(self, v: Tensor) -> Tensor:
+        return ops.sqrt(v + self.root_epsilon if self.root_epsilon else v) + self.epsilon
+
+    @property
+    def epsilon_threshold(self) -> float:
+        return 2 * (self.epsilon + math.sqrt(self.root_epsilon))
 
 
 @_register
@@ -154,7 +185,7 @@ class AMSGrad(Adam):
         return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state["v_hat"]) + self.epsilon
+        return self._root(state["v_hat"])
 
 
 @_register

@@ -1,0 +1,153 @@
+"""`from_keras`: the equivalent of a built-in Keras optimizer, with its state."""
+
+import contextlib
+import warnings
+from typing import Any
+
+import keras
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.optimizers import rules
+from keras_adamtype.optimizers.base import GeneralizedAdam
+
+_builtin = keras.optimizers
+_SHARED_ARGUMENTS = (
+    "weight_decay",
+    "clipnorm",
+    "global_clipnorm",
+    "clipvalue",
+    "use_ema",
+    "ema_momentum",
+    "ema_overwrite_frequency",
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+)
+
+
+def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
+    """Return the optimizer of this package that takes the same steps as `optimizer`.
+
+    If `optimizer` is built, its state and step count are copied, so training goes on
+    along the same trajectory. It is left as it is.
+
+    ```python
+    model.compile(optimizer=from_keras(model.optimizer), loss=...)
+    ```
+
+    Args:
+        optimizer: A Keras `Adam`, `AdamW`, `RMSprop`, `Adagrad` or `SGD`, its name,
+            or a `LossScaleOptimizer` around one.
+        **kwargs: `jit_compile` and `track_terms`, for the new optimizer.
+
+    Raises:
+        ValueError: If the optimizer or one of its options has no equivalent.
+    """
+    source = _builtin.get(optimizer)
+    if isinstance(source, GeneralizedAdam):
+        return source
+    strategy = keras_private.strategy(source)
+    with strategy.scope() if strategy else contextlib.nullcontext():
+        if isinstance(source, _builtin.LossScaleOptimizer):
+            return _with_loss_scale(source, from_keras(source.inner_optimizer, **kwargs))
+        rule, arguments = _equivalent(source)
+        _warn_of_differences(source)
+        target = rule(
+            _learning_rate(source),
+            **arguments,
+            **{name: getattr(source, name) for name in _SHARED_ARGUMENTS},
+            **kwargs,
+        )
+        keras_private.copy_weight_decay_exclusions(source, target)
+        if source.built:
+            _copy_state(source, target)
+        return target
+
+
+def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
+    def refuse(*options: str) -> None:
+        for name in options:
+            if value := getattr(source, name):
+                raise ValueError(
+                    f"{type(source).__name__} with `{name}` is not of the form "
+                    f"x − (α/D)·m, so it has no equivalent. Received: {name}={value}"
+                )
+
+    # Not `isinstance`: a subclass may have an update of its own.
+    match type(source):
+        case _builtin.Adam | _builtin.AdamW:
+            names = ("beta_1", "beta_2", "epsilon")
+            arguments = {name: getattr(source, name) for name in names}
+            rule = rules.AMSGrad if source.amsgrad else rules.Adam
+            return rule, {**arguments, "bias_correction": True}
+        case _builtin.RMSprop:
+            refuse("centered", "momentum")
+            arguments = {"epsilon": 0, "root_epsilon": source.epsilon}
+            return rules.RMSProp, {"beta_2": source.rho, **arguments}
+        case _builtin.Adagrad:
+            # Keras adds ε under the root, where it is more of the initial value.
+            start = source.initial_accumulator_value + source.epsilon
+            return rules.AdaGrad, {"epsilon": 0, "initial_accumulator_value": start}
+        case _builtin.SGD if source.momentum:
+            refuse("nesterov")
+            return rules.HeavyBall, {"beta_1": source.momentum, "sum_gradients": True}
+        case _builtin.SGD:
+            return rules.SGD, {}
+    raise ValueError(
+        "`from_keras` converts Keras' own Adam, AdamW, RMSprop, Adagrad and SGD. "
+        f"Received: {type(source).__module__}.{type(source).__name__}"
+    )
+
+
+def _warn_of_differences(source: Any) -> None:
+    has_momentum = isinstance(source, _builtin.SGD) and source.momentum
+    if has_momentum and not keras_private.has_fixed_learning_rate(source):
+        warnings.warn(
+            "With `momentum` and a `learning_rate` that changes, the steps will differ: "
+            "Keras keeps past rates in its momentum, and HeavyBall uses the current one.",
+            stacklevel=3,
+        )
+    if source.use_ema and source.gradient_accumulation_steps:
+        warnings.warn(
+            "With `use_ema` and `gradient_accumulation_steps`, the averages will differ: "
+            "Keras advances them on every batch, and keras_adamtype on every update.",
+            stacklevel=3,
+        )
+
+
+def _learning_rate(source: Any) -> Any:
+    if keras_private.has_fixed_learning_rate(source):
+        return float(source.learning_rate.numpy())
+    return keras_private.learning_rate_source(source)
+
+
+def _copy_state(source: Any, target: GeneralizedAdam) -> None:
+    target.build(keras_private.model_variables(source))
+    shared, *groups = target._runtime.store
+    shared["calls"].assign(keras_private.batch_counter(source).numpy())
+    for index, group in enumerate(groups):
+        theirs = keras_private.base_state(source, index)
+        theirs.update(keras_private.builtin_state(source, index))
+        for name in group.keys() & theirs.keys():
+            value = theirs[name].numpy().astype("float64")
+            if name == "square_sum":
+                value = (value - source.initial_accumulator_value).clip(min=0)
+            if name == "momentum" and isinstance(source, _builtin.SGD):
+                value = value * _mean_gradient_per_velocity(source)
+            group[name].assign(value)
+
+
+def _mean_gradient_per_velocity(source: Any) -> float:
+    """Keras' SGD stores its last step, −rate·m/(1 − momentum), in place of m."""
+    rate = float(keras.ops.convert_to_numpy(source.learning_rate))
+    return -(1 - source.momentum) / rate if rate else 0.0
+
+
+def _with_loss_scale(source: Any, inner: keras.Optimizer) -> keras.Optimizer:
+    target = _builtin.LossScaleOptimizer(
+        inner, source.initial_scale, source.dynamic_growth_steps
+    )
+    if source.built:
+        target.build(keras_private.model_variables(source))
+        target.dynamic_scale.assign(source.dynamic_scale.numpy())
+        target.step_counter.assign(source.step_counter.numpy())
+    return target

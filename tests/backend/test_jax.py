@@ -1,0 +1,36 @@
+import pytest
+
+from tests import helpers as h
+
+if h.BACKEND != "jax":
+    pytest.skip("for jax only", allow_module_level=True)
+
+import jax
+
+
+@h.every_rule
+@pytest.mark.parametrize("track_terms", [False, True])
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_lowers_for_accelerators(rule, track_terms, platform):
+    weights = h.variables([(2**19 + 1,), (3, 4), ()])
+    optimizer = h.make(rule, track_terms, sqrt_decay=True, global_clipnorm=1.0)
+    optimizer.build(weights)
+    values, state = [v.value for v in weights], [v.value for v in optimizer.variables]
+    # With float64 switched off, none could show.
+    with jax.enable_x64():
+        export = jax.export.export(jax.jit(optimizer.stateless_apply), [platform])
+        module = export(state, values, values).mlir_module()
+    assert "stablehlo.subtract" in module
+    for unwanted in ("f64>", "callback", "stablehlo.custom_call", "stablehlo.while"):
+        assert unwanted not in module
+
+
+def test_data_and_model_parallelism_equal_one_device():
+    output = h.run_python(
+        h.ROOT / "tests/scripts/jax_devices.py",
+        "AMSGrad",
+        "AdaGradNorm",
+        XLA_FLAGS="--xla_force_host_platform_device_count=4",
+    )
+    # The 3×4 kernel is split in two, and so are its m, v and v̂.
+    assert output.splitlines() == ["AMSGrad 3 [(3, 2)]", "AdaGradNorm 0 []"]

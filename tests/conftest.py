@@ -1,0 +1,36 @@
+import os
+
+import hypothesis
+import pytest
+
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("MPLBACKEND", "agg")
+pytest.register_assert_rewrite("tests.helpers")
+
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None
+)
+hypothesis.settings.load_profile("seeded")
+
+import keras  # noqa: E402
+
+if keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+
+    # Two devices for MirroredStrategy. TensorFlow accepts this only before first use.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0],
+        [tf.config.LogicalDeviceConfiguration()] * 2,
+    )
+
+
+@pytest.fixture
+def float64():
+    """Let the back end hold float64, which JAX does only on request."""
+    if keras.backend.backend() == "jax":
+        import jax
+
+        with jax.enable_x64():
+            yield
+    else:
+        yield

@@ -1,0 +1,86 @@
+import sys
+
+import keras
+import mnist
+import mnist_data
+import numpy as np
+import pytest
+
+from keras_adamtype import AMSGrad
+from tests import helpers as h
+from tests.logs import Logs
+
+pytestmark = h.once
+
+
+@pytest.fixture
+def arrays():
+    with np.load(mnist_data.SAMPLE) as sample:
+        return {name: sample[name][:100] for name in sample}
+
+
+def test_network_has_the_documented_size():
+    assert mnist.build_model(AMSGrad()).count_params() == 249_836
+
+
+def test_example_says_it_uses_a_sample_and_logs(tmp_path, monkeypatch, capsys):
+    options = ["--epochs", "1", "--optimizer", "AdaFom", "--order", "cyclic"]
+    monkeypatch.setattr(sys, "argv", ["mnist.py", *options, "--log-dir", str(tmp_path)])
+    mnist.main()
+    output = capsys.readouterr().out
+    assert "sample of MNIST" in output
+    assert "--logdir" in output
+    (run,) = tmp_path.iterdir()
+    assert Logs(run).steps() == [50, 100]
+
+
+@pytest.mark.parametrize(
+    ("change_x", "change_y"),
+    [
+        (lambda x: x.reshape(-1, 784) / 255, lambda y: np.eye(10)[y]),
+        (
+            lambda x: x[..., None].astype("float32"),
+            lambda y: y[:, None].astype("int64"),
+        ),
+    ],
+)
+def test_other_common_layouts_read_the_same(change_x, change_y, arrays, tmp_path):
+    np.savez(tmp_path / "clean.npz", **arrays)
+    changed = {k: (change_x if k[0] == "x" else change_y)(a) for k, a in arrays.items()}
+    np.savez(tmp_path / "other.npz", **changed)
+    clean, other = (
+        mnist_data.read(tmp_path / f"{name}.npz") for name in ("clean", "other")
+    )
+    for a, b in zip(keras.tree.flatten(clean), keras.tree.flatten(other), strict=True):
+        np.testing.assert_allclose(a, b, atol=1e-7)
+
+
+@pytest.mark.parametrize(
+    ("write", "message"),
+    [
+        (lambda path, a: None, "No such file"),
+        (lambda path, a: path.write_text("<html>"), "not a whole .npz"),
+        (lambda path, a: np.savez(path, images=a["x_train"]), "lacks x_train"),
+        (
+            lambda path, a: np.savez(path, **{**a, "x_test": np.ones((100, 32, 32))}),
+            "28×28",
+        ),
+        (
+            lambda path, a: np.savez(path, **{**a, "y_train": a["y_train"][:5]}),
+            "one digit",
+        ),
+    ],
+)
+def test_wrong_file_names_the_cause(write, message, arrays, tmp_path):
+    write(tmp_path / "m.npz", arrays)
+    with pytest.raises(mnist_data.DataError, match=message):
+        mnist_data.read(tmp_path / "m.npz")
+
+
+def test_failed_download_names_the_cause(monkeypatch):
+    def offline():
+        raise Exception("URL fetch failure")
+
+    monkeypatch.setattr(keras.datasets.mnist, "load_data", offline)
+    with pytest.raises(mnist_data.DataError, match=r"URL fetch failure.*--data"):
+        mnist_data.download()

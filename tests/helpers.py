@@ -1,0 +1,157 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+
+import keras_adamtype
+from tests.reference import Reference
+
+BACKEND = keras.backend.backend()
+ROOT = Path(__file__).parents[1]
+SHAPES = [(3, 4), (5,), ()]
+
+_ADAM = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 1e-3}
+# No value is a default, so an argument that is ignored shows.
+RULES = {
+    "SGD": {},
+    "HeavyBall": {"beta_1": 0.8},
+    "AdaGrad": {"epsilon": 1e-3},
+    "AdaGradMomentum": {"beta_1": 0.8, "epsilon": 1e-3},
+    "RMSProp": {"beta_2": 0.9, "epsilon": 1e-3},
+    "Adam": _ADAM,
+    "AMSGrad": _ADAM,
+    "AdaGradNorm": {"b0": 0.7},
+    "NormalizedSGD": {"gamma": 0.7},
+    "ClippedSGD": {"gamma": 3.0},
+}
+
+every_rule = pytest.mark.parametrize("rule", RULES)
+
+
+def only_on(backend):
+    return pytest.mark.skipif(backend != BACKEND, reason=f"for {backend} only")
+
+
+# For tests that do not depend on the back end, or that start their own.
+once = only_on("tensorflow")
+
+
+def settings(rule, **options):
+    return {"learning_rate": 0.05, "sqrt_decay": False, **RULES[rule], **options}
+
+
+def make(rule, track_terms=True, **options):
+    return getattr(keras_adamtype, rule)(
+        track_terms=track_terms, **settings(rule, **options)
+    )
+
+
+def numpy(x):
+    return np.asarray(keras.ops.convert_to_numpy(x)).astype("float64")
+
+
+def flat(arrays):
+    return np.concatenate([numpy(a).ravel() for a in arrays])
+
+
+def tensors(arrays, dtype="float32"):
+    return [
+        None if a is None else keras.ops.convert_to_tensor(np.asarray(a), dtype)
+        for a in arrays
+    ]
+
+
+def variables(shapes=SHAPES, dtype="float32"):
+    rng = np.random.default_rng(0)
+    return [keras.Variable(np.array(rng.normal(size=s)), dtype=dtype) for s in shapes]
+
+
+def gradients(steps, shapes=SHAPES, seed=1):
+    """Gradients whose scale jumps about, so that v both rises and falls."""
+    rng = np.random.default_rng(seed)
+    return [
+        [np.array(scale * rng.normal(size=s), "float32") for s in shapes]
+        for scale in 3.0 ** rng.uniform(-2, 1, steps)
+    ]
+
+
+def reference_for(rule, weights, **options):
+    return Reference(rule, flat(weights), **settings(rule, **options))
+
+
+def train(optimizer, weights, steps, reference=None):
+    for step in steps:
+        optimizer.apply(tensors(step, weights[0].dtype), weights)
+        if reference:
+            reference.step(flat(step))
+
+
+def assert_matches(optimizer, weights, reference, tolerance=1e-4):
+    # The weights are near 1 and a step near 0.05, so they are held to far less.
+    close = tolerance / 20
+    np.testing.assert_allclose(flat(weights), reference.x, rtol=close, atol=close)
+    assert optimizer.terms() == pytest.approx(reference.terms, rel=tolerance, abs=1e-12)
+
+
+def regression_data(samples=32):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(samples, 3)).astype("float32")
+    return x, np.tanh(x @ rng.normal(size=(3, 2))).astype("float32")
+
+
+def small_model(optimizer, names=("hidden", "out"), **compile_options):
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [
+            keras.Input((3,)),
+            keras.layers.Dense(4, activation="tanh", name=names[0]),
+            keras.layers.Dense(2, name=names[1]),
+        ],
+        name="net",
+    )
+    model.compile(optimizer=optimizer, loss="mse", **compile_options)
+    return model
+
+
+def fit(model, *callbacks, epochs=1, **options):
+    """Train on 8 batches an epoch, in a fixed order."""
+    options = {"batch_size": 4, "shuffle": False, "verbose": 0, **options}
+    return model.fit(
+        *regression_data(), epochs=epochs, callbacks=list(callbacks), **options
+    )
+
+
+def start_python(*arguments, **environment):
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    try:
+        output, errors = process.communicate(timeout=400)
+    finally:
+        process.kill()
+    assert process.returncode == status, output + errors
+    return output
+
+
+def run_python(*arguments, **environment):
+    return finish(start_python(*arguments, **environment))
+
+
+def fixture_model():
+    """The model of tests/data/saved_on_*.keras, before its first epoch."""
+    beta_1 = keras.optimizers.schedules.CosineDecay(0.9, 40)
+    model = small_model(make("AMSGrad", beta_1=beta_1, bias_correction=True))
+    # Initializers differ by back end.
+    model.set_weights([numpy(v) for v in variables([w.shape for w in model.weights])])
+    return model

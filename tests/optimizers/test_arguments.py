@@ -1,0 +1,98 @@
+import json
+
+import keras
+import numpy as np
+import pytest
+
+import keras_adamtype
+from keras_adamtype import SGD, AdaFom, AdaGradMomentum, AMSGrad
+from tests import helpers as h
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "value", "allowed"),
+    [
+        *[(rule, "learning_rate", -1, "[0, inf)") for rule in h.RULES],
+        ("Adam", "learning_rate", float("nan"), "[0, inf)"),
+        ("Adam", "learning_rate", "0.1", "[0, inf)"),
+        ("Adam", "beta_1", 1.5, "[0, 1)"),
+        ("HeavyBall", "beta_1", None, "[0, 1)"),
+        ("Adam", "beta_1", keras.optimizers.schedules.CosineDecay(2.0, 5), "[0, 1)"),
+        ("RMSProp", "beta_2", 1, "[0, 1)"),
+        ("AdaGrad", "epsilon", -1, "[0, inf)"),
+        ("AdaGradNorm", "b0", -1, "[0, inf)"),
+        ("ClippedSGD", "gamma", -1, "[0, inf)"),
+        ("SGD", "weight_decay", -0.1, "[0, inf)"),
+        ("SGD", "clipnorm", -1, "[0, inf)"),
+        ("SGD", "loss_scale_factor", 0, "(0, inf)"),
+        ("SGD", "gradient_accumulation_steps", 2.5, ">= 2"),
+        ("SGD", "sqrt_decay", "yes", "True or False"),
+        ("SGD", "jit_compile", "yes", '"auto"'),
+        ("SGD", "beta_1", 0.9, "not recognized"),
+    ],
+)
+def test_bad_argument_is_named_with_its_range(rule, name, value, allowed):
+    with pytest.raises(ValueError, match=name) as error:
+        getattr(keras_adamtype, rule)(**{name: value})
+    assert allowed in str(error.value)
+
+
+@h.every_rule
+@pytest.mark.parametrize("rate", [1, np.float32(0.5), np.int64(2), np.array(0.25)])
+def test_any_real_number_is_a_learning_rate(rule, rate):
+    assert h.make(rule, learning_rate=rate).get_config()["learning_rate"] == rate
+
+
+@h.every_rule
+def test_config_survives_json(rule):
+    options = {
+        "sqrt_decay": True,
+        "jit_compile": False,
+        "weight_decay": np.float32(0.5),
+    }
+    if "beta_1" in h.RULES[rule]:
+        options["beta_1"] = keras.optimizers.schedules.CosineDecay(0.9, 10)
+    optimizer = h.make(rule, **options)
+    text = json.dumps(keras.optimizers.serialize(optimizer))
+    copy = keras.optimizers.deserialize(json.loads(text))
+    assert type(copy) is type(optimizer)
+    assert copy.get_config() == optimizer.get_config()
+    weights = h.variables()
+    reference = h.reference_for(rule, weights, **options)
+    h.train(copy, weights, h.gradients(4), reference)
+    h.assert_matches(copy, weights, reference)
+
+
+def test_plain_callables_work_as_in_keras():
+    weights = h.variables()
+    optimizer = h.make("Adam", learning_rate=lambda: 0.05, beta_1=lambda: 0.8)
+    reference = h.reference_for("Adam", weights)
+    h.train(optimizer, weights, h.gradients(4), reference)
+    h.assert_matches(optimizer, weights, reference)
+
+
+def test_a_setting_changed_in_mid_run_takes_effect():
+    weights, steps = h.variables(), h.gradients(6)
+    optimizer, reference = h.make("Adam"), h.reference_for("Adam", weights)
+    h.train(optimizer, weights, steps[:3], reference)
+    optimizer.beta_2 = reference.options["beta_2"] = 0.6
+    h.train(optimizer, weights, steps[3:], reference)
+    h.assert_matches(optimizer, weights, reference)
+
+
+def test_no_momentum_is_stored_for_beta_1_zero():
+    with_momentum, without = AMSGrad(), AMSGrad(beta_1=0)
+    for optimizer in (with_momentum, without):
+        optimizer.build(h.variables())
+    assert len(with_momentum.variables) - len(without.variables) == len(h.SHAPES)
+    with pytest.raises(ValueError, match="stores no momentum"):
+        without.beta_1 = 0.9
+
+
+def test_integer_variables_are_refused():
+    with pytest.raises(ValueError, match="floating-point"):
+        SGD().build([keras.Variable([1], dtype="int32")])
+
+
+def test_adafom_is_an_alias():
+    assert AdaFom is AdaGradMomentum

@@ -1,0 +1,86 @@
+import keras
+import numpy as np
+import pytest
+
+from keras_adamtype import AMSGrad, ConvergenceMonitor, from_keras
+from tests import helpers as h
+from tests.logs import Logs
+
+builtin = keras.optimizers
+FALLING = builtin.schedules.InverseTimeDecay(0.05, 3, 1.0)
+
+
+def adamw_without_decay_of(weights):
+    optimizer = builtin.AdamW(0.05, weight_decay=0.3, amsgrad=True, beta_2=0.9)
+    optimizer.exclude_from_weight_decay([weights[0]], [weights[1].name + "$"])
+    return optimizer
+
+
+SOURCES = {
+    "adamw": adamw_without_decay_of,
+    "adam": lambda _: builtin.Adam(FALLING, epsilon=0.1, clipnorm=1.0),
+    "no_momentum": lambda _: builtin.Adam(0.05, beta_1=0.0),
+    "accumulating": lambda _: builtin.Adam(0.05, gradient_accumulation_steps=3),
+    "ema": lambda _: builtin.Adam(0.05, use_ema=True, ema_overwrite_frequency=5),
+    "rmsprop": lambda _: builtin.RMSprop(0.05, epsilon=0.1),
+    "adagrad": lambda _: builtin.Adagrad(0.05, epsilon=0.1),
+    "sgd": lambda _: builtin.SGD(FALLING),
+    "momentum": lambda _: builtin.SGD(0.05, momentum=0.8, weight_decay=0.1),
+    "loss_scale": lambda _: builtin.LossScaleOptimizer(builtin.SGD(0.05, 0.5), 2.0, 4),
+}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("switch_at", [0, 7])
+@pytest.mark.parametrize("name", SOURCES)
+def test_follows_the_keras_trajectory(name, switch_at):
+    steps, expected, weights = h.gradients(16), h.variables(), h.variables()
+    h.train(SOURCES[name](expected), expected, steps)
+    source = SOURCES[name](weights)
+    h.train(source, weights, steps[:switch_at])
+    before = h.flat(source.variables)
+    h.train(from_keras(source), weights, steps[switch_at:])
+    np.testing.assert_allclose(h.flat(weights), h.flat(expected), atol=1e-5, rtol=0)
+    np.testing.assert_array_equal(h.flat(source.variables), before)
+
+
+def test_a_fit_can_switch_to_be_monitored(tmp_path):
+    unbroken, model = (h.small_model(builtin.AdamW(0.02, amsgrad=True)) for _ in "ab")
+    h.fit(unbroken, epochs=3)
+    h.fit(model)
+    model.compile(from_keras(model.optimizer), "mse")
+    h.fit(model, ConvergenceMonitor(tmp_path, "epoch"), epochs=2)
+    assert type(model.optimizer) is AMSGrad
+    assert Logs(tmp_path).steps() == [16, 24]
+    np.testing.assert_allclose(h.flat(model.weights), h.flat(unbroken.weights), atol=1e-5)
+
+
+class Custom(builtin.Adam):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (builtin.SGD(momentum=0.9, nesterov=True), "nesterov"),
+        (builtin.RMSprop(centered=True), "centered"),
+        (builtin.RMSprop(momentum=0.9), "momentum"),
+        ("lion", "Lion"),
+        (Custom(), "Custom"),
+    ],
+)
+def test_what_has_no_equivalent_is_refused_by_name(source, cause):
+    with pytest.raises(ValueError, match=cause):
+        from_keras(source)
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        (builtin.SGD(FALLING, momentum=0.9), "momentum"),
+        (builtin.Adam(use_ema=True, gradient_accumulation_steps=2), "use_ema"),
+    ],
+)
+def test_a_difference_is_warned_of_by_name(source, cause):
+    with pytest.warns(UserWarning, match=cause):
+        from_keras(source)

@@ -1,0 +1,47 @@
+import keras
+import numpy as np
+import pytest
+
+from keras_adamtype import AdaGrad, Adam, AMSGrad
+from tests import helpers as h
+
+
+def ours(optimizer):
+    weights = h.variables()
+    h.train(optimizer, weights, h.gradients(30))
+    return h.flat(weights)
+
+
+@pytest.mark.parametrize(("cls", "amsgrad"), [(Adam, False), (AMSGrad, True)])
+def test_bias_correction_is_keras_adam(cls, amsgrad):
+    options = {"learning_rate": 0.05, "beta_2": 0.9, "epsilon": 1e-3}
+    expected = ours(keras.optimizers.Adam(amsgrad=amsgrad, **options))
+    np.testing.assert_allclose(
+        ours(cls(bias_correction=True, **options)), expected, atol=3e-6
+    )
+
+
+def test_amsgrad_is_optax_without_correction():
+    import optax
+
+    peer = optax.amsgrad(
+        0.05, b2=0.9, bias_correction_mu=False, bias_correction_nu=False
+    )
+    x = h.flat(h.variables()).astype("float32")
+    state = peer.init(x)
+    for step in h.gradients(30):
+        update, state = peer.update(h.flat(step).astype("float32"), state)
+        x = x + np.asarray(update)
+    np.testing.assert_allclose(ours(AMSGrad(0.05, beta_2=0.9)), x, atol=3e-6)
+
+
+@h.only_on("torch")
+def test_adagrad_is_torch_adagrad():
+    import torch
+
+    x = torch.tensor(h.flat(h.variables()), requires_grad=True)
+    peer = torch.optim.Adagrad([x], lr=0.05, eps=1e-12)
+    for step in h.gradients(30):
+        x.grad = torch.tensor(h.flat(step))
+        peer.step()
+    np.testing.assert_allclose(ours(AdaGrad(0.05, 1e-12)), x.detach(), atol=3e-6)

@@ -1,0 +1,156 @@
+"""One matrix: every rule against the float64 reference, in weights and terms."""
+
+import keras
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from keras_adamtype import SGD, AdaGrad, AMSGrad
+from tests import helpers as h
+
+schedules = keras.optimizers.schedules
+FALLING_RATE = schedules.InverseTimeDecay(0.1, 3, 1.0)
+FALLING_BETA = schedules.PolynomialDecay(0.9, 10, 0.0)
+
+VARIANTS = {
+    "plain": {},
+    "sqrt_decay": {"sqrt_decay": True},
+    "scheduled_rate": {"learning_rate": FALLING_RATE, "weight_decay": 0.1},
+    "not_compiled": {"jit_compile": False},
+    "clipvalue": {"clipvalue": 0.5},
+    "global_clipnorm": {"global_clipnorm": 2.0},
+    "scheduled_beta_1": {"beta_1": FALLING_BETA},
+    "no_momentum": {"beta_1": 0},
+    "small_beta_2": {"beta_2": 0.1},
+    "no_epsilon": {"epsilon": 0},
+    "bias_correction": {"bias_correction": True},
+    "corrected_schedule": {"bias_correction": True, "beta_1": FALLING_BETA},
+}
+
+
+def accepts(rule, options):
+    return options.keys() <= h.make(rule).get_config().keys()
+
+
+@pytest.mark.parametrize(
+    ("rule", "variant"),
+    [(r, v) for r in h.RULES for v in VARIANTS if accepts(r, VARIANTS[v])],
+)
+def test_matches_reference(rule, variant):
+    weights, options = h.variables(), VARIANTS[variant]
+    optimizer, reference = (
+        h.make(rule, **options),
+        h.reference_for(rule, weights, **options),
+    )
+    h.train(optimizer, weights, h.gradients(25), reference)
+    h.assert_matches(optimizer, weights, reference)
+
+
+@h.every_rule
+def test_untracked_run_has_the_same_weights_and_layout(rule):
+    weights = h.variables()
+    optimizer, reference = (
+        h.make(rule, track_terms=False),
+        h.reference_for(rule, weights),
+    )
+    h.train(optimizer, weights, h.gradients(10), reference)
+    np.testing.assert_allclose(h.flat(weights), reference.x, atol=2e-6)
+    assert set(optimizer.terms().values()) == {0}
+    tracked = h.make(rule)
+    tracked.build(weights)
+    assert [v.shape for v in tracked.variables] == [
+        v.shape for v in optimizer.variables
+    ]
+
+
+@h.every_rule
+def test_tracking_can_start_in_mid_run(rule):
+    weights, steps = h.variables(), h.gradients(10)
+    optimizer = h.make(rule, track_terms=False, sqrt_decay=True)
+    reference = h.reference_for(rule, weights, sqrt_decay=True)
+    h.train(optimizer, weights, steps[:5], reference)
+    optimizer.track_terms = True
+    reference.terms = dict.fromkeys(reference.terms, 0)
+    h.train(optimizer, weights, steps[5:], reference)
+    h.assert_matches(optimizer, weights, reference)
+
+
+@pytest.mark.parametrize("rule", ["AMSGrad", "NormalizedSGD"])
+def test_variables_larger_than_a_block(rule):
+    shapes = [(1201, 1003), (2**19 + 1,), (7,)]
+    weights = h.variables(shapes)
+    optimizer, reference = h.make(rule), h.reference_for(rule, weights)
+    h.train(optimizer, weights, h.gradients(3, shapes), reference)
+    h.assert_matches(optimizer, weights, reference)
+
+
+@pytest.mark.parametrize("jit_compile", ["auto", False])
+@pytest.mark.parametrize("jump", [1e8, 1e13])
+def test_late_increments_survive_an_early_jump(jump, jit_compile):
+    weights = h.variables([()])
+    optimizer = SGD(1.0, track_terms=True, jit_compile=jit_compile)
+    h.train(optimizer, weights, [[np.sqrt(0.09 * jump)]])
+    before = optimizer.terms()
+    h.train(optimizer, weights, [[0.3]] * 200)
+    for key in ("step_energy", "grad_norm_sq"):
+        assert optimizer.terms()[key] - before[key] == pytest.approx(
+            200 * 0.09, rel=1e-3
+        )
+
+
+def test_coordinates_without_gradient_sit_at_alpha_over_epsilon():
+    weights = h.variables([(2,)])
+    optimizer = AMSGrad(track_terms=True)
+    h.train(optimizer, weights, [[[1.0, 0.0]]] * 2 + [[[0.0, 0.0]]])
+    quiet = optimizer.terms()["oscillation"]
+    assert quiet == pytest.approx(1e-3 / 0.1 - 1e-3 / np.sqrt(0.0199), rel=1e-4)
+    h.train(optimizer, weights, [[[0.0, 1.0]]])
+    assert optimizer.terms()["oscillation"] == pytest.approx(1e5, rel=1e-4)
+
+
+def test_adagrad_defaults_to_the_textbook_rule():
+    weights, steps = h.variables(), h.gradients(8)
+    g = np.array([h.flat(step) for step in steps])
+    expected = h.flat(weights) - np.sum(0.01 * g / np.sqrt(np.cumsum(g**2, 0)), 0)
+    h.train(AdaGrad(0.01), weights, steps)
+    np.testing.assert_allclose(h.flat(weights), expected, atol=1e-6)
+
+
+@settings(max_examples=25)
+@given(
+    rule=st.sampled_from(sorted(h.RULES)),
+    shapes=st.lists(st.lists(st.integers(0, 4), max_size=3).map(tuple), max_size=3),
+    dtype=st.sampled_from(["float32", "float16", "bfloat16"]),
+    options=st.fixed_dictionaries(
+        {"learning_rate": st.floats(1e-3, 0.1), "sqrt_decay": st.booleans()},
+        optional={
+            "beta_1": st.floats(0, 0.99),
+            "beta_2": st.floats(0, 0.9999),
+            "epsilon": st.floats(1e-10, 1),
+            "bias_correction": st.booleans(),
+            "weight_decay": st.floats(0, 0.5),
+            "global_clipnorm": st.floats(0.1, 10),
+        },
+    ),
+)
+def test_any_shapes_types_and_settings(rule, shapes, dtype, options):
+    options = {k: v for k, v in options.items() if accepts(rule, {k: v})}
+    shapes = [*shapes, (2,)]
+    weights = h.variables(shapes, dtype)
+    optimizer, reference = (
+        h.make(rule, **options),
+        h.reference_for(rule, weights, **options),
+    )
+    half_ulp = {"float32": 1e-6, "float16": 2**-11, "bfloat16": 2**-8}[dtype]
+    for step in h.gradients(4, shapes):
+        step = h.tensors(step, dtype)
+        reference.x = h.flat(weights)
+        reference.step(h.flat(step))
+        optimizer.apply(step, weights)
+        np.testing.assert_allclose(
+            h.flat(weights), reference.x, rtol=half_ulp, atol=2e-6
+        )
+    # A change in e is the difference of two float32 numbers of the size of e.
+    rounding = 1e-6 * reference.e.sum()
+    assert optimizer.terms() == pytest.approx(reference.terms, rel=1e-4, abs=rounding)

@@ -1,0 +1,91 @@
+import json
+import signal
+
+import keras
+import numpy as np
+import pytest
+
+from keras_adamtype import ConvergenceMonitor
+from tests import helpers as h
+from tests.logs import Logs
+
+DATA = h.ROOT / "tests" / "data"
+
+
+def assert_same_run(model, unbroken):
+    np.testing.assert_allclose(h.flat(model.weights), h.flat(unbroken.weights), atol=2e-6)
+    assert model.optimizer.terms() == pytest.approx(unbroken.optimizer.terms(), 1e-5)
+
+
+@h.every_rule
+def test_keras_and_weights_files_resume(rule, tmp_path):
+    def new_model():
+        return h.small_model(h.make(rule, sqrt_decay=True, gradient_accumulation_steps=3))
+
+    model = new_model()
+    h.fit(model)
+    model.save(tmp_path / "m.keras")
+    model.save_weights(tmp_path / "m.weights.h5")
+    unbuilt = new_model()
+    unbuilt.load_weights(tmp_path / "m.weights.h5")
+    h.fit(model)
+    for resumed in (keras.saving.load_model(tmp_path / "m.keras"), unbuilt):
+        h.fit(resumed)
+        assert_same_run(resumed, model)
+
+
+def test_state_of_another_optimizer_is_not_taken_in_silence(tmp_path):
+    model = h.small_model(h.make("AMSGrad"))
+    h.fit(model)
+    model.save_weights(tmp_path / "m.weights.h5")
+    other = h.small_model(h.make("SGD"))
+    other.load_weights(tmp_path / "m.weights.h5")
+    with pytest.warns(UserWarning, match="starts afresh"):
+        h.fit(other)
+    assert other.optimizer.terms()["steps"] == 8
+
+
+@pytest.mark.parametrize("saved_on", ["tensorflow", "jax", "torch"])
+def test_released_files_resume_on_every_back_end(saved_on):
+    model = keras.saving.load_model(DATA / f"saved_on_{saved_on}.keras")
+    h.fit(model)
+    unbroken = h.fixture_model()
+    h.fit(unbroken, epochs=2)
+    assert_same_run(model, unbroken)
+
+
+@h.every_rule
+def test_order_of_variables_is_as_released(rule):
+    optimizer = h.make(rule, use_ema=True, gradient_accumulation_steps=2)
+    optimizer.build([keras.Variable(np.zeros(2, "float32"), name=n) for n in "ab"])
+    layout = " ".join(f"{v.name}{list(v.shape)}" for v in optimizer.variables)
+    assert layout == json.loads((DATA / "layouts.json").read_text())[rule]
+
+
+KILLED_RUN = """
+import os, sys, keras
+from keras_adamtype import ConvergenceMonitor
+from tests import helpers as h
+model = h.small_model(h.make("AMSGrad", track_terms=False))
+class Kill(keras.callbacks.Callback):
+    def on_train_batch_end(self, batch, logs=None):
+        if h.numpy(self.model.optimizer.iterations) == 15:
+            os.kill(os.getpid(), 9)
+backup = keras.callbacks.BackupAndRestore(sys.argv[1] + "/backup")
+h.fit(model, ConvergenceMonitor(sys.argv[1] + "/logs", 2), backup, Kill(), epochs=3)
+"""
+
+
+def test_killed_run_resumes_without_doubling_back(tmp_path):
+    h.finish(h.start_python("-c", KILLED_RUN, tmp_path), -signal.SIGKILL)
+    assert Logs(tmp_path / "logs").steps() == [2, 4, 6, 8, 10, 12, 14]
+    model = h.small_model(h.make("AMSGrad", track_terms=False))
+    backup = keras.callbacks.BackupAndRestore(str(tmp_path / "backup"))
+    h.fit(model, ConvergenceMonitor(tmp_path / "logs", 2), backup, epochs=3)
+    unbroken = h.small_model(h.make("AMSGrad", track_terms=False))
+    h.fit(unbroken, ConvergenceMonitor(tmp_path / "unbroken", 2), epochs=3)
+    assert_same_run(model, unbroken)
+    logs, expected = Logs(tmp_path / "logs"), Logs(tmp_path / "unbroken")
+    assert logs.steps() == expected.steps()
+    for tag in ("sum/oscillation", "per_step/step_energy"):
+        np.testing.assert_allclose(logs.values(tag), expected.values(tag), rtol=1e-4)

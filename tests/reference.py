@@ -1,0 +1,86 @@
+"""The papers' algorithms in float64 NumPy, sharing no code with the package."""
+
+import numpy as np
+
+OSCILLATIONS = (
+    "oscillation",
+    "oscillation_sq",
+    "oscillation_l2",
+    "oscillation_weighted",
+)
+
+
+class Reference:
+    def __init__(self, rule, x, learning_rate, **options):
+        self.rule = rule
+        self.x = np.array(x, "float64")
+        self.learning_rate = learning_rate
+        self.options = options
+        self.m = self.v = self.v_hat = np.zeros_like(self.x)
+        self.gradients = []
+        self.beta_1s = []
+        self.e = None
+        keys = ("steps", "step_energy", *OSCILLATIONS, "stepsize_min", "grad_norm_sq")
+        self.terms = dict.fromkeys(keys, 0)
+
+    def denominator(self, g, t):
+        option = self.options.get
+        norm = np.linalg.norm(g)
+        if self.rule in ("SGD", "HeavyBall"):
+            return 1.0
+        if self.rule == "NormalizedSGD":
+            return option("gamma") + norm
+        if self.rule == "ClippedSGD":
+            return max(option("gamma"), norm)
+        if self.rule == "AdaGradNorm":
+            return np.sqrt(option("b0") ** 2 + np.sum(np.square(self.gradients)))
+        if self.rule in ("AdaGrad", "AdaGradMomentum"):
+            beta_2 = 1 - 1 / t
+        elif self.rule == "NosAdam":
+            weights = np.arange(1.0, t + 1) ** -option("gamma")
+            beta_2 = weights[:-1].sum() / weights.sum()
+        else:
+            beta_2 = option("beta_2")
+        self.v = beta_2 * self.v + (1 - beta_2) * g**2
+        has_max = self.rule in ("AMSGrad", "Padam")
+        self.v_hat = np.maximum(self.v_hat, self.v) if has_max else self.v
+        return (np.sqrt(self.v_hat) + option("epsilon")) ** (2 * option("power", 0.5))
+
+    def step(self, g):
+        g = np.asarray(g, "float64")
+        option = self.options.get
+        self.gradients.append(g)
+        t = len(self.gradients)
+
+        def at_t(value):
+            return float(value(t - 1)) if callable(value) else value
+
+        if option("clipvalue"):
+            g = np.clip(g, -option("clipvalue"), option("clipvalue"))
+        if option("global_clipnorm"):
+            g = g / max(1, np.linalg.norm(g) / option("global_clipnorm"))
+        self.gradients[-1] = g
+
+        beta_1 = at_t(option("beta_1", 0))
+        self.beta_1s.append(beta_1)
+        self.m = beta_1 * self.m + (1 - beta_1) * g
+        alpha = at_t(self.learning_rate) / (np.sqrt(t) if option("sqrt_decay") else 1)
+        if option("bias_correction"):
+            alpha *= np.sqrt(1 - option("beta_2") ** t) / (1 - np.prod(self.beta_1s))
+        e = alpha / self.denominator(g, t) * np.ones_like(g)
+        decay = at_t(self.learning_rate) * option("weight_decay", 0)
+        self.x = self.x - decay * self.x - e * self.m
+
+        change = np.abs(e - (e if self.e is None else self.e))
+        self.e = e
+        for key, value in {
+            "steps": 1,
+            "step_energy": np.sum((e * g) ** 2),
+            "oscillation": change.sum(),
+            "oscillation_sq": np.sum(change**2),
+            "oscillation_l2": np.linalg.norm(change),
+            "oscillation_weighted": np.sum(change * g**2),
+            "stepsize_min": e.min(),
+            "grad_norm_sq": np.sum(g**2),
+        }.items():
+            self.terms[key] += value

@@ -1,0 +1,40 @@
+"""Trains on four JAX host devices, and checks the result against one device."""
+
+import sys
+import tempfile
+
+import keras
+import pytest
+
+from keras_adamtype import ConvergenceMonitor
+from tests import helpers as h
+from tests.logs import Logs
+
+distribution = keras.distribution
+TAGS = ["effective_stepsize/median", "layer_stepsize_max/net/hidden/kernel"]
+
+
+def train(rule, strategy):
+    distribution.set_distribution(strategy)
+    model = h.small_model(h.make(rule, track_terms=False, global_clipnorm=0.5))
+    with tempfile.TemporaryDirectory() as folder:
+        h.fit(model, ConvergenceMonitor(folder, 3))
+        logged = [Logs(folder).last(tag) for tag in TAGS]
+    terms = model.optimizer.terms().values()
+    return model, [*h.flat(model.weights), *terms, *logged]
+
+
+mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
+layouts = distribution.LayoutMap(mesh)
+layouts["hidden/kernel"] = (None, "model")
+for rule in sys.argv[1:]:
+    _, expected = train(rule, None)
+    for strategy in (
+        distribution.DataParallel(),
+        distribution.ModelParallel(layout_map=layouts, batch_dim_name="batch"),
+    ):
+        model, result = train(rule, strategy)
+        assert result == pytest.approx(expected, rel=1e-4, abs=2e-6)
+    state = [v for v in model.optimizer.variables if "hidden_kernel" in v.name]
+    shapes = {v.value.addressable_shards[0].data.shape for v in state}
+    print(rule, len(state), sorted(shapes))
