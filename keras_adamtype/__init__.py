@@ -7,6 +7,7 @@ import wrapt
 
 if TYPE_CHECKING:
     from keras_adamtype.api import *  # noqa: F403
+    from keras_adamtype.diagnostics.diagnosis import Diagnosis, diagnose
 
 __all__ = [  # noqa: F405
     "SGD",
@@ -16,13 +17,18 @@ __all__ = [  # noqa: F405
     "AdaGradMomentum",
     "AdaGradNorm",
     "Adam",
+    "AssumptionProbe",
     "ClippedSGD",
     "ConvergenceMonitor",
+    "Diagnosis",
     "GeneralizedAdam",
     "HeavyBall",
     "NormalizedSGD",
+    "NosAdam",
+    "Padam",
     "RMSProp",
     "cyclic_batches",
+    "diagnose",
     "from_keras",
     "iid_batches",
 ]
@@ -32,6 +38,9 @@ def __getattr__(name: str) -> Any:
     # Loaded on first use, so that reading logs does not start a back end.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("Diagnosis", "diagnose"):
+        module = importlib.import_module("keras_adamtype.diagnostics.diagnosis")
+        return getattr(module, name)
     importlib.import_module("keras")
     return getattr(importlib.import_module("keras_adamtype.api"), name)
 

@@ -2,6 +2,7 @@
 
 # ruff: noqa: F401
 from keras_adamtype.diagnostics.monitor import ConvergenceMonitor
+from keras_adamtype.diagnostics.probe import AssumptionProbe
 from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.conversion import from_keras
 from keras_adamtype.optimizers.rules import (
@@ -15,6 +16,8 @@ from keras_adamtype.optimizers.rules import (
     ClippedSGD,
     HeavyBall,
     NormalizedSGD,
+    NosAdam,
+    Padam,
     RMSProp,
 )
 from keras_adamtype.sampling import cyclic_batches, iid_batches

@@ -24,6 +24,8 @@ RULES = {
     "RMSProp": {"beta_2": 0.9, "epsilon": 1e-3},
     "Adam": _ADAM,
     "AMSGrad": _ADAM,
+    "Padam": {**_ADAM, "power": 0.2},
+    "NosAdam": {"beta_1": 0.8, "gamma": 0.5, "epsilon": 1e-3},
     "AdaGradNorm": {"b0": 0.7},
     "NormalizedSGD": {"gamma": 0.7},
     "ClippedSGD": {"gamma": 3.0},
@@ -155,3 +157,13 @@ def fixture_model():
     # Initializers differ by back end.
     model.set_weights([numpy(v) for v in variables([w.shape for w in model.weights])])
     return model
+
+
+def sgd_history(rate, steps, every):
+    """Return the terms of SGD on a gradient that is always 1."""
+    reference, history = Reference("SGD", [0.0], lambda t: rate(t + 1)), []
+    for t in range(1, steps + 1):
+        reference.step([1.0])
+        if t % every == 0:
+            history.append(dict(reference.terms))
+    return history

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.experimental.sparse import JAXSparse
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import Group, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
 
 _ops = sys.modules[__name__]
 
@@ -83,6 +83,10 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
 def after(non_negative: Tensor, x: Tensor) -> Tensor:
     # Elsewhere XLA fuses the reductions into the update, which an order would prevent.
     return xla.after(_ops, non_negative, x) if jax.default_backend() == "cpu" else x
+
+
+def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    return jax.jit(jax.grad(loss))
 
 
 def run_once(action: Callable[[], None]) -> None:

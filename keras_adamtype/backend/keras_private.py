@@ -48,6 +48,13 @@ def base_state(optimizer: Any, index: int) -> Group:
     return state
 
 
+def public_class(optimizer: Any) -> type:
+    """Return the class that was called: on PyTorch, Keras swaps in a subclass."""
+    cls = type(optimizer)
+    is_swapped = cls.__module__.startswith("keras.src.backend.torch.")
+    return getattr(keras.optimizers, cls.__name__) if is_swapped else cls
+
+
 def builtin_state(optimizer: Any, index: int) -> Group:
     """Return the moments of a built-in optimizer, under this package's names."""
     names = {
@@ -133,6 +140,17 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
             # support and half precision does not survive.
             grads = [None if g is None else _dense_and_wide(g) for g in grads]
         super().apply(grads, trainable_variables)
+
+    def stateless_apply(
+        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
+    ) -> Any:
+        if keras.backend.backend() == "torch":
+            # There the update works in place.
+            optimizer_variables, trainable_variables = (
+                [keras.ops.copy(x) for x in values]
+                for values in (optimizer_variables, trainable_variables)
+            )
+        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
         gradients: list[Any] = [None] * len(self._trainable_variables)

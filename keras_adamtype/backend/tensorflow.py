@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import Group, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
 
 _ops = sys.modules[__name__]
 _tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
@@ -131,6 +131,17 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
 
 def after(non_negative: Tensor, x: Tensor) -> Tensor:
     return xla.after(_ops, non_negative, x) if _tracing_for_xla_cpu.get() else x
+
+
+def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            value = loss(weights, inputs)
+        found = tape.gradient(value, weights, unconnected_gradients="zero")
+        return [dense(g) for g in found]
+
+    return tf.function(gradient)
 
 
 def run_once(action: Callable[[], None]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import torch
 
-from keras_adamtype.backend.types import Group, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
 
 # Temporaries of this size stay in cache, and the allocator reuses their memory.
 _BLOCK = 2**18
@@ -113,6 +113,18 @@ def after(non_negative: Tensor, x: Tensor) -> Tensor:
     return x
 
 
+def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
+        weights = [w.detach().requires_grad_() for w in weights]
+        # Unseeded dropout draws from PyTorch's global generator.
+        gpus = [weights[0].device] if weights[0].is_cuda else []
+        with torch.random.fork_rng(gpus), torch.enable_grad():
+            value = loss(weights, inputs)
+            return list(torch.autograd.grad(value, weights, materialize_grads=True))
+
+    return gradient
+
+
 def run_once(action: Callable[[], None]) -> None:
     action()
 
@@ -145,6 +157,8 @@ class Runner:
         values = [{name: v.value for name, v in group.items()} for group in self._store]
         return self._run(values, inputs)
 
+    # A compiled model would take minutes to trace the blocks, and gain nothing.
+    @torch.compiler.disable
     def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
         gradients = [None if g is None else dense(g) for g in gradients]
         rates = {name: keras.ops.convert_to_tensor(x) for name, x in rates.items()}

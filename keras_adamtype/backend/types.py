@@ -17,3 +17,6 @@ Program = Callable[[Store, Any], tuple[Store, Any]]
 
 # A block of coordinates -> (values to add up, values to take the minimum of)
 Measure = Callable[[Group], tuple[list[Tensor], list[Tensor]]]
+
+# (weights, other inputs) -> a scalar
+Loss = Callable[[list[Tensor], Any], Tensor]

@@ -1,4 +1,4 @@
-"""The monitor's TensorBoard tags, their descriptions, and the Custom Scalars layout."""
+"""The TensorBoard tags, their descriptions, and the Custom Scalars layout."""
 
 import math
 import re
@@ -7,7 +7,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 
+from keras_adamtype.diagnostics.assumptions import Estimate, Measurement
+from keras_adamtype.diagnostics.diagnosis import Diagnosis
 from keras_adamtype.diagnostics.events import EventWriter
+from keras_adamtype.diagnostics.markdown import escape
 from keras_adamtype.terms import DESCRIPTIONS, Terms, bound
 
 if TYPE_CHECKING:
@@ -151,3 +154,35 @@ def add_layer_terms(
             "‖update‖/‖weights‖, without weight decay: of the last update with "
             "momentum, else the root mean square since the previous point.",
         )
+
+
+def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
+    parts = [f"**{diagnosis.status}**. {diagnosis.message}", diagnosis.advice]
+    if diagnosis.layers:
+        shares = {escape(k): f"{share:.0%}" for k, share in diagnosis.layers.items()}
+        parts.append(_table("Most responsible", "Share", shares))
+    figures = {name: f"{value:.6g}" for name, value in diagnosis.figures.items()}
+    parts.append(_table("Figure", "Value", figures))
+    writer.text("diagnosis", "\n\n".join(parts), "What the terms mean for this run.")
+
+
+def _table(left: str, right: str, cells: dict[str, str]) -> str:
+    rows = [(left, right), ("---", "---"), *cells.items()]
+    return "\n".join(f"| {a} | {b} |" for a, b in rows)
+
+
+def add_measurement(writer: EventWriter, measurement: Measurement) -> None:
+    for name, meaning in {
+        "grad_norm": "‖∇F‖ on the probe set.",
+        "smoothness": "‖∇F(w + d) − ∇F(w)‖/‖d‖, for a short d along the last update.",
+        "variance": "E‖g − ∇F‖², the noise in the gradient of one batch.",
+    }.items():
+        writer.scalar(f"probe/{name}", getattr(measurement, name), meaning)
+
+
+def add_estimate(writer: EventWriter, estimate: Estimate) -> None:
+    writer.text(
+        "assumptions",
+        f"{estimate.message}\n\n{estimate.advice}",
+        "The constants of Faw et al. along this run, and what follows from them.",
+    )

@@ -15,6 +15,10 @@ FILE_SUFFIX = ".adamtype"
 # Records of this plugin hold JSON with float64 figures. TensorBoard skips them.
 PLUGIN = "keras_adamtype"
 RECORD_FORMAT = 1
+TERMS_RECORD = "record/terms"
+PROBE_RECORD = "record/probe"
+# TensorBoard follows only one growing file in a folder, so the probe has its own.
+PROBE_FOLDER = "probe"
 
 _DATA_CLASSES = {
     "scalars": summary_pb2.DATA_CLASS_SCALAR,

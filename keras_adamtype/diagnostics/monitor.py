@@ -10,11 +10,13 @@ import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.diagnostics import events
+from keras_adamtype.diagnostics.diagnosis import STATUSES, Diagnosis, diagnose
 from keras_adamtype.diagnostics.faults import Guard
 from keras_adamtype.diagnostics.pacing import Pacer, check_frequency
 from keras_adamtype.diagnostics.recorder import Recorder
 from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.inspection import Inspector
+from keras_adamtype.terms import Terms
 
 _REPLACEMENTS = {
     "Adam": "Adam",
@@ -39,6 +41,12 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         update_freq: The number of updates between points, or `"epoch"`. The last
             update is always logged.
         optimizer: The optimizer to watch, if it is not `model.optimizer`.
+        verbose: Whether to print the diagnosis when training ends.
+
+    Attributes:
+        diagnosis: The `Diagnosis` at the latest point. Of several optimizers inside a
+            `MultiOptimizer`, it is the gravest.
+        history: The `terms()` that it rests on: the logged points, 2% apart or more.
     """
 
     def __init__(
@@ -47,10 +55,14 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         update_freq: int | str = 100,
         *,
         optimizer: Any = None,
+        verbose: bool | int = True,
     ) -> None:
         super().__init__()
         self.log_dir = events.as_folder(log_dir)
         self.update_freq = check_frequency(update_freq)
+        self.verbose = verbose
+        self.diagnosis: Diagnosis = diagnose([])
+        self.history: list[Terms] = []
         self._optimizer = optimizer
         if optimizer is not None:
             _our_optimizers(optimizer)
@@ -81,7 +93,10 @@ class ConvergenceMonitor(keras.callbacks.Callback):
             self._record()
 
     def on_train_end(self, logs: Any = None) -> None:
-        self._record()
+        self._record(is_final=True)
+        with self._guard("print the diagnosis"):
+            if self.verbose and self._runs and self._inspectors[0].is_chief():
+                print(f"ConvergenceMonitor: {self.diagnosis}")
         self._stop()
 
     def __enter__(self) -> Self:
@@ -147,12 +162,19 @@ class ConvergenceMonitor(keras.callbacks.Callback):
         with self._current_state():
             return inspector.updates()
 
-    def _record(self, only_if_due: bool = False) -> None:
+    def _record(self, only_if_due: bool = False, is_final: bool = False) -> None:
         for recorder, pacer in self._runs or []:
             with self._guard("log a point"):
                 if not only_if_due or pacer.is_due():
                     with self._current_state():
                         recorder.record()
+                    self._take_gravest()
+                    recorder.write_diagnosis(is_final)
+
+    def _take_gravest(self) -> None:
+        recorders = [recorder for recorder, _ in self._runs or []]
+        gravest = min(recorders, key=lambda r: STATUSES.index(r.diagnosis.status))
+        self.diagnosis, self.history = gravest.diagnosis, gravest.history.points
 
     def _stop(self) -> None:
         for recorder, _ in self._runs or []:

@@ -1,13 +1,20 @@
 """Measures one optimizer at a point of its run, and logs it."""
 
+import weakref
 from pathlib import Path
 
 from keras_adamtype.diagnostics import charts
+from keras_adamtype.diagnostics.diagnosis import Diagnosis
 from keras_adamtype.diagnostics.event_log import EventLog
-from keras_adamtype.diagnostics.events import FILE_SUFFIX, EventWriter
+from keras_adamtype.diagnostics.events import FILE_SUFFIX, TERMS_RECORD, EventWriter
 from keras_adamtype.diagnostics.faults import Guard, warn
+from keras_adamtype.diagnostics.history import History
 from keras_adamtype.diagnostics.markdown import escape
+from keras_adamtype.diagnostics.reading import read_records
 from keras_adamtype.optimizers.inspection import Inspector
+
+# By optimizer, so that a further `fit` is judged together with those before it.
+_histories: weakref.WeakKeyDictionary[object, History] = weakref.WeakKeyDictionary()
 
 
 class Recorder:
@@ -17,6 +24,14 @@ class Recorder:
         self._terms = inspector.optimizer.terms()
         self._layer_terms = inspector.terms_by_variable()
         self._reported_fault = False
+        self._reported_status: str | None = None
+        self.history = _histories.setdefault(inspector.optimizer, History())
+        if self._terms["steps"]:
+            if not self.history.points:
+                with guard(f"read the earlier points in {folder}"):
+                    self._recall(folder)
+            self.history.add(self._terms, self._layer_terms)
+        self.diagnosis: Diagnosis = self.history.diagnose()
         self._log = (
             EventLog(folder, self._step, guard) if inspector.is_chief() else None
         )
@@ -27,6 +42,15 @@ class Recorder:
                     "behind this one. Give each run its own `log_dir`."
                 )
             self._log.write(0, charts.add_layout)
+
+    def _recall(self, folder: Path) -> None:
+        for step, record in read_records(folder, TERMS_RECORD).items():
+            # A folder may hold another run, whose sums need not lead up to ours.
+            terms = record["terms"]
+            if step <= self._step and all(
+                terms[k] <= x for k, x in self._terms.items()
+            ):
+                self.history.add(terms)
 
     def record(self) -> None:
         """Log a point, unless there has been no update since the last one."""
@@ -42,7 +66,10 @@ class Recorder:
             )
         before, layers_before = self._terms, self._layer_terms
         self._step, self._terms, self._layer_terms = step, terms, layer_terms
-        fault = self._report_fault()
+        first_fault = inspector.first_fault()
+        fault = self._report_fault(first_fault)
+        self.history.add(terms, layer_terms)
+        self.diagnosis = self.history.diagnose(first_fault[1] if first_fault else ())
         # Every process measures, since with sharded state they must do so together.
         layers = {k: x for k, x in inspector.stepsizes().items() if k in layer_terms}
 
@@ -50,9 +77,8 @@ class Recorder:
             charts.add_terms(writer, terms, before)
             charts.add_stepsizes(writer, layers)
             charts.add_layer_terms(writer, layers, layer_terms, layers_before)
-            writer.record(
-                "record/terms", {"optimizer": type(optimizer).__name__, "terms": terms}
-            )
+            record = {"optimizer": type(optimizer).__name__, "terms": terms}
+            writer.record(TERMS_RECORD, {**record, "layers": self.diagnosis.layers})
             if fault:
                 writer.text(
                     "non_finite_gradient",
@@ -67,8 +93,15 @@ class Recorder:
                 self._log.last_step = step - 1
             self._log.write(step, fill)
 
-    def _report_fault(self) -> str | None:
-        fault = self._inspector.first_fault()
+    def write_diagnosis(self, is_final: bool) -> None:
+        """Add the diagnosis to the Text tab, at the end or if its status is new."""
+        if self._log and (is_final or self.diagnosis.status != self._reported_status):
+            self._reported_status = self.diagnosis.status
+            self._log.write(
+                self._step, lambda writer: charts.add_diagnosis(writer, self.diagnosis)
+            )
+
+    def _report_fault(self, fault: tuple[int, list[str]] | None) -> str | None:
         if fault is None or self._reported_fault:
             return None
         self._reported_fault = True

@@ -48,7 +48,9 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
     strategy = keras_private.strategy(source)
     with strategy.scope() if strategy else contextlib.nullcontext():
         if isinstance(source, _builtin.LossScaleOptimizer):
-            return _with_loss_scale(source, from_keras(source.inner_optimizer, **kwargs))
+            return _with_loss_scale(
+                source, from_keras(source.inner_optimizer, **kwargs)
+            )
         rule, arguments = _equivalent(source)
         _warn_of_differences(source)
         target = rule(
@@ -73,7 +75,7 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
                 )
 
     # Not `isinstance`: a subclass may have an update of its own.
-    match type(source):
+    match keras_private.public_class(source):
         case _builtin.Adam | _builtin.AdamW:
             names = ("beta_1", "beta_2", "epsilon")
             arguments = {name: getattr(source, name) for name in names}
@@ -102,13 +104,13 @@ def _warn_of_differences(source: Any) -> None:
     has_momentum = isinstance(source, _builtin.SGD) and source.momentum
     if has_momentum and not keras_private.has_fixed_learning_rate(source):
         warnings.warn(
-            "With `momentum` and a `learning_rate` that changes, the steps will differ: "
-            "Keras keeps past rates in its momentum, and HeavyBall uses the current one.",
+            "With `momentum` and a changing `learning_rate`, the steps will differ: "
+            "Keras keeps past rates in its momentum, and HeavyBall uses the latest.",
             stacklevel=3,
         )
     if source.use_ema and source.gradient_accumulation_steps:
         warnings.warn(
-            "With `use_ema` and `gradient_accumulation_steps`, the averages will differ: "
+            "With `use_ema` and `gradient_accumulation_steps`, the averages differ: "
             "Keras advances them on every batch, and keras_adamtype on every update.",
             stacklevel=3,
         )

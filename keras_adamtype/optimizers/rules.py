@@ -50,7 +50,7 @@ class HeavyBall(SGD):
         self.sum_gradients = checks.flag("sum_gradients", sum_gradients)
         if sum_gradients and callable(beta_1):
             raise ValueError(
-                f"`sum_gradients` needs a constant `beta_1`. Received: beta_1={beta_1!r}"
+                f"`sum_gradients` needs a constant `beta_1`. Received: {beta_1=}"
             )
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
@@ -145,7 +145,9 @@ class RMSProp(GeneralizedAdam):
         return self._root(state["v"])
 
     def _root(self, v: Tensor) -> Tensor:
-        return ops.sqrt(v + self.root_epsilon if self.root_epsilon else v) + self.epsilon
+        return (
+            ops.sqrt(v + self.root_epsilon if self.root_epsilon else v) + self.epsilon
+        )
 
     @property
     def epsilon_threshold(self) -> float:
@@ -186,6 +188,80 @@ class AMSGrad(Adam):
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         return self._root(state["v_hat"])
+
+
+@_register
+class Padam(AMSGrad):
+    """AMSGrad's D to the power 2·`power`: 0 is HeavyBall, and 0.5 is AMSGrad.
+
+    From J. Chen et al., "Closing the Generalization Gap of Adaptive Gradient Methods".
+    """
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.1,
+        beta_1: Any = 0.9,
+        beta_2: float = 0.99,
+        epsilon: float = 1e-8,
+        bias_correction: bool = False,
+        power: float = 0.125,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            learning_rate, beta_1, beta_2, epsilon, bias_correction, **kwargs
+        )
+        self.power = checks.number("power", power, at_most=0.5)
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        base, exponent = super().denominator(state, t), 2 * self.power
+        # A square root is far cheaper than a general power.
+        while exponent in (0.5, 0.25, 0.125):
+            base, exponent = ops.sqrt(base), 2 * exponent
+        return base if exponent == 1 else base**exponent
+
+    @property
+    def epsilon_threshold(self) -> float:
+        return float(super().epsilon_threshold ** (2 * self.power))
+
+
+@_register
+class NosAdam(GeneralizedAdam):
+    """Adam whose v weighs gradient k by k^−γ, so that the past counts for more.
+
+    β2_t = B_{t−1}/B_t with B_t = Σ_{k≤t} k^−γ, and α is `learning_rate`/√t. From
+    Huang, Wang and Dong, "Nostalgic Adam".
+    """
+
+    coordinate_state = ("v",)
+    shared_state = ("weight_sum", "share")
+
+    def __init__(
+        self,
+        learning_rate: Any = 0.01,
+        beta_1: Any = 0.9,
+        gamma: float = 0.1,
+        epsilon: float = 1e-8,
+        *,
+        sqrt_decay: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
+        self.beta_1 = beta_1
+        self.gamma = checks.number("gamma", gamma)
+        self.epsilon = epsilon
+
+    def update_shared_state(
+        self, state: Group, grad_norm_sq: Tensor, t: Tensor
+    ) -> Group:
+        weight = t**-self.gamma
+        total = state["weight_sum"] + weight
+        return {"weight_sum": total, "share": weight / total}
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        return {"v": ops.move_towards(state["v"], gradient * gradient, state["share"])}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state["v"]) + self.epsilon
 
 
 @_register

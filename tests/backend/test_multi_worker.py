@@ -13,7 +13,9 @@ def test_two_processes_equal_one_device_and_only_the_chief_logs(tmp_path):
         socket.create_server(("127.0.0.1", 0)) as first,
         socket.create_server(("127.0.0.1", 0)) as second,
     ):
-        cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
+        cluster = {
+            "worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]
+        }
     workers = [
         h.start_python(
             h.ROOT / "tests/scripts/multi_worker.py",

@@ -91,7 +91,7 @@ def test_no_momentum_is_stored_for_beta_1_zero():
 
 def test_integer_variables_are_refused():
     with pytest.raises(ValueError, match="floating-point"):
-        SGD().build([keras.Variable([1], dtype="int32")])
+        SGD().build([keras.Variable([1], dtype="int32", trainable=False)])
 
 
 def test_adafom_is_an_alias():

@@ -52,7 +52,9 @@ def test_a_fit_can_switch_to_be_monitored(tmp_path):
     h.fit(model, ConvergenceMonitor(tmp_path, "epoch"), epochs=2)
     assert type(model.optimizer) is AMSGrad
     assert Logs(tmp_path).steps() == [16, 24]
-    np.testing.assert_allclose(h.flat(model.weights), h.flat(unbroken.weights), atol=1e-5)
+    np.testing.assert_allclose(
+        h.flat(model.weights), h.flat(unbroken.weights), atol=1e-5
+    )
 
 
 class Custom(builtin.Adam):

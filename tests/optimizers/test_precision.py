@@ -24,7 +24,9 @@ def test_half_precision_takes_the_float32_step_rounded(rule, dtype, size):
         optimizer.apply(gradient, weights)
         rounded = h.flat(h.tensors([reference.x.astype("float32")], dtype))
         np.testing.assert_array_equal(h.flat(weights), rounded)
-    assert optimizer.terms() == pytest.approx(reference.terms, rel=1e-4, abs=1e-12)
+    # A change in e is the difference of two float32 numbers of the size of e.
+    rounding = 2**-23 * reference.e.sum()
+    assert optimizer.terms() == pytest.approx(reference.terms, rel=1e-4, abs=rounding)
     assert {v.dtype for v in optimizer.variables} <= {"float32", "int32", "int64"}
 
 

@@ -23,6 +23,7 @@ VARIANTS = {
     "scheduled_beta_1": {"beta_1": FALLING_BETA},
     "no_momentum": {"beta_1": 0},
     "small_beta_2": {"beta_2": 0.1},
+    "power_by_roots": {"power": 0.125},
     "no_epsilon": {"epsilon": 0},
     "bias_correction": {"bias_correction": True},
     "corrected_schedule": {"bias_correction": True, "beta_1": FALLING_BETA},

@@ -13,14 +13,18 @@ DATA = h.ROOT / "tests" / "data"
 
 
 def assert_same_run(model, unbroken):
-    np.testing.assert_allclose(h.flat(model.weights), h.flat(unbroken.weights), atol=2e-6)
+    np.testing.assert_allclose(
+        h.flat(model.weights), h.flat(unbroken.weights), atol=2e-6
+    )
     assert model.optimizer.terms() == pytest.approx(unbroken.optimizer.terms(), 1e-5)
 
 
 @h.every_rule
 def test_keras_and_weights_files_resume(rule, tmp_path):
     def new_model():
-        return h.small_model(h.make(rule, sqrt_decay=True, gradient_accumulation_steps=3))
+        return h.small_model(
+            h.make(rule, sqrt_decay=True, gradient_accumulation_steps=3)
+        )
 
     model = new_model()
     h.fit(model)
