@@ -3,6 +3,7 @@
 `docs/diagnosis.md` gives the reasons for the thresholds.
 """
 
+import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -121,14 +122,14 @@ def _judge(points: list[Terms], figures: dict[str, float]) -> tuple[str, str]:
             f"run added {figures['late_stepsize_share']:.1%} of it, so the weights "
             "come to rest whether or not they have reached a minimum."
         )
-    is_falling = _falls_steadily(run)
-    if figures["oscillation_trend"] >= 0.7 and _keeps_turning(run):
+    if _oscillates(run, figures["oscillation_trend"]):
         return "oscillating", (
             "The effective stepsize keeps going up and down: its oscillation grows as "
             "fast as its sum, so convergence is not guaranteed. The condition is only "
             "sufficient, and such a run may still train well."
         )
-    if not is_falling and (figures["energy_trend"] >= 0.85 or _has_levelled(run)):
+    keeps_pace = figures["energy_trend"] >= 0.85 or _has_levelled(run)
+    if keeps_pace and not _falls_steadily(run):
         return "needs_decay", (
             "The step energy grows as fast as the summed stepsize: the run is at a "
             "noise floor or in a cycle, and at this rate is unlikely to get closer."
@@ -167,9 +168,13 @@ def _gradient_change(run: Run, earlier: Window, later: Window) -> tuple[float, b
     return change, change > 0 and abs(math.log(change)) < min(2.5 * noise, 1)
 
 
+def _change(key: str, earlier: Window, later: Window) -> float:
+    return ratio(later.against_stepsize(key), earlier.against_stepsize(key))
+
+
 def _trend(run: Run, key: str, earlier: Window, later: Window) -> float:
     """Return the trend of a term against the stepsize, less the gradient's noise."""
-    change = ratio(later.against_stepsize(key), earlier.against_stepsize(key))
+    change = _change(key, earlier, later)
     gradient_change, is_noise = _gradient_change(run, earlier, later)
     return per_doubling(
         change / gradient_change if is_noise else change, earlier, later
@@ -214,9 +219,19 @@ def _has_stalled(run: Run, figures: dict[str, float]) -> bool:
     return (is_summable and share < 0.1) or has_collapsed
 
 
-def _keeps_turning(run: Run) -> bool:
+def _oscillates(run: Run, trend: float) -> bool:
     # In both quarters, since one drop of the learning rate is no oscillation.
-    return all(w.turnover >= 0.5 for w in run.windows(1 / 2, 3 / 4, 1))
+    if any(w.turnover < 0.5 for w in run.windows(1 / 2, 3 / 4, 1)):
+        return False
+    if run.goes_up_and_down(_STEPSIZE):
+        return trend >= 0.6
+    # A few large gradients can lift the weighted term of a stepsize that only falls,
+    # but the plain one then telescopes. In a true cycle it keeps pace throughout.
+    windows = [w for w in run.windows(1 / 8, 1 / 4, 1 / 2, 1) if w.total("steps")]
+    return trend >= 0.7 and all(
+        per_doubling(_change("oscillation", *pair), *pair) >= 0.8
+        for pair in itertools.pairwise(windows)
+    )
 
 
 def _falls_steadily(run: Run) -> bool:

@@ -70,17 +70,28 @@ class Run:
             for a, b in itertools.pairwise(edges)
         ]
 
+    def _rates(self, key: str, first: float) -> np.ndarray:
+        """Return `key`'s rate in up to 24 pieces of the run, from a fraction on."""
+        edges = sorted({self._nearest(x) for x in np.linspace(first, 1, 25)})
+        return np.array([piece.rate(key) for piece in self._between(edges)])
+
+    def goes_up_and_down(self, key: str) -> bool:
+        """Whether `key`'s rate often moves each way, by more than rounding."""
+        rates = self._rates(key, 1 / 4)
+        rises = np.mean(rates[1:] > rates[:-1] * 1.0001)
+        falls = np.mean(rates[1:] < rates[:-1] * 0.9999)
+        # Among a few points, rises alone may be all that shows.
+        return bool(rises >= 0.2 and (falls >= 0.2 or len(rates) < 8))
+
     def noise(self, key: str, earlier: Window, later: Window) -> float:
         """Return the standard error of the log of `key`'s change between windows."""
-        first = earlier.start["steps"] / self._steps[-1]
-        edges = sorted({self._nearest(x) for x in np.linspace(first, 1, 25)})
-        pieces = self._between(edges)
-        if len(pieces) < 3:
+        start, end = earlier.start["steps"], self._steps[-1]
+        rates = self._rates(key, start / end)
+        if len(rates) < 3:
             return 0.0
-        rates = np.log([max(piece.rate(key), 1e-300) for piece in pieces])
         # Second differences leave out any smooth trend.
-        variance = np.mean(np.diff(rates, 2) ** 2) / 6
-        length = np.mean([piece.total("steps") for piece in pieces])
+        variance = np.mean(np.diff(np.log(rates.clip(1e-300)), 2) ** 2) / 6
+        length = (end - start) / len(rates)
         shares = length / earlier.total("steps") + length / later.total("steps")
         return math.sqrt(variance * shares)
 

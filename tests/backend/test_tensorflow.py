@@ -1,3 +1,5 @@
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -147,9 +149,15 @@ def test_row_updates_with_any_number_of_ids(rule):
     np.testing.assert_allclose(h.flat(weights), reference.x, atol=1e-6)
 
 
+@functools.cache
+def two_replicas():
+    # A second strategy in one process would reuse the keys of the first's collectives.
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+
+
 def mirrored_run(rule, steps, **options):
     """Split each gradient unevenly over two replicas. Return optimizer and weights."""
-    strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+    strategy = two_replicas()
     with strategy.scope():
         weights, optimizer = h.variables(), h.make(rule, **options)
 
@@ -213,7 +221,7 @@ def test_mirrored_fit_with_embedding_and_monitor(wrap, tmp_path):
         ]
         return [*h.flat(model.weights), *map(logs.last, tags)]
 
-    mirrored = run(tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]), tmp_path / "two")
+    mirrored = run(two_replicas(), tmp_path / "two")
     assert mirrored == pytest.approx(
         run(tf.distribute.get_strategy(), tmp_path / "one"), rel=1e-4
     )

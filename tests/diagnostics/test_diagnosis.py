@@ -44,7 +44,7 @@ def test_a_broken_sum_outranks_a_short_run():
 )
 def test_trend_is_per_doubling_however_points_are_spaced(rate, status, energy_trend):
     run = h.sgd_history(rate, 1000, 10)
-    for points in (run, [run[k] for k in (9, 30, 44, 80, 99, 99)]):
+    for points in (run, [run[k] for k in (9, 28, 52, 80, 99, 99)]):
         diagnosis = diagnose(points)
         assert diagnosis.status == status
         assert diagnosis.figures["energy_trend"] == pytest.approx(
