@@ -4,10 +4,13 @@ BIN := $(VENV)/bin
 BACKENDS := tensorflow jax torch
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test lint $(BACKENDS:%=test-%)
+.PHONY: bench demo test lint $(BACKENDS:%=test-%)
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/mnist.py
+
+bench: $(VENV)/.installed
+	$(BIN)/python -m benchmarks $(ARGS)
 
 test: lint
 	$(MAKE) --jobs=2 --output-sync --no-print-directory $(BACKENDS:%=test-%)

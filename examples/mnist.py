@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("--order", choices=["iid", "cyclic"], default="iid")
     parser.add_argument("--learning-rate", type=float, help="default: the optimizer's")
     parser.add_argument("--epochs", type=int, help="default: about 2,400 updates")
+    parser.add_argument("--probe", action="store_true", help="add an AssumptionProbe")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log-dir", type=Path, default=Path("tb_logs"))
     add_data_options(parser)
@@ -98,14 +99,17 @@ def main() -> None:
     run = (
         args.log_dir / f"{args.optimizer}-{args.order}-{time.strftime('%Y%m%d-%H%M%S')}"
     )
+    callbacks = [keras_adamtype.ConvergenceMonitor(run, update_freq=50)]
+    if args.probe:
+        callbacks.append(keras_adamtype.AssumptionProbe(*train, BATCH_SIZE, run))
     build_model(optimizer).fit(
         data,
         epochs=args.epochs or max(1, 2400 // len(data)),
         validation_data=test,
-        callbacks=[
-            keras_adamtype.ConvergenceMonitor(run, update_freq=50),
-        ],
+        callbacks=callbacks,
     )
+    if args.probe:
+        print(f"AssumptionProbe: {callbacks[-1].estimate}")
     tensorboard = Path(sys.executable).with_name("tensorboard")
     command = shlex.join([str(tensorboard), "--logdir", str(args.log_dir)])
     print(f"\nTo see the charts, run:\n  {command}")

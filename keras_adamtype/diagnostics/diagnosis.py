@@ -240,7 +240,8 @@ def _falls_steadily(run: Run) -> bool:
     change, is_noise = _gradient_change(run, second, third)
     before = _rate_trend(_GRADIENT, first, second)
     now = per_doubling(change, second, third)
-    return not is_noise and before < 0.9999 and now < before**0.7
+    # Rounding the rate to float32 makes an exact cycle creep, but more slowly.
+    return not is_noise and before < 0.999 and now < before**0.7
 
 
 def _has_levelled(run: Run) -> bool:

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from keras_adamtype import diagnose
 from tests import helpers as h
 
 if h.BACKEND != "jax":
@@ -50,6 +51,8 @@ def test_figure_3():
     assert abs(x["AMSGrad"][-1]) < 1e-30
     energy = {name: run.term("step_energy")[-1] for name, run in runs.items()}
     assert energy["SGD"] > energy["Adam"] > energy["AMSGrad"]
+    statuses = [diagnose(run.histories[0]).status for run in runs.values()]
+    assert statuses == ["needs_decay", "needs_decay", "converging"]
 
 
 def test_figure_4():

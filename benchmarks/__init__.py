@@ -1,0 +1,1 @@
+"""Times the optimizers beside their peers. `docs/performance.md` has the method."""

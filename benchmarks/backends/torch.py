@@ -1,0 +1,39 @@
+import keras
+import torch
+
+from benchmarks.shapes import arrays
+
+
+def wait():
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+
+
+def _tensors(shapes, seed):
+    return [keras.ops.convert_to_tensor(x) for x in arrays(shapes, seed)]
+
+
+def update(optimizer, shapes):
+    weights = [keras.Variable(x) for x in _tensors(shapes, 0)]
+    gradients = _tensors(shapes, 1)
+    optimizer.build(weights)
+    return torch.no_grad()(lambda: optimizer.apply(gradients, weights))
+
+
+def fused_optimizer(shapes):
+    weights = [torch.nn.Parameter(x) for x in _tensors(shapes, 0)]
+    for weight, gradient in zip(weights, _tensors(shapes, 1), strict=True):
+        weight.grad = gradient
+    return torch.optim.Adam(weights, amsgrad=True, fused=True).step
+
+
+PEERS = {"fused torch.optim": fused_optimizer}
+
+
+def stream(shapes):
+    pairs = list(zip(_tensors(shapes, 0), _tensors(shapes, 1), strict=True))
+    return lambda: [x.add_(y) for x, y in pairs]
+
+
+def gpu_peak():
+    return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None

@@ -1,0 +1,36 @@
+"""The probe's share of a run as long as the MNIST example's, compilation included."""
+
+import tempfile
+import time
+
+from benchmarks import models
+from benchmarks.timing import print_table
+from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
+
+STEPS = 2400
+
+
+def main(seconds: float) -> None:
+    model, data, batch_size = models.cnn(AMSGrad(), STEPS)
+    probing = 0.0
+
+    # Timed from inside one run, which no drift in the machine's speed can bias.
+    def timed(hook):
+        def call(*arguments, **keywords):
+            nonlocal probing
+            start = time.perf_counter()
+            hook(*arguments, **keywords)
+            probing += time.perf_counter() - start
+
+        return call
+
+    with tempfile.TemporaryDirectory() as folder:
+        probe = AssumptionProbe(*data, batch_size, folder)
+        for name in ("on_train_batch_begin", "on_train_batch_end", "on_train_end"):
+            setattr(probe, name, timed(getattr(probe, name)))
+        callbacks = [ConvergenceMonitor(folder, verbose=False), probe]
+        start = time.perf_counter()
+        model.fit(*data, batch_size, verbose=0, callbacks=callbacks)
+        training = time.perf_counter() - start - probing
+    row = [f"{training:.1f}", f"{probing:.1f}", f"{probing / training:.1%}"]
+    print_table("The probe on the CNN", ["training, s", "probe, s", "added"], [row])

@@ -1,0 +1,78 @@
+"""Interleaved timing, so that a noisy machine slows all contenders alike."""
+
+import importlib
+import multiprocessing
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+Step = Callable[[], Any]
+
+MIN_ROUNDS = 7
+# A turn is long enough for the caches to hold the contender's own data.
+TURN_SECONDS = 0.05
+
+
+@dataclass
+class Timing:
+    first_call: float
+    rounds: np.ndarray  # seconds per call
+
+    @property
+    def median(self) -> float:
+        return float(np.median(self.rounds))
+
+    def milliseconds(self, steps_per_call: int = 1) -> str:
+        return with_quartiles(self.rounds * 1e3 / steps_per_call, ".3g")
+
+    def over(self, peer: "Timing") -> str:
+        return with_quartiles(self.rounds / peer.rounds, ".2f")
+
+
+def with_quartiles(values: np.ndarray, form: str) -> str:
+    low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
+    return f"{median:{form}} ({low:{form}}–{high:{form}})"
+
+
+def interleave(
+    steps: dict[str, Step], seconds: float, wait: Step = lambda: None
+) -> dict[str, Timing]:
+    """Time each step in turn, in a new order each round, for about `seconds` each."""
+
+    def turn(name: str, calls: int = 1) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            steps[name]()
+        wait()
+        return (time.perf_counter() - start) / calls
+
+    first_calls = {name: turn(name) for name in steps}
+    calls = {name: max(1, round(TURN_SECONDS / turn(name))) for name in steps}
+    rounds: list[dict[str, float]] = []
+    random = np.random.default_rng(0)
+    deadline = time.perf_counter() + seconds * len(steps)
+    while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
+        rounds.append({n: turn(n, calls[n]) for n in random.permutation(list(steps))})
+    return {n: Timing(first_calls[n], np.array([r[n] for r in rounds])) for n in steps}
+
+
+def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable]) -> None:
+    cells = [[str(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    lines = [f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells]
+    print(f"\n{title}\n", *lines, sep="\n", flush=True)
+
+
+def in_new_process(module: str, function: str, *arguments: Any) -> Any:
+    """Call a function where no back end is chosen yet, and no memory used."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(_call, module, function, *arguments).result()
+
+
+def _call(module: str, function: str, *arguments: Any) -> Any:
+    return getattr(importlib.import_module(module), function)(*arguments)
