@@ -13,7 +13,7 @@ _VOCABULARY, _LENGTH, _WIDTH = 2000, 32, 64
 
 
 def cnn(optimizer: keras.Optimizer, steps: int):
-    """Return the MNIST example's model, data for `steps` batches, and the batch size."""
+    """Return the MNIST example's model, `steps` batches of data, and their size."""
     (x, y), _ = mnist.mnist_data.read(mnist.mnist_data.SAMPLE)
     rows = np.arange(steps * mnist.BATCH_SIZE) % len(x)
     return mnist.build_model(optimizer), (x[rows], y[rows]), mnist.BATCH_SIZE

@@ -31,6 +31,8 @@ RULES = {
     "ClippedSGD": {"gamma": 3.0},
 }
 
+_STATELESS = {}
+
 every_rule = pytest.mark.parametrize("rule", RULES)
 
 
@@ -47,6 +49,10 @@ def settings(rule, **options):
 
 
 def make(rule, track_terms=True, **options):
+    # TensorFlow takes a second for each XLA compilation, so there the other rules are
+    # compiled only where a test asks. JAX compiles all of them.
+    if BACKEND == "tensorflow" and rule not in ("AMSGrad", "AdaGrad", "AdaGradNorm"):
+        options.setdefault("jit_compile", False)
     return getattr(keras_adamtype, rule)(
         track_terms=track_terms, **settings(rule, **options)
     )
@@ -85,9 +91,27 @@ def reference_for(rule, weights, **options):
     return Reference(rule, flat(weights), **settings(rule, **options))
 
 
+def apply(optimizer, gradient, weights):
+    if not (BACKEND == "jax" and hasattr(optimizer, "inner_optimizer")):
+        optimizer.apply(gradient, weights)
+        return
+    # On JAX, Keras' LossScaleOptimizer works only without side effects.
+    import jax
+
+    if not optimizer.built:
+        optimizer.build(weights)
+    compiled = _STATELESS.setdefault(optimizer, jax.jit(optimizer.stateless_apply))
+    state, values = ([v.value for v in vs] for vs in (optimizer.variables, weights))
+    values, state = compiled(state, gradient, values)
+    for variable, value in zip(
+        weights + optimizer.variables, values + state, strict=True
+    ):
+        variable.assign(value)
+
+
 def train(optimizer, weights, steps, reference=None):
     for step in steps:
-        optimizer.apply(tensors(step, weights[0].dtype), weights)
+        apply(optimizer, tensors(step, weights[0].dtype), weights)
         if reference:
             reference.step(flat(step))
 

@@ -27,7 +27,6 @@ reshape = jnp.reshape
 sqrt = jnp.sqrt
 stack = jnp.stack
 sum = jnp.sum
-where = jnp.where
 window = jax.lax.dynamic_slice_in_dim
 zeros_like = jnp.zeros_like
 
@@ -38,6 +37,11 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 def constant_like(values: Any, like: Tensor) -> Tensor:
     return jnp.asarray(values, like.dtype)
+
+
+def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
+    # With float64 switched on, a Python number would enter the program as one.
+    return jnp.where(condition, jnp.asarray(x, y.dtype), y)
 
 
 def dense(gradient: Any) -> Tensor:

@@ -18,7 +18,9 @@ def test_lowers_for_accelerators(rule, track_terms, platform):
     values, state = [v.value for v in weights], [v.value for v in optimizer.variables]
     # With float64 switched off, none could show.
     with jax.enable_x64():
-        export = jax.export.export(jax.jit(optimizer.stateless_apply), [platform])
+        export = jax.export.export(
+            jax.jit(optimizer.stateless_apply), platforms=[platform]
+        )
         module = export(state, values, values).mlir_module()
     assert "stablehlo.subtract" in module
     for unwanted in ("f64>", "callback", "stablehlo.custom_call", "stablehlo.while"):

@@ -34,7 +34,7 @@ def compiled_calls(optimizer, weights):
 
 @h.every_rule
 def test_all_variables_and_terms_are_one_xla_call(rule):
-    optimizer = h.make(rule)
+    optimizer = h.make(rule, jit_compile="auto")
     (body,) = compiled_calls(optimizer, h.variables())
     # All is written there but the learning rate and Keras' own counter.
     assert body.count("AssignVariableOp") == len(optimizer.variables) - 2 + len(
@@ -134,7 +134,7 @@ def test_sparse_gradients_give_the_dense_result(rule, options):
 def test_row_updates_with_any_number_of_ids(rule):
     weights = h.variables([(6, 2)])
     optimizer, reference = (
-        h.make(rule, track_terms=False),
+        h.make(rule, track_terms=False, jit_compile="auto"),
         h.reference_for(rule, weights),
     )
     optimizer.build(weights)

@@ -56,7 +56,7 @@ def test_recovers_the_constants_of_an_exponential_loss(tmp_path):
     found, smallest = probe.estimate, probe.measurements[-1].grad_norm
     assert found.reliable
     assert (found.L1, found.sigma1) == pytest.approx((2, 0.5), rel=0.15)
-    assert found.L0 < 0.25 * smallest
+    assert 0.25 * smallest > found.L0
     assert found.sigma0 < 0.05 * probe.measurements[0].grad_norm
     assert found.max_learning_rate == pytest.approx(1 / 2.5, rel=0.15)
 

@@ -14,7 +14,7 @@ FALLING_RATE = schedules.InverseTimeDecay(0.1, 3, 1.0)
 FALLING_BETA = schedules.PolynomialDecay(0.9, 10, 0.0)
 
 VARIANTS = {
-    "plain": {},
+    "plain": {"jit_compile": "auto"},
     "sqrt_decay": {"sqrt_decay": True},
     "scheduled_rate": {"learning_rate": FALLING_RATE, "weight_decay": 0.1},
     "not_compiled": {"jit_compile": False},
@@ -52,7 +52,7 @@ def test_matches_reference(rule, variant):
 def test_untracked_run_has_the_same_weights_and_layout(rule):
     weights = h.variables()
     optimizer, reference = (
-        h.make(rule, track_terms=False),
+        h.make(rule, track_terms=False, jit_compile="auto"),
         h.reference_for(rule, weights),
     )
     h.train(optimizer, weights, h.gradients(10), reference)
@@ -81,7 +81,8 @@ def test_tracking_can_start_in_mid_run(rule):
 def test_variables_larger_than_a_block(rule):
     shapes = [(1201, 1003), (2**19 + 1,), (7,)]
     weights = h.variables(shapes)
-    optimizer, reference = h.make(rule), h.reference_for(rule, weights)
+    optimizer = h.make(rule, jit_compile="auto")
+    reference = h.reference_for(rule, weights)
     h.train(optimizer, weights, h.gradients(3, shapes), reference)
     h.assert_matches(optimizer, weights, reference)
 

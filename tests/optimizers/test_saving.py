@@ -21,6 +21,9 @@ def assert_same_run(model, unbroken):
 
 @h.every_rule
 def test_keras_and_weights_files_resume(rule, tmp_path):
+    if h.BACKEND != "torch" and rule not in ("AMSGrad", "AdaGradNorm"):
+        pytest.skip("three compilations of `fit`: PyTorch runs every rule")
+
     def new_model():
         return h.small_model(
             h.make(rule, sqrt_decay=True, gradient_accumulation_steps=3)

@@ -18,7 +18,7 @@ def train(rule, strategy):
     distribution.set_distribution(strategy)
     model = h.small_model(h.make(rule, track_terms=False, global_clipnorm=0.5))
     with tempfile.TemporaryDirectory() as folder:
-        h.fit(model, ConvergenceMonitor(folder, 3))
+        h.fit(model, ConvergenceMonitor(folder, 3, verbose=False))
         logged = [Logs(folder).last(tag) for tag in TAGS]
     terms = model.optimizer.terms().values()
     return model, [*h.flat(model.weights), *terms, *logged]
@@ -26,7 +26,7 @@ def train(rule, strategy):
 
 mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
 layouts = distribution.LayoutMap(mesh)
-layouts["hidden/kernel"] = (None, "model")
+layouts[".*hidden/kernel"] = (None, "model")
 for rule in sys.argv[1:]:
     _, expected = train(rule, None)
     for strategy in (
