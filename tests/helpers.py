@@ -116,11 +116,11 @@ def train(optimizer, weights, steps, reference=None):
             reference.step(flat(step))
 
 
-def assert_matches(optimizer, weights, reference, tolerance=1e-4):
+def assert_matches(optimizer, weights, reference, tolerance=1e-4, floor=1e-12):
     # The weights are near 1 and a step near 0.05, so they are held to far less.
     close = tolerance / 20
     np.testing.assert_allclose(flat(weights), reference.x, rtol=close, atol=close)
-    assert optimizer.terms() == pytest.approx(reference.terms, rel=tolerance, abs=1e-12)
+    assert optimizer.terms() == pytest.approx(reference.terms, rel=tolerance, abs=floor)
 
 
 def regression_data(samples=32):

@@ -10,7 +10,16 @@ import jax.numpy as jnp
 from jax.experimental.sparse import JAXSparse
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Measure,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
 
 _ops = sys.modules[__name__]
 
@@ -101,11 +110,21 @@ def is_chief(strategy: None) -> bool:
     return bool(jax.process_index() == 0)
 
 
+def is_worth_stacking(variable: Variable) -> bool:
+    # Inside a jitted step, an array costs next to nothing to pass.
+    return False
+
+
 class Runner:
     """Runs a program on a store of variables, and writes back what it returns."""
 
     def __init__(
-        self, program: Program, store: Store, jit_compile: bool | str, strategy: None
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: None,
+        stacks: Stacks = (),
     ) -> None:
         self._program = jax.jit(program) if jit_compile else program
         self._store = store

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextvars
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +12,16 @@ import keras
 import tensorflow as tf
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Measure,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
 
 _ops = sys.modules[__name__]
 _tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
@@ -171,6 +181,32 @@ def _xla_can_take(store: Store) -> bool:
     return len(devices) == 1 and _xla_runs_on(devices.pop())
 
 
+def _is_on_cpu(variable: tf.Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(variable.device).device_type == "CPU")
+
+
+def _unwrap(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _unwrap_all(store: Store) -> Store:
+    return [{name: _unwrap(v) for name, v in group.items()} for group in store]
+
+
+def is_worth_stacking(variable: Variable) -> bool:
+    variable = _unwrap(variable)
+    is_local = variable._distribute_strategy is None
+    return is_local and _is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
+
+
+def _dense_for(group: Group, gradient: Any) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        # Hand-made slices may lack their dense shape.
+        shape = list(group["weight"].shape)
+        gradient = tf.IndexedSlices(gradient.values, gradient.indices, shape)
+    return dense(gradient)
+
+
 class Runner:
     """Runs a program on a store of variables, and writes back what it returns."""
 
@@ -180,43 +216,39 @@ class Runner:
         store: Store,
         jit_compile: bool | str,
         strategy: tf.distribute.Strategy,
+        stacks: Stacks = (),
     ) -> None:
         self._program = program
         self._jit_compile = jit_compile
         self._strategy = strategy
-        self._store = [
-            {
-                k: v.value if isinstance(v, keras.Variable) else v
-                for k, v in group.items()
-            }
-            for group in store
-        ]
+        self._store = _unwrap_all(store)
+        self._stacks = [_unwrap_all(stack) for stack in stacks]
         self._anchor = self._store[0]["rate"]
         self._is_distributed = self._anchor._distribute_strategy is not None
         self._functions: dict[int, Any] = {}
+        self._update_stacked = tf.function(self._stack_and_update, autograph=False)
 
     def _function(self, store: Store) -> Any:
         """Return the program as a function of its inputs, on one replica's store."""
         anchor = store[0]["rate"]
         if id(anchor) in self._functions:
             return self._functions[id(anchor)]
-        use_xla = (
-            _xla_can_take(store) if self._jit_compile == "auto" else self._jit_compile
-        )
-        on_cpu = tf.DeviceSpec.from_string(anchor.device).device_type == "CPU"
+        use_xla = self._jit_compile
+        if use_xla == "auto":
+            use_xla = _xla_can_take(store + [g for each in self._stacks for g in each])
 
-        def adamtype_update(inputs: Any) -> Any:
+        def adamtype_update(inputs: Any, stacked: Store) -> Any:
             old = [{name: v.value() for name, v in group.items()} for group in store]
-            token = _tracing_for_xla_cpu.set(bool(use_xla) and on_cpu)
+            token = _tracing_for_xla_cpu.set(bool(use_xla) and _is_on_cpu(anchor))
             try:
-                new, outputs = self._program(old, inputs)
+                new, outputs = self._program(old + stacked, inputs)
             finally:
                 _tracing_for_xla_cpu.reset(token)
-            for variables, before, values in zip(store, old, new, strict=True):
+            for variables, before, values in zip(store, old, new, strict=False):
                 for name, value in values.items():
                     if value is not before[name]:
                         variables[name].assign(value, read_value=False)
-            return outputs
+            return new[len(store) :], outputs
 
         function = tf.function(adamtype_update, jit_compile=use_xla, autograph=False)
         self._functions[id(anchor)] = function
@@ -225,34 +257,51 @@ class Runner:
     def read(self, inputs: Any = None) -> Any:
         local = self._strategy.experimental_local_results(self._store)[0]
         with tf.device(local[0]["rate"].device):
-            return self._function(local)(inputs)
+            return self._function(local)(inputs, [])[1]
 
     def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
         rates = {name: tf.convert_to_tensor(x) for name, x in rates.items()}
         values, rows = list(gradients), [None] * len(gradients)
-        for i, (gradient, group) in enumerate(
-            zip(gradients, self._store[1:], strict=True)
-        ):
-            if isinstance(gradient, tf.IndexedSlices):
-                if by_rows[i] and not self._is_distributed:
-                    values[i], rows[i] = _summed_rows(gradient)
-                    continue
-                # Hand-made slices may lack their dense shape.
-                shape = list(group["weight"].shape)
-                gradient = tf.IndexedSlices(gradient.values, gradient.indices, shape)
-            if gradient is not None:
-                values[i] = dense(gradient)
+        for i, group in enumerate(self._store[1:]):
+            is_sparse = isinstance(gradients[i], tf.IndexedSlices)
+            if is_sparse and by_rows[i] and not self._is_distributed:
+                values[i], rows[i] = _summed_rows(gradients[i])
+            elif gradients[i] is not None:
+                values[i] = _dense_for(group, gradients[i])
+        for i, stack in enumerate(self._stacks, len(self._store) - 1):
+            values[i] = [_dense_for(stack[0], g) for g in gradients[i]]
         if self._is_distributed:
             self._update_replicas(values, rows, rates)
-        else:
-            with tf.device(self._anchor.device):
-                self._function(self._store)((values, rows, rates))
+            return
+        with tf.device(self._anchor.device):
+            if self._stacks:
+                self._update_stacked(values, rows, rates)
+            else:
+                self._function(self._store)((values, rows, rates), [])
+
+    def _stack_and_update(
+        self, gradients: list[Any], rows: list[Any], rates: Group
+    ) -> None:
+        """Move the data outside XLA, whose launch is slow per variable it is given."""
+        count = len(self._store) - 1
+        stacked = [
+            {name: tf.stack([group[name] for group in stack]) for name in stack[0]}
+            for stack in self._stacks
+        ]
+        gradients = gradients[:count] + [
+            tf.stack([_widen(g) for g in each]) for each in gradients[count:]
+        ]
+        stacked, _ = self._function(self._store)((gradients, rows, rates), stacked)
+        for stack, new in zip(self._stacks, stacked, strict=True):
+            for name, values in new.items():
+                for group, value in zip(stack, tf.unstack(values), strict=True):
+                    group[name].assign(value, read_value=False)
 
     def _update_replicas(
         self, gradients: list[Any], rows: list[Any], rates: Group
     ) -> None:
         def update_one(_: tf.Variable, store: Store, inputs: Any) -> None:
-            self._function(store)(inputs)
+            self._function(store)(inputs, [])
 
         def update_all(strategy: tf.distribute.Strategy, inputs: Any) -> None:
             arguments = self._store, inputs

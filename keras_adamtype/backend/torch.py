@@ -3,16 +3,27 @@
 Functions whose name ends in `_` overwrite their first argument.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import torch
 
-from keras_adamtype.backend.types import Group, Loss, Measure, Program, Store, Tensor
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Measure,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
 
-# Temporaries of this size stay in cache, and the allocator reuses their memory.
-_BLOCK = 2**18
+# PyTorch gives each thread at least 2**15 elements. Temporaries no larger than that
+# stay in cache, and the allocator reuses their memory.
+_BLOCK = 2**15 * max(2, torch.get_num_threads())
 
 abs = torch.abs
 concatenate = torch.cat
@@ -22,6 +33,7 @@ log = torch.log
 min = torch.amin
 minimum = torch.minimum
 move_towards = torch.lerp
+reshape = torch.reshape
 sqrt = torch.sqrt
 stack = torch.stack
 sum = torch.sum
@@ -136,11 +148,20 @@ def is_chief(strategy: None) -> bool:
     return not distributed or torch.distributed.get_rank() == 0
 
 
+def is_worth_stacking(variable: Variable) -> bool:
+    return math.prod(variable.shape) <= 2**15
+
+
 class Runner:
     """Runs a program on a store of variables, and writes back what it returns."""
 
     def __init__(
-        self, program: Program, store: Store, jit_compile: bool | str, strategy: None
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: None,
+        stacks: Stacks = (),
     ) -> None:
         def run(values: Store, inputs: Any) -> Any:
             new_store, outputs = program(values, inputs)
@@ -151,15 +172,27 @@ class Runner:
         # "auto" stays eager: compiling needs a C++ compiler and a long start.
         self._run = torch.compile(run, dynamic=False) if jit_compile is True else run
         self._store = store
+        self._stacks = stacks
 
     @torch.no_grad()
     def read(self, inputs: Any = None) -> Any:
         values = [{name: v.value for name, v in group.items()} for group in self._store]
-        return self._run(values, inputs)
+        members = [
+            {name: [group[name].value for group in stack] for name in stack[0]}
+            for stack in self._stacks
+        ]
+        stacked = [{k: torch.stack(x) for k, x in each.items()} for each in members]
+        outputs = self._run(values + stacked, inputs)
+        for each, group in zip(members, stacked, strict=True):
+            for name, targets in each.items():
+                torch._foreach_copy_(targets, group[name].unbind())
+        return outputs
 
     # A compiled model would take minutes to trace the blocks, and gain nothing.
     @torch.compiler.disable
     def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
-        gradients = [None if g is None else dense(g) for g in gradients]
+        count = len(self._store) - 1
+        values = [None if g is None else dense(g) for g in gradients[:count]]
+        values += [torch.stack([*map(dense, each)]) for each in gradients[count:]]
         rates = {name: keras.ops.convert_to_tensor(x) for name, x in rates.items()}
-        self.read((gradients, [None] * len(gradients), rates))
+        self.read((values, [None] * len(values), rates))

@@ -1,6 +1,6 @@
 """The shapes of data that pass between the update and a back end."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 Tensor = Any
@@ -11,6 +11,9 @@ Group = dict[str, Any]
 
 # What an update reads and writes: the shared group, then one per model variable.
 Store = list[Group]
+
+# Stores of variables that a program sees as one more group each, stacked.
+Stacks = Sequence[Store]
 
 # (store, inputs) -> (new store, outputs)
 Program = Callable[[Store, Any], tuple[Store, Any]]

@@ -1,7 +1,6 @@
 """`GeneralizedAdam`: the arguments, the stored state, and the hooks of a rule."""
 
 import inspect
-import math
 import warnings
 from typing import Any
 
@@ -13,6 +12,7 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Group, Store, Tensor, Variable
 from keras_adamtype.optimizers import sums
+from keras_adamtype.optimizers.parts import arithmetic_type, divide
 from keras_adamtype.optimizers.update import Update
 from keras_adamtype.terms import KEYS, Terms
 
@@ -223,9 +223,11 @@ class GeneralizedAdam(keras_private.WholeUpdateOptimizer):
 
     def _update_all(self, gradients: list[Any]) -> None:
         track = self.track_terms or self._runtime.monitors > 0
-        if track not in self._runtime.runners:
-            self._runtime.runners[track] = self._make_runner(track)
-        runner, by_rows = self._runtime.runners[track]
+        case = track, tuple(g is None for g in gradients)
+        if case not in self._runtime.runners:
+            self._runtime.runners[case] = self._make_runner(*case)
+        runner, parts, by_rows = self._runtime.runners[case]
+        gradients = [part.pick(gradients) for part in parts]
         rates = {"learning_rate": self.learning_rate}
         if isinstance(self.beta_1, Schedule):
             rates["beta_1"] = self.beta_1(self.iterations)
@@ -233,28 +235,29 @@ class GeneralizedAdam(keras_private.WholeUpdateOptimizer):
             rates["beta_1"] = self.beta_1()
         runner.update(gradients, rates, by_rows)
 
-    def _make_runner(self, track: bool) -> tuple[Any, list[bool]]:
+    def _make_runner(self, track: bool, missing: tuple[bool, ...]) -> Any:
         variables = keras_private.model_variables(self)
         decays = [keras_private.decays(self, v) for v in variables]
-        dtypes = [arithmetic_type(v) for v in variables]
-        update = Update(
-            self, dtypes, [math.prod(v.shape) for v in variables], decays, track
-        )
-        store = self._runtime.store
+        parts = divide(variables, decays, missing)
+        shared, *groups = self._runtime.store
         if not track:
             unused = ("term_sums", "first_fault")
-            store = [{k: v for k, v in store[0].items() if k not in unused}, *store[1:]]
+            shared = {k: v for k, v in shared.items() if k not in unused}
         untouched_rows_rest = not (
             self.beta_1
             or self.use_ema
             or self.gradient_accumulation_steps
             or (self.coordinate_state and (self.state_decays or track))
         )
-        by_rows = [untouched_rows_rest and not decay for decay in decays]
+        by_rows = [untouched_rows_rest and not part.decays for part in parts]
         runner = ops.Runner(
-            update, store, self.jit_compile, keras_private.strategy(self)
+            Update(self, parts, track),
+            [shared] + [part.pick(groups) for part in parts if not part.is_stack],
+            self.jit_compile,
+            keras_private.strategy(self),
+            [part.pick(groups) for part in parts if part.is_stack],
         )
-        return runner, by_rows
+        return runner, parts, by_rows
 
     def save_own_variables(self, store: Any) -> None:
         if self._runtime.pending:
@@ -331,8 +334,3 @@ class GeneralizedAdam(keras_private.WholeUpdateOptimizer):
                 config["beta_1"], custom_objects
             )
         return super().from_config(config, custom_objects)
-
-
-def arithmetic_type(variable: Variable) -> str:
-    is_double = keras.backend.standardize_dtype(variable.dtype) == "float64"
-    return "float64" if is_double else "float32"

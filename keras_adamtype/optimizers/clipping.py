@@ -4,10 +4,11 @@ from typing import Any
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Tensor
+from keras_adamtype.optimizers.parts import Part, squared_norms
 
 
 def clip(
-    optimizer: Any, gradients: list[Tensor], dtype: Any
+    optimizer: Any, parts: list[Part], gradients: list[Tensor], dtype: Any
 ) -> tuple[list[Tensor], Any]:
     """Return the clipped gradients, and their squared norms before, if computed.
 
@@ -18,7 +19,12 @@ def clip(
     limit = optimizer.clipnorm or optimizer.global_clipnorm
     if not limit:
         return gradients, None
-    norms = ops.stack([ops.cast(ops.squared_norm(g), dtype) for g in gradients])
+    norms = squared_norms(parts, gradients, dtype)
     measured = norms if optimizer.clipnorm else ops.sum(norms) + ops.zeros_like(norms)
     scales = limit / ops.maximum(ops.sqrt(measured), limit)
-    return [g * ops.cast(scales[i], g.dtype) for i, g in enumerate(gradients)], norms
+    clipped, start = [], 0
+    for part, gradient in zip(parts, gradients, strict=True):
+        end = start + len(part.positions)
+        clipped.append(part.scale(gradient, scales[start:end]))
+        start = end
+    return clipped, norms

@@ -12,7 +12,8 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Group, Store, Tensor
 from keras_adamtype.optimizers import sums
-from keras_adamtype.optimizers.base import GeneralizedAdam, arithmetic_type
+from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.parts import arithmetic_type
 from keras_adamtype.optimizers.update import Stepsize
 from keras_adamtype.terms import Terms
 

@@ -87,15 +87,15 @@ def add_update(
 
 def _spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
     """Return a function that puts rows at `positions` among `count` rows of zeros."""
-    if len(positions) == count:
+    if positions == list(range(count)):
         return lambda rows: rows
-    source = {position: row for row, position in enumerate(positions)}
+    source = np.full(count, len(positions), "int32")
+    source[positions] = range(len(positions))
 
     def spread(rows: Tensor) -> Tensor:
-        zero = ops.zeros_like(rows[0])
-        return ops.stack(
-            [rows[source[i]] if i in source else zero for i in range(count)]
-        )
+        padded = ops.concatenate([rows, ops.zeros_like(rows[:1])])
+        indices = np.arange(math.prod(padded.shape), dtype="int32")
+        return ops.take(padded, indices.reshape(tuple(padded.shape))[source])
 
     return spread
 

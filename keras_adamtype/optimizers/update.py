@@ -8,9 +8,10 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Store, Tensor
+from keras_adamtype.backend.types import Group, Measure, Store, Tensor
 from keras_adamtype.optimizers import sums
 from keras_adamtype.optimizers.clipping import clip
+from keras_adamtype.optimizers.parts import Part, squared_norms
 
 if TYPE_CHECKING:
     from keras_adamtype.optimizers.base import GeneralizedAdam
@@ -58,27 +59,21 @@ class Stepsize:
 
 
 class Update:
-    """One optimizer's update, for the settings it had when this was made."""
+    """One optimizer's update, for the settings it had when this was made.
 
-    def __init__(
-        self,
-        rule: "GeneralizedAdam",
-        dtypes: list[str],
-        sizes: list[int],
-        decays: list[bool],
-        track: bool,
-    ) -> None:
+    Its store has the shared group, then one for each of `parts`.
+    """
+
+    def __init__(self, rule: "GeneralizedAdam", parts: list[Part], track: bool) -> None:
         self.rule = rule
-        self.dtypes = dtypes
-        self.sizes = sizes
-        self.decays = decays
+        self.parts = parts
         self.track = track
 
     def __call__(self, store: Store, inputs: Any) -> tuple[Store, None]:
         gradients, rows, rates = inputs
         gradients = [
-            ops.cast(g, dtype) if g is not None and size else None
-            for g, dtype, size in zip(gradients, self.dtypes, self.sizes, strict=True)
+            None if g is None or not part.size else ops.cast(g, part.dtype)
+            for g, part in zip(gradients, self.parts, strict=True)
         ]
         calls = store[0]["calls"] + 1
         period = self.rule.gradient_accumulation_steps
@@ -113,55 +108,58 @@ class Update:
         rates: Group,
         t: Tensor,
     ) -> Store:
-        rule, old, groups = self.rule, store[0], list(store[1:])
+        rule, (old, *groups) = self.rule, store
         dtype = old["rate"].dtype
         updated = [i for i, g in enumerate(gradients) if g is not None]
         if not updated:
             return store
-        gradients, raw_norms = clip(rule, [gradients[i] for i in updated], dtype)
+        parts = [self.parts[i] for i in updated]
+        gradients, raw_norms = clip(rule, parts, [gradients[i] for i in updated], dtype)
 
         norms = None
         if rule.needs_gradient_norm or (self.track and not rule.coordinate_state):
-            norms = ops.stack([ops.cast(ops.squared_norm(g), dtype) for g in gradients])
+            norms = squared_norms(parts, gradients, dtype)
         shared = self._advance_shared(old, rates, norms, ops.cast(t, dtype))
-        types = sorted({self.dtypes[i] for i in updated})
+        types = sorted({part.dtype for part in parts})
         stepsizes = {d: Stepsize(rule, shared, t, d) for d in types}
 
         if self.track:
             previous = {d: Stepsize(rule, old, t - 1, d) for d in types}
             if rule.coordinate_state:
                 measured = []
-                for k, i in enumerate(updated):
-                    d = self.dtypes[i]
+                for k, (i, part) in enumerate(zip(updated, parts, strict=True)):
                     state = {name: groups[i][name] for name in rule.coordinate_state}
-                    block = {**state, "gradient": gradients[k]}
-                    total, least = _measure_coordinates(
-                        stepsizes[d], previous[d], block
+                    measure = _measurer(stepsizes[part.dtype], previous[part.dtype])
+                    total, least = part.reduce(
+                        measure, {**state, "gradient": gradients[k]}
                     )
-                    gradients[k] = ops.after(total[-1], gradients[k])
-                    measured.append((ops.cast(total, dtype), ops.cast(least[0], dtype)))
-                totals = ops.stack([total for total, _ in measured])
-                minima = ops.stack([least for _, least in measured])
+                    gradients[k] = ops.after(total[0, -1], gradients[k])
+                    measured.append((ops.cast(total, dtype), ops.cast(least, dtype)))
+                totals = ops.concatenate([total for total, _ in measured])
+                minima = ops.concatenate([least for _, least in measured])[:, 0]
             else:
-                sizes = ops.constant_like([self.sizes[i] for i in updated], norms)
+                sizes = [part.size for part in parts for _ in part.positions]
                 totals, minima = _measure_scalar(
                     stepsizes[types[-1]], previous[types[-1]], norms, sizes
                 )
-            shared.update(sums.add_update(old, updated, totals, minima, raw_norms, t))
+            positions = [i for part in parts for i in part.positions]
+            shared.update(sums.add_update(old, positions, totals, minima, raw_norms, t))
 
-        movers: dict[tuple[str, bool], Any] = {}
-        for i, gradient in zip(updated, gradients, strict=True):
-            kind = self.dtypes[i], self.decays[i]
-            if kind not in movers:
-                movers[kind] = self._mover(stepsizes[kind[0]], rates, kind[1])
-            group = groups[i]
+        movers = {
+            (d, decays): self._mover(stepsizes[d], rates, decays)
+            for d, decays in dict.fromkeys((part.dtype, part.decays) for part in parts)
+        }
+        for i, part, gradient in zip(updated, parts, gradients, strict=True):
+            move, group = movers[part.dtype, part.decays], groups[i]
             moving = {
-                k: x for k, x in group.items() if k not in ("average", "accumulator")
+                name: x
+                for name, x in group.items()
+                if name not in ("average", "accumulator")
             }
             if rows[i] is None:
-                moved = ops.map_blocks(movers[kind], {**moving, "gradient": gradient})
+                moved = ops.map_blocks(move, {**moving, "gradient": gradient})
             else:
-                moved = ops.map_rows(movers[kind], moving, gradient, rows[i])
+                moved = ops.map_rows(move, moving, gradient, rows[i])
             groups[i] = {**group, **moved}
         if rule.use_ema:
             groups = [self._average(group, t) if group else group for group in groups]
@@ -196,6 +194,7 @@ class Update:
             ops.cast(rates["beta_1"], dtype) if "beta_1" in rates else self.rule.beta_1
         )
         share = 1 - beta_1
+        decay = None
         if decays:
             decay = ops.cast(rates["learning_rate"], dtype) * self.rule.weight_decay
 
@@ -206,7 +205,7 @@ class Update:
             if "momentum" in block:
                 m = new["momentum"] = ops.move_towards_(block["momentum"], m, share)
             x = ops.cast(block["weight"], dtype)
-            if decays:
+            if decay is not None:
                 x = ops.subtract_product_(x, decay, x)
             x = ops.subtract_product_(x, e, m)
             new["weight"] = ops.cast(x, block["weight"].dtype)
@@ -243,20 +242,21 @@ def _compare(
     return e, change, ops.where(denominator == 0, math.inf, e)
 
 
-def _measure_coordinates(now: Stepsize, before: Stepsize, group: Group) -> Any:
+def _measurer(now: Stepsize, before: Stepsize) -> Measure:
     def measure(block: Group) -> tuple[list[Tensor], list[Tensor]]:
         old_state = {name: block[name] for name in now.rule.coordinate_state}
         e, change, defined = _compare(now, before, now.advance(block), old_state)
         g = block["gradient"]
         return sums.integrands(e, change, g * g), [defined]
 
-    return ops.reduce_blocks(measure, group)
+    return measure
 
 
 def _measure_scalar(
-    now: Stepsize, before: Stepsize, norms: Tensor, sizes: Tensor
+    now: Stepsize, before: Stepsize, norms: Tensor, sizes: list[int]
 ) -> Any:
     """With one stepsize for all, a variable counts as `size` average coordinates."""
     e, change, defined = _compare(now, before, {}, {})
-    totals = [x * sizes for x in sums.integrands(e, change, norms / sizes)]
-    return ops.stack(totals, 1), defined + ops.zeros_like(sizes)
+    counts = ops.constant_like(sizes, norms)
+    totals = [x * counts for x in sums.integrands(e, change, norms / counts)]
+    return ops.stack(totals, 1), defined + ops.zeros_like(counts)

@@ -42,6 +42,44 @@ def test_all_variables_and_terms_are_one_xla_call(rule):
     )
 
 
+def test_stacked_variables_are_one_xla_call_too():
+    weights = h.variables([(3,)] * 4 + [(2,)])
+    optimizer = AMSGrad()
+    optimizer.build(weights)
+    step = tf.function(lambda: optimizer.apply([tf.ones(v.shape) for v in weights]))
+    library = step.get_concrete_function().graph.as_graph_def().library
+    roots = [
+        (f.signature.name, f.attr["_XlaMustCompile"].b)
+        for f in library.function
+        for node in f.node_def
+        if node.op == "Sqrt"
+    ]
+    # One for the stack, and one for the variable that is alone.
+    assert roots == [(roots[0][0], True)] * 2
+
+
+@pytest.mark.parametrize("jit_compile", [False, True])
+def test_stack_inside_a_compiled_step(jit_compile):
+    shapes = [(3,)] * 3
+    weights = h.variables(shapes)
+    optimizer, reference = h.make("AMSGrad"), h.reference_for("AMSGrad", weights)
+    step = tf.function(lambda g: optimizer.apply(g, weights), jit_compile=jit_compile)
+    optimizer.build(weights)
+    for gradient in h.gradients(4, shapes):
+        step(h.tensors(gradient))
+        reference.step(h.flat(gradient))
+    h.assert_matches(optimizer, weights, reference)
+
+
+def test_sparse_gradient_in_a_stack():
+    weights = h.variables([(3, 2)] * 3)
+    optimizer, reference = h.make("AdaGrad"), h.reference_for("AdaGrad", weights)
+    sparse = tf.IndexedSlices(tf.ones([2, 2]), tf.constant([1, 1]))
+    optimizer.apply([tf.ones([3, 2]), sparse, tf.ones([3, 2])], weights)
+    reference.step(np.array([1] * 6 + [0, 0, 2, 2, 0, 0] + [1] * 6, float))
+    h.assert_matches(optimizer, weights, reference)
+
+
 def test_untracked_update_reduces_nothing():
     (body,) = compiled_calls(AMSGrad(), h.variables())
     assert not {"Sum", "Min"} & set(body)
@@ -127,7 +165,9 @@ def test_sparse_gradients_give_the_dense_result(rule, options):
         dense = np.zeros((6, 2))
         np.add.at(dense, rows, values)
         reference.step(dense.ravel())
-    h.assert_matches(optimizer, weights, reference)
+    # Clipped to one norm, NormalizedSGD's stepsize changes by rounding alone.
+    is_flat = rule == "NormalizedSGD" and "clipnorm" in options
+    h.assert_matches(optimizer, weights, reference, floor=1e-6 if is_flat else 1e-12)
 
 
 @pytest.mark.parametrize("rule", ["SGD", "AdaGrad", "AdaGradNorm"])

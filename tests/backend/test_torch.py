@@ -1,0 +1,25 @@
+import pytest
+
+from tests import helpers as h
+
+if h.BACKEND != "torch":
+    pytest.skip("for torch only", allow_module_level=True)
+
+import functools
+
+import torch
+
+
+@pytest.mark.parametrize("rule", ["AMSGrad", "AdaGradNorm"])
+@pytest.mark.parametrize("track_terms", [False, True])
+def test_compiled_update_is_one_graph(rule, track_terms, monkeypatch):
+    # A break in the graph would leave the results right and the update slow.
+    strict = functools.partial(torch.compile, backend="eager", fullgraph=True)
+    monkeypatch.setattr(torch, "compile", strict)
+    torch.compiler.reset()
+    shapes = [(3,), (2,), (3,), (3,)]
+    weights, options = h.variables(shapes), {"global_clipnorm": 1.0}
+    optimizer = h.make(rule, track_terms, jit_compile=True, **options)
+    reference = h.reference_for(rule, weights, **options)
+    h.train(optimizer, weights, h.gradients(3, shapes), reference)
+    assert h.flat(weights) == pytest.approx(reference.x, abs=5e-6)
