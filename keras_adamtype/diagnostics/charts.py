@@ -160,7 +160,7 @@ def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
     parts = [f"**{diagnosis.status}**. {diagnosis.message}", diagnosis.advice]
     if diagnosis.layers:
         shares = {escape(k): f"{share:.0%}" for k, share in diagnosis.layers.items()}
-        parts.append(_table("Most responsible", "Share", shares))
+        parts.append(_table(diagnosis.layers_heading, "Share", shares))
     figures = {name: f"{value:.6g}" for name, value in diagnosis.figures.items()}
     parts.append(_table("Figure", "Value", figures))
     writer.text("diagnosis", "\n\n".join(parts), "What the terms mean for this run.")

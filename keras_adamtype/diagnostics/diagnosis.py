@@ -55,11 +55,15 @@ class Diagnosis:
     figures: dict[str, float]
     layers: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def layers_heading(self) -> str:
+        return "Most step energy" if self.status == "converging" else "Most responsible"
+
     def __str__(self) -> str:
         lines = [f"{self.status}: {self.message}", self.advice]
         if self.layers:
             shares = (f"{name} ({share:.0%})" for name, share in self.layers.items())
-            lines.append(f"Most responsible: {', '.join(shares)}.")
+            lines.append(f"{self.layers_heading}: {', '.join(shares)}.")
         return "\n".join(lines)
 
 
