@@ -11,6 +11,7 @@ import keras_adamtype
 from tests.reference import Reference
 
 BACKEND = keras.backend.backend()
+IS_OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 ROOT = Path(__file__).parents[1]
 SHAPES = [(3, 4), (5,), ()]
 

@@ -46,7 +46,8 @@ def _draw_terms(axes: Any, run: LoggedRun, colour: str) -> None:
     for key, title in _TERMS.items():
         curves[title] = np.diff(column(key), prepend=0) / np.diff(stepsize, prepend=0)
     for ax, (title, values) in zip(axes, curves.items(), strict=True):
-        ax.loglog(column("steps"), values, ".-", color=colour, markersize=3)
+        positive = np.where(values > 0, values, np.nan)
+        ax.loglog(column("steps"), positive, ".-", color=colour, markersize=3)
         ax.set(title=title, xlabel="tracked updates")
 
 

@@ -123,6 +123,9 @@ def test_second_fit_continues_steps_and_sums(tmp_path):
 def test_points_follow_updates_not_batches(
     optimizer_options, compile_options, steps, tmp_path
 ):
+    is_old_torch = h.IS_OLD_KERAS and h.BACKEND == "torch"
+    if is_old_torch and "steps_per_execution" in compile_options:
+        pytest.skip("Keras has no steps_per_execution on PyTorch yet")
     model = h.small_model(AMSGrad(**optimizer_options), **compile_options)
     h.fit(model, ConvergenceMonitor(tmp_path, 2))
     assert Logs(tmp_path).steps() == steps

@@ -54,7 +54,13 @@ def test_state_of_another_optimizer_is_not_taken_in_silence(tmp_path):
 
 @pytest.mark.parametrize("saved_on", ["tensorflow", "jax", "torch"])
 def test_released_files_resume_on_every_back_end(saved_on):
-    model = keras.saving.load_model(DATA / f"saved_on_{saved_on}.keras")
+    path = DATA / f"saved_on_{saved_on}.keras"
+    if h.IS_OLD_KERAS:
+        # It may not know the layers' newer arguments.
+        model = h.fixture_model()
+        model.load_weights(path)
+    else:
+        model = keras.saving.load_model(path)
     h.fit(model)
     unbroken = h.fixture_model()
     h.fit(unbroken, epochs=2)
