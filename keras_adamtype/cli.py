@@ -1,6 +1,7 @@
 """The `keras-adamtype` command. It loads no back end."""
 
 import argparse
+import contextlib
 import dataclasses
 import importlib.util
 import json
@@ -38,7 +39,9 @@ def main(arguments: list[str] | None = None) -> int:
             problems.append(str(error))
     found = list(runs.values())
     if found:
-        print(_as_json(found) if args.json else _as_text(found))
+        # `head` closes the pipe once it has its lines.
+        with contextlib.suppress(BrokenPipeError):
+            print(_as_json(found) if args.json else _as_text(found), flush=True)
     if found and args.plot:
         from keras_adamtype.diagnostics.plots import plot
 
