@@ -138,6 +138,16 @@ def _judge(points: list[Terms], figures: dict[str, float]) -> tuple[str, str]:
             "The step energy grows as fast as the summed stepsize: the run is at a "
             "noise floor or in a cycle, and at this rate is unlikely to get closer."
         )
+    if keeps_pace:
+        return "converging", (
+            "The gradient is falling steadily, though so slowly that the step energy "
+            "still keeps pace with the summed stepsize."
+        )
+    if figures["oscillation_trend"] >= 0.85:
+        return "converging", (
+            "The step energy is falling behind the summed stepsize. The oscillation "
+            "has not of late, but the stepsize shows no lasting swing up and down."
+        )
     return "converging", (
         "The oscillation and the step energy are falling behind the summed stepsize, "
         "as Corollary 3.1 asks."
