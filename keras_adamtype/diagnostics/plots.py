@@ -70,3 +70,4 @@ def _draw_probe(axes: Any, run: LoggedRun, colour: str) -> None:
         ax.loglog(x[x > 0], y[x > 0], "o", color=colour, markersize=4)
         ax.loglog(np.sort(x[x > 0]), line(np.sort(x[x > 0])), color=colour)
         ax.set(title=title, xlabel="gradient norm")
+        ax.tick_params(which="minor", labelsize="x-small")
