@@ -60,6 +60,8 @@ def make(rule, track_terms=True, **options):
 
 
 def numpy(x):
+    if IS_OLD_KERAS and "bfloat16" in str(getattr(x, "dtype", "")):
+        x = keras.ops.cast(x, "float32")
     return np.asarray(keras.ops.convert_to_numpy(x)).astype("float64")
 
 

@@ -1,5 +1,6 @@
 """JAX: the update is one jitted function, inlined into the caller's if it has one."""
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -32,6 +33,7 @@ log = jnp.log
 maximum = jnp.maximum
 min = jnp.min
 minimum = jnp.minimum
+outside_trace = contextlib.nullcontext
 reshape = jnp.reshape
 sqrt = jnp.sqrt
 stack = jnp.stack

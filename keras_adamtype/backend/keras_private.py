@@ -132,7 +132,9 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     ) -> Variable:
         if keras.backend.standardize_dtype(dtype) in HALF_PRECISION:
             dtype = "float32"
-        return super().add_variable(shape, initializer, dtype, **kwargs)
+        # Before 3.16, Keras does not lift state out of a step that builds it.
+        with ops.outside_trace():
+            return super().add_variable(shape, initializer, dtype, **kwargs)
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         if self.loss_scale_factor is not None:

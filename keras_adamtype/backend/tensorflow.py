@@ -34,6 +34,7 @@ log = tf.math.log
 maximum = tf.maximum
 min = tf.reduce_min
 minimum = tf.minimum
+outside_trace = tf.init_scope
 reshape = tf.reshape
 sqrt = tf.sqrt
 stack = tf.stack

@@ -3,6 +3,7 @@
 Functions whose name ends in `_` overwrite their first argument.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,7 @@ log = torch.log
 min = torch.amin
 minimum = torch.minimum
 move_towards = torch.lerp
+outside_trace = contextlib.nullcontext
 reshape = torch.reshape
 sqrt = torch.sqrt
 stack = torch.stack

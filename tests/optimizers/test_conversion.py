@@ -12,7 +12,7 @@ FALLING = builtin.schedules.InverseTimeDecay(0.05, 3, 1.0)
 
 def adamw_without_decay_of(weights):
     optimizer = builtin.AdamW(0.05, weight_decay=0.3, amsgrad=True, beta_2=0.9)
-    optimizer.exclude_from_weight_decay([weights[0]], [weights[1].name + "$"])
+    optimizer.exclude_from_weight_decay([weights[0]], [weights[1].name + r"\b"])
     return optimizer
 
 

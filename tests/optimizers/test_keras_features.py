@@ -201,7 +201,7 @@ class Game(keras.Model):
         g, d = self.players
         self.optimizer.apply([d * 1.0], [g])
         self.critic.apply([-g], [d])
-        return {}
+        return {"loss": keras.ops.sum(g * d)}
 
 
 @pytest.mark.skipif(h.BACKEND == "jax", reason="a JAX train_step holds no variables")
