@@ -4,6 +4,7 @@ import tempfile
 import time
 
 from benchmarks import models
+from benchmarks.fit import EpochClock
 from benchmarks.timing import print_table
 from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
 
@@ -12,7 +13,7 @@ STEPS = 2400
 
 def main(seconds: float) -> None:
     model, data, batch_size = models.cnn(AMSGrad(), STEPS)
-    probing = 0.0
+    clock, probing = EpochClock(), 0.0
 
     # Timed from inside one run, which no drift in the machine's speed can bias.
     def timed(hook):
@@ -28,9 +29,8 @@ def main(seconds: float) -> None:
         probe = AssumptionProbe(*data, batch_size, folder)
         for name in ("on_train_batch_begin", "on_train_batch_end", "on_train_end"):
             setattr(probe, name, timed(getattr(probe, name)))
-        callbacks = [ConvergenceMonitor(folder, verbose=False), probe]
-        start = time.perf_counter()
+        callbacks = [ConvergenceMonitor(folder, verbose=False), probe, clock]
         model.fit(*data, batch_size, verbose=0, callbacks=callbacks)
-        training = time.perf_counter() - start - probing
+        training = clock.elapsed - probing
     row = [f"{training:.1f}", f"{probing:.1f}", f"{probing / training:.1%}"]
     print_table("The probe on the CNN", ["training, s", "probe, s", "added"], [row])
