@@ -3,6 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BACKENDS := tensorflow jax torch
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Python compiles the few modules that are imported, where pip would take minutes over all.
+INSTALL := $(BIN)/pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
+# Two back ends are tested at once, so each gets one thread.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
+# Most of the tests' time would go into optimizing machine code that runs a few times.
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
+	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
 
 .PHONY: bench demo test lint $(BACKENDS:%=test-%)
 
@@ -16,7 +25,8 @@ test: lint
 	$(MAKE) --jobs=2 --output-sync --no-print-directory $(BACKENDS:%=test-%)
 
 $(BACKENDS:%=test-%): test-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* $(BIN)/pytest -q -p no:cacheprovider
+	KERAS_BACKEND=$* $(PYTEST) -m default_xla
+	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not default_xla"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -27,9 +37,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(INSTALL) --quiet --editable ".[dev]"
 	touch $@ $(VENV)/.installed

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import hypothesis
@@ -22,6 +23,12 @@ if keras.backend.backend() == "tensorflow":
         tf.config.list_physical_devices("CPU")[0],
         [tf.config.LogicalDeviceConfiguration()] * 2,
     )
+
+
+def pytest_collection_finish():
+    # Tracing sets off many collections, each of which would scan the frameworks.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture

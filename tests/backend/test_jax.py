@@ -32,7 +32,7 @@ def test_data_and_model_parallelism_equal_one_device():
         h.ROOT / "tests/scripts/jax_devices.py",
         "AMSGrad",
         "AdaGradNorm",
-        XLA_FLAGS="--xla_force_host_platform_device_count=4",
+        JAX_NUM_CPU_DEVICES="4",
     )
     # The 3×4 kernel is split in two, and so are its m, v and v̂.
     assert output.splitlines() == ["AMSGrad 3 [(3, 2)]", "AdaGradNorm 0 []"]

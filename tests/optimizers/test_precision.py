@@ -7,6 +7,7 @@ from tests import helpers as h
 from tests.logs import Logs
 
 
+@pytest.mark.default_xla
 @h.every_rule
 @pytest.mark.parametrize(
     ("dtype", "size"), [("bfloat16", 0.5), ("float16", 1e-3), ("float16", 300.0)]

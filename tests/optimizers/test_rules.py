@@ -36,7 +36,12 @@ def accepts(rule, options):
 
 @pytest.mark.parametrize(
     ("rule", "variant"),
-    [(r, v) for r in h.RULES for v in VARIANTS if accepts(r, VARIANTS[v])],
+    [
+        pytest.param(r, v, marks=pytest.mark.default_xla if v == "plain" else ())
+        for r in h.RULES
+        for v in VARIANTS
+        if accepts(r, VARIANTS[v])
+    ],
 )
 def test_matches_reference(rule, variant):
     weights, options = h.variables(), VARIANTS[variant]
@@ -77,6 +82,7 @@ def test_tracking_can_start_in_mid_run(rule):
     h.assert_matches(optimizer, weights, reference)
 
 
+@pytest.mark.default_xla
 @pytest.mark.parametrize("rule", ["AMSGrad", "NormalizedSGD"])
 def test_variables_larger_than_a_block(rule):
     shapes = [(1201, 1003), (2**19 + 1,), (7,)]
@@ -87,6 +93,7 @@ def test_variables_larger_than_a_block(rule):
     h.assert_matches(optimizer, weights, reference)
 
 
+@pytest.mark.default_xla
 @pytest.mark.parametrize("jit_compile", ["auto", False])
 @pytest.mark.parametrize("jump", [1e8, 1e13])
 def test_late_increments_survive_an_early_jump(jump, jit_compile):
