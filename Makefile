@@ -12,8 +12,10 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
 # Most of the tests' time would go into optimizing machine code that runs a few times.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
+# The longest first, so that both jobs end together.
+SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
 
-.PHONY: bench demo test lint $(BACKENDS:%=test-%)
+.PHONY: bench demo test lint $(BACKENDS:%=test-%) $(SUITES)
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/mnist.py
@@ -22,11 +24,15 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test: lint
-	$(MAKE) --jobs=2 --output-sync --no-print-directory $(BACKENDS:%=test-%)
+	$(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)
 
-$(BACKENDS:%=test-%): test-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* $(PYTEST) -m default_xla
+$(BACKENDS:%=test-%): test-%: quick-xla-% default-xla-%
+
+$(BACKENDS:%=quick-xla-%): quick-xla-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not default_xla"
+
+$(BACKENDS:%=default-xla-%): default-xla-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* $(PYTEST) -m default_xla
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ x, y = np.ones((64, 3)), np.ones((64, 1))
     assert b"sum/oscillation" in log.read_bytes()
 
 
-@h.once
+@h.only_on("jax")
 @pytest.mark.parametrize(
     "imports",
     [
@@ -35,6 +35,4 @@ x, y = np.ones((64, 3)), np.ones((64, 1))
 )
 def test_importing_registers_the_optimizers(imports):
     code = f"import {imports}; print(keras.saving.get_custom_objects())"
-    assert "rules.Adam" in h.run_python(
-        "-c", WITHOUT_TENSORFLOW + code, KERAS_BACKEND="jax"
-    )
+    assert "rules.Adam" in h.run_python("-c", WITHOUT_TENSORFLOW + code)
