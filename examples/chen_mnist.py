@@ -60,7 +60,7 @@ def draw(results: dict[str, dict], path: Path) -> None:
             ax.semilogy(sums["steps"], values, label=method)
             ax.set(title=title, xlabel="update")
         print(f"{method:20} test accuracy {result['val_accuracy'][-1]:.2%}")
-    axes[0, 2].legend()
+    axes[0, 1].legend(fontsize="small")
     figures.save(figure, path)
 
 
