@@ -15,7 +15,7 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 # The longest first, so that both jobs end together.
 SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
 
-.PHONY: bench demo test lint $(BACKENDS:%=test-%) $(SUITES)
+.PHONY: bench demo test test-floors lint $(BACKENDS:%=test-%) $(SUITES)
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/mnist.py
@@ -34,10 +34,18 @@ $(BACKENDS:%=quick-xla-%): quick-xla-%: $(VENV)/.installed-dev
 $(BACKENDS:%=default-xla-%): default-xla-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* $(PYTEST) -m default_xla
 
+# The lowest version of each dependency that pyproject.toml declares.
+test-floors:
+	$(PYTHON) -m venv --clear .venv-floors
+	.venv-floors/bin/pip install --no-compile --quiet . pytest hypothesis matplotlib \
+		$$(sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml)
+	XLA_FLAGS="$(QUICK_XLA)" .venv-floors/bin/pytest -q -p no:cacheprovider $(ARGS)
+
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

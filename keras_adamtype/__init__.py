@@ -7,7 +7,7 @@ import wrapt
 
 if TYPE_CHECKING:
     from keras_adamtype.api import *  # noqa: F403
-    from keras_adamtype.diagnostics.diagnosis import Diagnosis, diagnose
+    from keras_adamtype.diagnosis.status import Diagnosis, diagnose
 
 __all__ = [  # noqa: F405
     "SGD",
@@ -27,6 +27,7 @@ __all__ = [  # noqa: F405
     "NosAdam",
     "Padam",
     "RMSProp",
+    "check_rule",
     "cyclic_batches",
     "diagnose",
     "from_keras",
@@ -39,7 +40,7 @@ def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name in ("Diagnosis", "diagnose"):
-        module = importlib.import_module("keras_adamtype.diagnostics.diagnosis")
+        module = importlib.import_module("keras_adamtype.diagnosis.status")
         return getattr(module, name)
     importlib.import_module("keras")
     return getattr(importlib.import_module("keras_adamtype.api"), name)

@@ -1,9 +1,9 @@
 """The public names that need Keras. `keras_adamtype` serves them on first use."""
 
 # ruff: noqa: F401
-from keras_adamtype.diagnostics.monitor import ConvergenceMonitor
-from keras_adamtype.diagnostics.probe import AssumptionProbe
+from keras_adamtype.monitor.callback import ConvergenceMonitor
 from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.checking import check_rule
 from keras_adamtype.optimizers.conversion import from_keras
 from keras_adamtype.optimizers.rules import (
     SGD,
@@ -20,4 +20,5 @@ from keras_adamtype.optimizers.rules import (
     Padam,
     RMSProp,
 )
+from keras_adamtype.probe.callback import AssumptionProbe
 from keras_adamtype.sampling import cyclic_batches, iid_batches

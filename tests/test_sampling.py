@@ -67,3 +67,44 @@ def test_several_inputs_lists_and_no_targets():
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         cyclic_batches(*arguments)
+
+
+class Interrupt(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == 2:
+            raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("steps_per_epoch", [None, 3])
+@pytest.mark.parametrize("same_dataset", [False, True])
+def test_iid_batches_resume_with_a_backup(same_dataset, steps_per_epoch, tmp_path):
+    def train(batches, *callbacks):
+        model = h.small_model(SGD(0.1))
+        model.fit(
+            batches,
+            epochs=4,
+            verbose=0,
+            callbacks=list(callbacks),
+            steps_per_epoch=steps_per_epoch,
+        )
+        return h.flat(model.weights)
+
+    def new_batches():
+        return iid_batches(*h.regression_data(), 4, seed=0)
+
+    def backup():
+        return keras.callbacks.BackupAndRestore(str(tmp_path))
+
+    batches = new_batches()
+    with pytest.raises(KeyboardInterrupt):
+        train(batches, backup(), Interrupt())
+    resumed = train(batches if same_dataset else new_batches(), backup())
+    np.testing.assert_array_equal(resumed, train(new_batches()))
+
+
+def test_a_further_fit_draws_new_iid_batches():
+    batches = iid_batches(X, Y, 2, seed=1)
+    whole = targets_seen_by_fit(iid_batches(X, Y, 2, seed=1), epochs=2)
+    assert targets_seen_by_fit(batches) == whole[:5]
+    assert targets_seen_by_fit(batches, initial_epoch=1, epochs=2) == whole[5:]
+    assert targets_seen_by_fit(batches) not in (whole[:5], whole[5:])

@@ -1,7 +1,6 @@
-"""Compilation, distribution and arithmetic, per back end.
+"""Compilation, distribution and arithmetic, and every use of private API.
 
-`tensorflow`, `jax` and `torch` each offer the same names, and `active.ops` is the
-one in use. `keras_private` is the only module that touches Keras' private API.
+`protocol.Backend` says what a back end offers, and `active.ops` is the one in use.
 """
 
 # Importing Keras imports our optimizers, so it must not happen halfway through a

@@ -1,14 +1,28 @@
 """The module of the back end that Keras runs on."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING
 
 import keras
 
-if keras.backend.backend() not in ("tensorflow", "jax", "torch"):
-    raise ImportError(
-        "keras_adamtype trains on the tensorflow, jax and torch back ends. "
-        f"Received: KERAS_BACKEND={keras.backend.backend()}"
-    )
+from keras_adamtype.backend.protocol import Backend
 
-ops: Any = importlib.import_module(f"keras_adamtype.backend.{keras.backend.backend()}")
+if TYPE_CHECKING:
+    from keras_adamtype.backend import jax, tensorflow, torch
+
+    _each_meets_the_protocol: list[Backend] = [jax, tensorflow, torch]
+
+NAME = keras.backend.backend()
+CAN_TRAIN = NAME in ("tensorflow", "jax", "torch")
+
+ops: Backend = importlib.import_module(
+    f"keras_adamtype.backend.{NAME if CAN_TRAIN else 'inference'}"
+)
+
+
+def require_training() -> None:
+    if not CAN_TRAIN:
+        raise NotImplementedError(
+            "keras_adamtype trains on the tensorflow, jax and torch back ends. "
+            f"Received: KERAS_BACKEND={NAME}"
+        )

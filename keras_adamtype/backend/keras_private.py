@@ -1,15 +1,11 @@
-"""Every use of Keras' private API. `tests/backend` checks that each still exists."""
+"""Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
 
 import functools
-import sys
 from typing import Any
 
 import keras
 
-from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Group, Variable
-
-HALF_PRECISION = ("float16", "bfloat16")
 
 
 def batch_counter(optimizer: Any) -> Variable:
@@ -19,6 +15,25 @@ def batch_counter(optimizer: Any) -> Variable:
 
 def model_variables(optimizer: Any) -> list[Variable]:
     return list(optimizer._trainable_variables)
+
+
+def position(optimizer: Any, variable: Variable) -> int:
+    return int(optimizer._get_variable_index(variable))
+
+
+def weight_decay_exclusions(optimizer: Any) -> tuple[list[Variable], list[str]]:
+    """Return the arguments that `exclude_from_weight_decay` got, as far as known."""
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    variables = model_variables(optimizer) if optimizer.built else []
+    excluded = [v for v in variables if optimizer._var_key(v) in keys]
+    return excluded, [pattern.pattern] if pattern else []
+
+
+def copy_excluded_variables(source: Any, target: Any) -> None:
+    """Before it is built, an optimizer knows them only by their keys."""
+    keys = getattr(source, "_exclude_from_weight_decay", ())
+    target._exclude_from_weight_decay = set(keys)
 
 
 def strategy(optimizer: Any) -> Any:
@@ -72,14 +87,9 @@ def builtin_state(optimizer: Any, index: int) -> Group:
     return {name: variables[index] for name, variables in lists.items() if variables}
 
 
-def copy_weight_decay_exclusions(source: Any, target: Any) -> None:
-    for name in ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"):
-        if hasattr(source, name):
-            setattr(target, name, getattr(source, name))
-
-
 def remake_train_function(model: Any) -> None:
     """Give `model` a train function that has not been traced yet."""
+    sync_state(model)
     # JAX caches traces by function, and two bound methods compare equal.
     own = vars(model).get("train_step")
     vars(model)["train_step"] = functools.wraps(model.train_step)(
@@ -93,91 +103,18 @@ def remake_train_function(model: Any) -> None:
             vars(model)["train_step"] = own
 
 
-class UnshuffledDataset(keras.utils.PyDataset):
-    """A `PyDataset` whose batches `fit` takes in order, even with `shuffle=True`."""
-
-    @property
-    def workers(self) -> int:
-        # A dataset has no way to refuse shuffling, or to see it. But Keras' adapter
-        # reads this property as it is set up, which lets us switch shuffling off.
-        adapter = sys._getframe(1).f_locals.get("self")
-        if getattr(adapter, "py_dataset", None) is self:
-            adapter.shuffle = False  # type: ignore[union-attr]
-        return 1
+def sync_state(model: Any) -> None:
+    """On JAX, give the variables the values that `fit` holds for them."""
+    if hasattr(model, "jax_state_sync"):
+        model.jax_state_sync()
 
 
-class WholeUpdateOptimizer(keras.optimizers.Optimizer):
-    """An optimizer that updates all variables in one call, with float32 state.
-
-    It takes over what Keras does variable by variable and differently per back
-    end: summing replicas, accumulation, clipping, weight decay and averaging.
-    """
-
-    def __init__(self, learning_rate: Any, **kwargs: Any) -> None:
-        if keras.config.floatx() in HALF_PRECISION and not callable(learning_rate):
-            # Keras would round the rate to floatx. A callable makes it leave the
-            # variable's place empty.
-            super().__init__(learning_rate=float, **kwargs)
-            self._learning_rate = self.add_variable(
-                (),
-                keras.initializers.Constant(learning_rate),
-                aggregation="only_first_replica",
-                name="learning_rate",
-            )
-        else:
-            super().__init__(learning_rate=learning_rate, **kwargs)
-
-    def add_variable(
-        self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any
-    ) -> Variable:
-        if keras.backend.standardize_dtype(dtype) in HALF_PRECISION:
-            dtype = "float32"
-        # Before 3.16, Keras does not lift state out of a step that builds it.
-        with ops.outside_trace():
-            return super().add_variable(shape, initializer, dtype, **kwargs)
-
-    def apply(self, grads: Any, trainable_variables: Any = None) -> None:
-        if self.loss_scale_factor is not None:
-            # Keras divides by the factor next, which sparse gradients do not
-            # support and half precision does not survive.
-            grads = [None if g is None else _dense_and_wide(g) for g in grads]
-        super().apply(grads, trainable_variables)
-
-    def stateless_apply(
-        self, optimizer_variables: Any, grads: Any, trainable_variables: Any
-    ) -> Any:
-        if keras.backend.backend() == "torch":
-            # There the update works in place.
-            optimizer_variables, trainable_variables = (
-                [keras.ops.copy(x) for x in values]
-                for values in (optimizer_variables, trainable_variables)
-            )
-        return super().stateless_apply(optimizer_variables, grads, trainable_variables)
-
-    def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
-        gradients: list[Any] = [None] * len(self._trainable_variables)
-        for gradient, variable in zip(grads, trainable_variables, strict=True):
-            gradients[self._get_variable_index(variable)] = gradient
-        self._update_all(gradients)
-
-    def _update_all(self, gradients: list[Any]) -> None:
-        """Apply one gradient, or None, per variable that `build` was given."""
-        raise NotImplementedError
-
-    def finalize_variable_values(self, var_list: Any) -> None:
-        # Keras' own needs averages of the variables' type, and would overwrite the
-        # weights with zeros if no update has been made.
-        if not (self.use_ema and self.built):
-            return
-        for variable in var_list:
-            average = base_state(self, self._get_variable_index(variable))["average"]
-            if average is not None:
-                value = ops.cast(average.value, variable.dtype)
-                current = keras.ops.convert_to_tensor(variable)
-                variable.assign(ops.where(self.iterations > 0, value, current))
+def restored_epoch(model: Any) -> int | None:
+    """Return the epoch at which `BackupAndRestore` makes `fit` start."""
+    epoch: int | None = model._initial_epoch
+    return epoch
 
 
-def _dense_and_wide(gradient: Any) -> Any:
-    gradient = ops.dense(gradient)
-    is_half = keras.backend.standardize_dtype(gradient.dtype) in HALF_PRECISION
-    return ops.cast(gradient, "float32") if is_half else gradient
+def file_attributes(store: Any) -> Any:
+    """Return the attributes of an entry in a weights file. Loading ignores them."""
+    return getattr(getattr(store, "_h5_entry_group", None), "attrs", {})

@@ -23,3 +23,6 @@ Measure = Callable[[Group], tuple[list[Tensor], list[Tensor]]]
 
 # (weights, other inputs) -> a scalar
 Loss = Callable[[list[Tensor], Any], Tensor]
+
+# A block of coordinates -> its new values
+Move = Callable[[Group], Group]

@@ -1,1 +1,1 @@
-"""Logs the convergence terms and says what they mean."""
+"""Where the public classes were in release 0.1, for programs and pickles."""

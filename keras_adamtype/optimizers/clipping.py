@@ -1,30 +1,32 @@
 """Keras' three kinds of clipping, on gradients that are already summed."""
 
-from typing import Any
-
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import Gradient
 from keras_adamtype.backend.types import Tensor
-from keras_adamtype.optimizers.parts import Part, squared_norms
+from keras_adamtype.optimizers.norms import Norms
+from keras_adamtype.optimizers.rule import Rule
 
 
-def clip(
-    optimizer: Any, parts: list[Part], gradients: list[Tensor], dtype: Any
-) -> tuple[list[Tensor], Any]:
-    """Return the clipped gradients, and their squared norms before, if computed.
+def clips(rule: Rule) -> bool:
+    return bool(rule.clipvalue or rule.clipnorm or rule.global_clipnorm)
 
-    Those norms show where a NaN arose, after a global norm has spread it to all.
-    """
-    if limit := optimizer.clipvalue:
-        return [-ops.maximum(-ops.maximum(g, -limit), -limit) for g in gradients], None
-    limit = optimizer.clipnorm or optimizer.global_clipnorm
-    if not limit:
-        return gradients, None
-    norms = squared_norms(parts, gradients, dtype)
-    measured = norms if optimizer.clipnorm else ops.sum(norms) + ops.zeros_like(norms)
-    scales = limit / ops.maximum(ops.sqrt(measured), limit)
-    clipped, start = [], 0
-    for part, gradient in zip(parts, gradients, strict=True):
-        end = start + len(part.positions)
-        clipped.append(part.scale(gradient, scales[start:end]))
+
+def clip(rule: Rule, gradients: list[Gradient], norms: Norms) -> None:
+    if limit := rule.clipvalue:
+        for g in gradients:
+            g.value = -ops.maximum(-ops.maximum(g.value, -limit), -limit)
+    elif limit := rule.clipnorm:
+        scale(gradients, limit / ops.maximum(norms.each(), limit))
+    elif limit := rule.global_clipnorm:
+        factor = limit / ops.maximum(norms.total(), limit)
+        for g in gradients:
+            g.value = g.value * ops.cast(factor, g.value.dtype)
+
+
+def scale(gradients: list[Gradient], factors: Tensor) -> None:
+    """Multiply each variable's gradient by its own factor."""
+    start = 0
+    for g in gradients:
+        end = start + len(g.part.positions)
+        g.value = g.part.scale(g.value, factors[start:end])
         start = end
-    return clipped, norms

@@ -59,7 +59,8 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
             **{name: getattr(source, name) for name in _SHARED_ARGUMENTS},
             **kwargs,
         )
-        keras_private.copy_weight_decay_exclusions(source, target)
+        target.exclude_from_weight_decay(*keras_private.weight_decay_exclusions(source))
+        keras_private.copy_excluded_variables(source, target)
         if source.built:
             _copy_state(source, target)
         return target

@@ -5,17 +5,26 @@ Non-Convex Optimization", and Faw, Rout, Caramanis and Shakkottai, "Beyond Unifo
 Smoothness", are cited by first author.
 """
 
+import functools
 import math
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import keras
 
 from keras_adamtype import checks
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.optimizers import arguments
 from keras_adamtype.optimizers.base import GeneralizedAdam
 
-_register = keras.saving.register_keras_serializable(package="keras_adamtype")
+Class = TypeVar("Class", bound=type)
+
+
+def _register(cls: Class) -> Class:
+    # Saved configs name this module and this package.
+    keras.saving.register_keras_serializable(package="keras_adamtype")(cls)
+    arguments.document(cls)
+    return cls
 
 
 @_register
@@ -31,11 +40,9 @@ class SGD(GeneralizedAdam):
 
 @_register
 class HeavyBall(SGD):
-    """x ← x − α·m, where m is an average of the gradients.
+    """x ← x − α·m, where m is an average of the gradients."""
 
-    `sum_gradients=True` sets D = 1 − β1, which turns the average into the decaying
-    sum that Keras and PyTorch use as momentum.
-    """
+    _ranges: ClassVar = {"sum_gradients": checks.flag}
 
     def __init__(
         self,
@@ -47,8 +54,12 @@ class HeavyBall(SGD):
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.beta_1 = beta_1
-        self.sum_gradients = checks.flag("sum_gradients", sum_gradients)
-        if sum_gradients and callable(beta_1):
+        self.sum_gradients = sum_gradients
+
+    def _check_change(self, name: str, value: Any) -> None:
+        super()._check_change(name, value)
+        settings = vars(self) | {name: value}
+        if settings.get("sum_gradients") and callable(beta_1 := settings["beta_1"]):
             raise ValueError(
                 f"`sum_gradients` needs a constant `beta_1`. Received: {beta_1=}"
             )
@@ -59,11 +70,9 @@ class HeavyBall(SGD):
 
 @_register
 class AdaGrad(GeneralizedAdam):
-    """D = √v + ε, where v is the mean of g² so far. α is `learning_rate`/√t.
+    """D = √v + ε, where v is the mean of g² so far. α is `learning_rate`/√t."""
 
-    `initial_accumulator_value` is added to the sum of g², as in Keras.
-    """
-
+    _ranges: ClassVar = {"initial_accumulator_value": checks.number}
     # The sum t·v, which a zero gradient leaves alone.
     coordinate_state = ("square_sum",)
     state_decays = False
@@ -79,9 +88,7 @@ class AdaGrad(GeneralizedAdam):
     ) -> None:
         super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
         self.epsilon = epsilon
-        self.initial_accumulator_value = checks.number(
-            "initial_accumulator_value", initial_accumulator_value
-        )
+        self.initial_accumulator_value = initial_accumulator_value
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         return {"square_sum": state["square_sum"] + gradient * gradient}
@@ -113,11 +120,9 @@ AdaFom = AdaGradMomentum
 
 @_register
 class RMSProp(GeneralizedAdam):
-    """v ← β2·v + (1 − β2)·g², and D = √v + ε.
+    """v ← β2·v + (1 − β2)·g², and D = √v + ε."""
 
-    `root_epsilon` is added to v under the root, where Keras' RMSprop has its ε.
-    """
-
+    _ranges: ClassVar[dict[str, Any]] = {"root_epsilon": checks.number}
     coordinate_state: tuple[str, ...] = ("v",)
 
     def __init__(
@@ -132,7 +137,7 @@ class RMSProp(GeneralizedAdam):
         super().__init__(learning_rate, **kwargs)
         self.beta_2 = beta_2
         self.epsilon = epsilon
-        self.root_epsilon = checks.number("root_epsilon", root_epsilon)
+        self.root_epsilon = root_epsilon
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         v, square = state["v"], gradient * gradient
@@ -156,11 +161,7 @@ class RMSProp(GeneralizedAdam):
 
 @_register
 class Adam(RMSProp):
-    """RMSProp's D with momentum.
-
-    `bias_correction=True` sets c_t = √(1 − β2^t)/(1 − Πβ1), as Keras does. The
-    default, c_t = 1, is the rule that Chen's theorems cover.
-    """
+    """RMSProp's D with momentum."""
 
     def __init__(
         self,
@@ -197,6 +198,11 @@ class Padam(AMSGrad):
     From J. Chen et al., "Closing the Generalization Gap of Adaptive Gradient Methods".
     """
 
+    _ranges: ClassVar = {
+        **AMSGrad._ranges,
+        "power": functools.partial(checks.number, at_most=0.5),
+    }
+
     def __init__(
         self,
         learning_rate: Any = 0.1,
@@ -210,7 +216,7 @@ class Padam(AMSGrad):
         super().__init__(
             learning_rate, beta_1, beta_2, epsilon, bias_correction, **kwargs
         )
-        self.power = checks.number("power", power, at_most=0.5)
+        self.power = power
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         base, exponent = super().denominator(state, t), 2 * self.power
@@ -232,6 +238,7 @@ class NosAdam(GeneralizedAdam):
     Huang, Wang and Dong, "Nostalgic Adam".
     """
 
+    _ranges: ClassVar = {"gamma": checks.number}
     coordinate_state = ("v",)
     shared_state = ("weight_sum", "share")
 
@@ -247,7 +254,7 @@ class NosAdam(GeneralizedAdam):
     ) -> None:
         super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
         self.beta_1 = beta_1
-        self.gamma = checks.number("gamma", gamma)
+        self.gamma = gamma
         self.epsilon = epsilon
 
     def update_shared_state(
@@ -268,6 +275,8 @@ class NosAdam(GeneralizedAdam):
 class AdaGradNorm(GeneralizedAdam):
     """D = √(b0² + Σ‖g‖²), one stepsize for all coordinates (Faw)."""
 
+    _ranges: ClassVar = {"b0": checks.number}
+    # Σ‖g‖²; or, once that has overflowed, its root with a minus sign.
     shared_state = ("norm_sum",)
     needs_gradient_norm = True
 
@@ -275,18 +284,29 @@ class AdaGradNorm(GeneralizedAdam):
         self, learning_rate: Any = 1.0, b0: float = 10.0, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.b0 = checks.number("b0", b0)
+        self.b0 = b0
 
     def update_shared_state(
         self, state: Group, grad_norm_sq: Tensor, t: Tensor
     ) -> Group:
-        return {"norm_sum": state["norm_sum"] + grad_norm_sq}
+        old = state["norm_sum"]
+
+        def negated_root() -> Tensor:
+            a, b = ops.where(old < 0, -old, ops.sqrt(old)), state["grad_norm"]
+            larger = ops.maximum(a, b)
+            return -larger * ops.sqrt(1 + (ops.minimum(a, b) / larger) ** 2)
+
+        total = old + grad_norm_sq
+        overflows = (old < 0) | (total == math.inf)
+        return {"norm_sum": ops.rarely(overflows, negated_root, total)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(self.b0**2 + state["norm_sum"])
+        total = state["norm_sum"]
+        return ops.where(total < 0, -total, ops.sqrt(self.b0**2 + total))
 
 
 class _ByGradientNorm(GeneralizedAdam):
+    _ranges: ClassVar = {"gamma": checks.number}
     shared_state = ("norm",)
     needs_gradient_norm = True
 
@@ -294,12 +314,12 @@ class _ByGradientNorm(GeneralizedAdam):
         self, learning_rate: Any = 0.1, gamma: float = 1.0, **kwargs: Any
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.gamma = checks.number("gamma", gamma)
+        self.gamma = gamma
 
     def update_shared_state(
         self, state: Group, grad_norm_sq: Tensor, t: Tensor
     ) -> Group:
-        return {"norm": ops.sqrt(grad_norm_sq)}
+        return {"norm": state["grad_norm"]}
 
 
 @_register

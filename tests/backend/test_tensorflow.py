@@ -12,7 +12,7 @@ if h.BACKEND != "tensorflow":
 
 import tensorflow as tf
 
-from keras_adamtype.backend import tensorflow as backend
+from keras_adamtype.backend.tensorflow import running
 
 
 def compiled_calls(optimizer, weights):
@@ -118,7 +118,7 @@ def test_auto_works_with_variables_on_two_devices():
 
 
 def test_auto_avoids_a_device_without_xla(monkeypatch):
-    monkeypatch.setattr(backend, "_xla_runs_on", lambda device: False)
+    monkeypatch.setattr(running, "_xla_runs_on", lambda device: False)
     assert compiled_calls(AMSGrad(), h.variables()) == []
 
 

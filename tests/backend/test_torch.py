@@ -23,3 +23,11 @@ def test_compiled_update_is_one_graph(rule, track_terms, monkeypatch):
     reference = h.reference_for(rule, weights, **options)
     h.train(optimizer, weights, h.gradients(3, shapes), reference)
     assert h.flat(weights) == pytest.approx(reference.x, abs=5e-6)
+
+
+@pytest.mark.skipif(h.IS_OLD_KERAS, reason="it cannot shard on PyTorch")
+def test_model_parallelism_equals_one_process(tmp_path):
+    script = h.ROOT / "tests/scripts/torch_shards.py"
+    workers = [h.start_python(script, tmp_path, RANK=rank) for rank in "01"]
+    for worker in workers:
+        assert h.finish(worker).splitlines()[-1] == "6 sharded kernels"

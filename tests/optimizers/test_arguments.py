@@ -1,4 +1,5 @@
 import json
+import re
 
 import keras
 import numpy as np
@@ -96,3 +97,34 @@ def test_integer_variables_are_refused():
 
 def test_adafom_is_an_alias():
     assert AdaFom is AdaGradMomentum
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "value"),
+    [
+        ("Padam", "power", 0.7),
+        ("Padam", "root_epsilon", -1),
+        ("NosAdam", "gamma", -1),
+        ("ClippedSGD", "gamma", -1),
+        ("NormalizedSGD", "gamma", float("nan")),
+        ("AdaGradNorm", "b0", -1),
+        ("AdaGradMomentum", "initial_accumulator_value", -1),
+        ("HeavyBall", "sum_gradients", "yes"),
+        ("SGD", "learning_rate", -1.0),
+    ],
+)
+def test_a_later_setting_gets_the_constructors_error(rule, name, value):
+    with pytest.raises(ValueError, match=name) as at_construction:
+        h.make(rule, **{name: value})
+    optimizer = h.make(rule)
+    with pytest.raises(ValueError, match=name) as later:
+        setattr(optimizer, name, value)
+    assert str(later.value) == str(at_construction.value)
+    assert optimizer.get_config()[name] == h.make(rule).get_config()[name]
+
+
+@h.every_rule
+def test_help_describes_every_argument(rule):
+    optimizer = h.make(rule)
+    described = re.findall(r"^    (\w+)[=:]", type(optimizer).__doc__, re.M)
+    assert sorted(described) == sorted(optimizer.get_config())

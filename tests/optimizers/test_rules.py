@@ -14,7 +14,7 @@ FALLING_RATE = schedules.InverseTimeDecay(0.1, 3, 1.0)
 FALLING_BETA = schedules.PolynomialDecay(0.9, 10, 0.0)
 
 VARIANTS = {
-    "plain": {"jit_compile": "auto"},
+    "plain": {},
     "sqrt_decay": {"sqrt_decay": True},
     "scheduled_rate": {"learning_rate": FALLING_RATE, "weight_decay": 0.1},
     "not_compiled": {"jit_compile": False},
@@ -36,19 +36,13 @@ def accepts(rule, options):
 
 @pytest.mark.parametrize(
     ("rule", "variant"),
-    [
-        pytest.param(r, v, marks=pytest.mark.default_xla if v == "plain" else ())
-        for r in h.RULES
-        for v in VARIANTS
-        if accepts(r, VARIANTS[v])
-    ],
+    [(r, v) for r in h.RULES for v in VARIANTS if accepts(r, VARIANTS[v])],
 )
+@pytest.mark.default_xla
 def test_matches_reference(rule, variant):
     weights, options = h.variables(), VARIANTS[variant]
-    optimizer, reference = (
-        h.make(rule, **options),
-        h.reference_for(rule, weights, **options),
-    )
+    optimizer = h.make(rule, **{"jit_compile": "auto", **options})
+    reference = h.reference_for(rule, weights, **options)
     h.train(optimizer, weights, h.gradients(25), reference)
     h.assert_matches(optimizer, weights, reference)
 
@@ -163,3 +157,67 @@ def test_any_shapes_types_and_settings(rule, shapes, dtype, options):
     # A change in e is the difference of two float32 numbers of the size of e.
     rounding = 1e-6 * reference.e.sum()
     assert optimizer.terms() == pytest.approx(reference.terms, rel=1e-4, abs=rounding)
+
+
+@pytest.mark.parametrize("rule", ["SGD", "AMSGrad"])
+@pytest.mark.parametrize("listed_twice_at_build", [False, True])
+def test_gradients_of_a_variable_listed_twice_are_summed(rule, listed_twice_at_build):
+    (x,), optimizer = h.variables([(3,)]), h.make(rule, use_ema=True)
+    reference = h.reference_for(rule, [x])
+    optimizer.build([x, x] if listed_twice_at_build else [x])
+    for a, b in h.gradients(3, [(3,), (3,)]):
+        optimizer.apply_gradients(zip(h.tensors([a, b]), [x, x], strict=True))
+        reference.step(a + b)
+    h.assert_matches(optimizer, [x], reference)
+
+
+@pytest.mark.parametrize("period", [None, 3])
+def test_training_goes_on_past_a_32_bit_count(period):
+    weights, start = h.variables([()]), 2**31 - 5  # a multiple of 3
+    optimizer = h.make(
+        "Adam",
+        bias_correction=True,
+        sqrt_decay=True,
+        learning_rate=100.0,
+        beta_1=0,
+        beta_2=0,
+        epsilon=0,
+        gradient_accumulation_steps=period,
+    )
+    optimizer.build(weights)
+    optimizer.variables[0].assign(start)
+    before = h.flat(weights)
+    h.train(optimizer, weights, [[1.0]] * 12)
+    updates = 12 // (period or 1)
+    step = 100 / np.sqrt(start / (period or 1))
+    assert before - h.flat(weights) == pytest.approx(updates * step, rel=1e-3)
+    assert optimizer.terms()["steps"] == updates
+
+
+@pytest.mark.default_xla
+@pytest.mark.parametrize(
+    ("rule", "options", "size"),
+    [
+        ("ClippedSGD", {}, 1e20),
+        ("NormalizedSGD", {}, 1e30),
+        ("NormalizedSGD", {"gamma": 0}, 1e-25),
+        ("AdaGradNorm", {}, 1e20),
+        ("AdaGradNorm", {}, 3e18),
+        ("Adam", {"global_clipnorm": 1.0}, 1e20),
+    ],
+)
+def test_gradient_whose_square_leaves_float32(rule, options, size):
+    weights, optimizer = h.variables(), h.make(rule, jit_compile="auto", **options)
+    reference = h.reference_for(rule, weights, **options)
+    steps = [[size * g for g in step] for step in h.gradients(8)]
+    h.train(optimizer, weights, [*steps, *h.gradients(2)], reference)
+    np.testing.assert_allclose(h.flat(weights), reference.x, atol=5e-6)
+
+
+def test_clipnorm_of_a_gradient_whose_square_overflows():
+    weights = h.variables([(2,)] * 3)
+    before = h.flat(weights)
+    h.train(SGD(1.0, clipnorm=1.0), weights, [[[3e20, 4e20], [0.3, 0.4], [3.0, 4.0]]])
+    assert before - h.flat(weights) == pytest.approx(
+        [0.6, 0.8, 0.3, 0.4, 0.6, 0.8], 1e-5
+    )

@@ -8,6 +8,7 @@ import pytest
 from keras_adamtype import ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
+from tests.stored import runs
 
 DATA = h.ROOT / "tests" / "data"
 
@@ -102,3 +103,42 @@ def test_killed_run_resumes_without_doubling_back(tmp_path):
     assert logs.steps() == expected.steps()
     for tag in ("sum/oscillation", "per_step/step_energy"):
         np.testing.assert_allclose(logs.values(tag), expected.values(tag), rtol=1e-4)
+
+
+@h.only_on("torch")
+@pytest.mark.parametrize("saved", h.RULES)
+def test_every_other_rules_file_gives_a_warning(saved, tmp_path):
+    model = h.small_model(h.make(saved, name="mine"))
+    h.fit(model)
+    model.save_weights(tmp_path / "m.weights.h5")
+    for rule in h.RULES.keys() - {saved}:
+        other = h.small_model(h.make(rule, name="mine"))
+        other.optimizer.build(other.trainable_variables)
+        with pytest.warns(UserWarning, match=f"belongs to {saved}"):
+            other.load_weights(tmp_path / "m.weights.h5")
+        assert h.numpy(other.optimizer.iterations) == 0
+
+
+@pytest.mark.parametrize("rule", ["NormalizedSGD", "AdaGradNorm"])
+def test_a_released_file_is_known_by_its_optimizers_name(rule):
+    model = runs.new_model("ClippedSGD")
+    model.compile(h.make(rule), "mse")
+    model.load_weights(DATA / "format_1/ClippedSGD/model.weights.h5")
+    with pytest.warns(UserWarning, match="belongs to ClippedSGD"):
+        model.optimizer.build(model.trainable_variables)
+
+
+@pytest.mark.parametrize("is_built", [False, True])
+@pytest.mark.parametrize("by", ["var_names", "var_list"])
+def test_exclusions_from_weight_decay_are_saved(by, is_built, tmp_path):
+    model = h.small_model(h.make("AMSGrad", weight_decay=0.5))
+    excluded = ["bias"] if by == "var_names" else model.weights[2:]
+    model.optimizer.exclude_from_weight_decay(**{by: excluded})
+    if is_built:
+        h.fit(model)
+    model.save(tmp_path / "m.keras")
+    keras.saving.load_model(tmp_path / "m.keras").save(tmp_path / "again.keras")
+    resumed = keras.saving.load_model(tmp_path / "again.keras")
+    h.fit(model)
+    h.fit(resumed)
+    assert_same_run(resumed, model)

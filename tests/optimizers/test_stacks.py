@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.optimizers.inspection import Inspector
+from keras_adamtype.monitor.inspection import Inspector
 from tests import helpers as h
 
 pytestmark = pytest.mark.skipif(h.BACKEND == "jax", reason="JAX stacks nothing")

@@ -3,10 +3,14 @@
 import sys
 import tempfile
 
+import jax
 import keras
+import numpy as np
 import pytest
 
 from keras_adamtype import ConvergenceMonitor
+from keras_adamtype.backend.active import ops
+from keras_adamtype.probe.gradients import Gradients, ProbeSet
 from tests import helpers as h
 from tests.logs import Logs
 
@@ -24,6 +28,18 @@ def train(rule, strategy):
     return model, [*h.flat(model.weights), *terms, *logged]
 
 
+def assert_only_samples_leave_their_shards(model):
+    kernel = model.weights[0].value
+    sample = jax.jit(lambda x: ops.take(x, np.array([1, 7]))).lower(kernel).compile()
+    assert "all-gather" not in sample.as_text()
+    seen, gradients = [], Gradients(model)
+    gradient = gradients.gradient
+    gradients.gradient = lambda w, x: seen.append(w[0].sharding) or gradient(w, x)
+    before = [2 * w for w in gradients.weights()]
+    assert ProbeSet(h.regression_data(), 32, 32, 4).measure(gradients, before, 1)
+    assert all(each.is_equivalent_to(kernel.sharding, 2) for each in seen)
+
+
 mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
 layouts = distribution.LayoutMap(mesh)
 layouts[".*hidden/kernel"] = (None, "model")
@@ -37,4 +53,5 @@ for rule in sys.argv[1:]:
         assert result == pytest.approx(expected, rel=1e-4, abs=2e-6)
     state = [v for v in model.optimizer.variables if "hidden_kernel" in v.name]
     shapes = {v.value.addressable_shards[0].data.shape for v in state}
+    assert_only_samples_leave_their_shards(model)
     print(rule, len(state), sorted(shapes))

@@ -61,7 +61,7 @@ def test_keras_file(name, tmp_path):
 
 def test_weights_file(name, tmp_path):
     model = runs.new_model(name)
-    if name == "AdaGrad" or h.BACKEND == "tensorflow":
+    if name == "AdaGrad":
         # Keras' LossScaleOptimizer takes state only once it is built.
         model.optimizer.build(model.trainable_variables)
     model.load_weights(DATA / name / "model.weights.h5")

@@ -1,0 +1,115 @@
+"""Operations on JAX arrays."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.sparse import JAXSparse
+
+from keras_adamtype.backend import xla
+from keras_adamtype.backend.types import (
+    Group,
+    Measure,
+    Move,
+    Tensor,
+)
+
+_ops = sys.modules[__name__]
+
+abs = jnp.abs
+concatenate = jnp.concatenate
+cond = jax.lax.cond
+expm1 = jnp.expm1
+is_finite = jnp.isfinite
+log = jnp.log
+max = jnp.max
+maximum = jnp.maximum
+min = jnp.min
+minimum = jnp.minimum
+reshape = jnp.reshape
+sqrt = jnp.sqrt
+stack = jnp.stack
+sum = jnp.sum
+window = jax.lax.dynamic_slice_in_dim
+zeros_like = jnp.zeros_like
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return jnp.asarray(x, dtype)
+
+
+def constant_like(values: Any, like: Tensor) -> Tensor:
+    return jnp.asarray(values, like.dtype)
+
+
+def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
+    # With float64 switched on, a Python number would enter the program as one.
+    return jnp.where(condition, jnp.asarray(x, y.dtype), y)
+
+
+def dense(gradient: Any) -> Tensor:
+    return gradient.todense() if isinstance(gradient, JAXSparse) else gradient
+
+
+def take(x: Tensor, flat_indices: Any) -> Tensor:
+    if not x.ndim:
+        x = x[None]
+    # Flattening a sharded array would gather it.
+    return x[np.unravel_index(flat_indices, x.shape)]
+
+
+def take_rows(x: Tensor, indices: Any) -> Tensor:
+    return x[indices]
+
+
+def unaliased(x: Tensor) -> Tensor:
+    return x
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    return jnp.sum(x * x)
+
+
+def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
+    return x + (target - x) * share
+
+
+move_towards_ = move_towards
+
+
+def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return x - a * b
+
+
+def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
+    return jax.lax.fori_loop(0, turns, body, start)
+
+
+def map_blocks(move: Move, group: Group) -> Group:
+    return move(group)
+
+
+def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
+    raise NotImplementedError("Keras gives this back end no gradients by rows.")
+
+
+def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    whole = functools.partial(xla.reduce_whole, _ops, measure)
+    # Slicing a sharded array would gather it.
+    if jax.device_count() > 1 or next(iter(group.values())).size <= xla.BLOCK:
+        return whole(group)
+    in_loop = functools.partial(xla.reduce_in_loop, _ops, measure)
+    return jax.lax.platform_dependent(group, cpu=in_loop, default=whole)
+
+
+def after(non_negative: Tensor, x: Tensor) -> Tensor:
+    # Elsewhere XLA fuses the reductions into the update, which an order would prevent.
+    return xla.after(_ops, non_negative, x) if jax.default_backend() == "cpu" else x
+
+
+def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
+    return cond(predicate, rare, lambda: usual)

@@ -1,0 +1,75 @@
+"""The update is one jitted function, inlined into the caller's if it has one."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from keras_adamtype.backend.jax.arithmetic import dense
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
+
+compiled = jax.jit
+outside_trace = contextlib.nullcontext
+
+
+def is_traced(gradient: Any) -> bool:
+    return isinstance(gradient, jax.core.Tracer)
+
+
+def run_once(action: Callable[[], Any]) -> Any:
+    with jax.ensure_compile_time_eval():
+        return action()
+
+
+def gradient_function(
+    loss: Loss, model: Any
+) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    return jax.jit(jax.grad(loss))
+
+
+def is_chief(strategy: None) -> bool:
+    return bool(jax.process_index() == 0)
+
+
+def is_worth_stacking(variable: Variable) -> bool:
+    # Inside a jitted step, an array costs next to nothing to pass.
+    return False
+
+
+class Runner:
+    """Runs a program on a store of variables, and writes back what it returns."""
+
+    def __init__(
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: None,
+        stacks: Stacks = (),
+    ) -> None:
+        self._program = jax.jit(program) if jit_compile else program
+        self._store = store
+
+    def _values(self) -> Store:
+        return [{name: v.value for name, v in group.items()} for group in self._store]
+
+    def read(self, inputs: Any = None) -> Any:
+        return self._program(self._values(), inputs)[1]
+
+    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+        gradients = [dense(g) for g in gradients]
+        rates = {name: getattr(x, "value", x) for name, x in rates.items()}
+        inputs = gradients, [None] * len(gradients), rates
+        new_store, _ = self._program(self._values(), inputs)
+        for variables, values in zip(self._store, new_store, strict=True):
+            for name, value in values.items():
+                variables[name].assign(value)

@@ -1,0 +1,118 @@
+"""What the rest of the package may ask of a back end."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
+
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Measure,
+    Move,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
+
+T = TypeVar("T")
+
+
+class Runner(Protocol):
+    """Runs a program on a store of variables, and writes back what it returns."""
+
+    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+        """Call the program with `(gradients, rows, rates)`, summed over replicas.
+
+        There is one gradient, or None, per group after the shared one, then a list of
+        them per stack. Where `by_rows`, a sparse gradient may arrive as some rows and
+        their indices. Otherwise it is dense, and its entry in `rows` is None.
+        """
+
+    def read(self, inputs: Any = None) -> Any:
+        """Return the outputs of a program that writes nothing."""
+
+
+class Backend(Protocol):
+    """A module. A function whose name ends in `_` may overwrite its first argument."""
+
+    # Element by element
+    def abs(self, x: Tensor, /) -> Tensor: ...
+    def cast(self, x: Tensor, dtype: Any, /) -> Tensor: ...
+    def expm1(self, x: Tensor, /) -> Tensor: ...
+    def is_finite(self, x: Tensor, /) -> Tensor: ...
+    def log(self, x: Tensor, /) -> Tensor: ...
+    def maximum(self, x: Tensor, y: Any, /) -> Tensor: ...
+    def minimum(self, x: Tensor, y: Tensor, /) -> Tensor: ...
+    def move_towards(self, x: Tensor, target: Tensor, share: Any, /) -> Tensor: ...
+    def move_towards_(self, x: Tensor, target: Tensor, share: Any, /) -> Tensor: ...
+    def sqrt(self, x: Tensor, /) -> Tensor: ...
+    def subtract_product_(self, x: Tensor, a: Tensor, b: Tensor, /) -> Tensor: ...
+    def where(self, condition: Tensor, x: Any, y: Tensor, /) -> Tensor: ...
+
+    # Making and arranging tensors
+    def concatenate(self, tensors: Sequence[Tensor], /) -> Tensor: ...
+    def constant_like(self, values: Any, like: Tensor, /) -> Tensor: ...
+    def dense(self, gradient: Any, /) -> Tensor: ...
+    def reshape(self, x: Tensor, shape: Sequence[int], /) -> Tensor: ...
+    def stack(self, tensors: Sequence[Tensor], axis: int = 0, /) -> Tensor: ...
+    def take_rows(self, x: Tensor, indices: Any, /) -> Tensor: ...
+    def zeros_like(self, x: Tensor, /) -> Tensor: ...
+    def unaliased(self, x: Tensor, /) -> Tensor:
+        """Return `x` such that writing to one leaves the other alone."""
+
+    def take(self, x: Tensor, flat_indices: Any, /) -> Tensor:
+        """Return some coordinates. Of a sharded `x`, only these leave their shards."""
+
+    # Reductions, whose results every device holds
+    def max(self, x: Tensor, axis: int = ..., /) -> Tensor: ...
+    def min(self, x: Tensor, axis: int = ..., /) -> Tensor: ...
+    def squared_norm(self, x: Tensor, /) -> Tensor: ...
+    def sum(self, x: Tensor, axis: int = ..., /) -> Tensor: ...
+
+    # Passes over a variable and its state
+    def is_worth_stacking(self, variable: Variable, /) -> bool: ...
+    def map_blocks(self, move: Move, group: Group, /) -> Group:
+        """Return what `move` changes, less what has been written in place."""
+
+    def map_rows(
+        self, move: Move, group: Group, gradient: Tensor, rows: Tensor, /
+    ) -> Group: ...
+    def reduce_blocks(
+        self, measure: Measure, group: Group, /
+    ) -> tuple[Tensor, Tensor]: ...
+
+    # Control flow
+    def after(self, non_negative: Tensor, x: Tensor, /) -> Tensor:
+        """Return `x`, but not before `non_negative` has been computed."""
+
+    def cond(
+        self, predicate: Tensor, if_true: Callable[[], T], if_false: Callable[[], T], /
+    ) -> T: ...
+    def rarely(
+        self, predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor, /
+    ) -> Tensor:
+        """`cond` for one tensor, which never makes the host wait for a device."""
+
+    # Tracing and devices
+    def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...
+    def gradient_function(
+        self, loss: Loss, model: Any, /
+    ) -> Callable[[list[Tensor], Any], list[Tensor]]: ...
+    def is_chief(self, strategy: Any, /) -> bool: ...
+    def is_traced(self, gradient: Any, /) -> bool:
+        """Whether the caller compiles this update into a step of its own."""
+
+    def outside_trace(self) -> AbstractContextManager[Any]: ...
+    def run_once(self, action: Callable[[], T], /) -> T:
+        """Run `action` now, outside any trace and any strategy's scope."""
+
+    def Runner(
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: Any,
+        stacks: Stacks = (),
+    ) -> Runner: ...

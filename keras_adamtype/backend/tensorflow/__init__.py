@@ -1,0 +1,5 @@
+"""The TensorFlow back end."""
+
+# ruff: noqa: F403
+from keras_adamtype.backend.tensorflow.arithmetic import *
+from keras_adamtype.backend.tensorflow.running import *

@@ -1,0 +1,125 @@
+"""Operations on TensorFlow tensors."""
+
+import contextvars
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_adamtype.backend import xla
+from keras_adamtype.backend.types import (
+    Group,
+    Measure,
+    Move,
+    Tensor,
+)
+
+_ops = sys.modules[__name__]
+tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
+
+abs = tf.abs
+cond = tf.cond
+expm1 = tf.math.expm1
+is_finite = tf.math.is_finite
+log = tf.math.log
+max = tf.reduce_max
+maximum = tf.maximum
+min = tf.reduce_min
+minimum = tf.minimum
+reshape = tf.reshape
+sqrt = tf.sqrt
+stack = tf.stack
+sum = tf.reduce_sum
+take_rows = tf.gather
+zeros_like = tf.zeros_like
+concatenate = functools.partial(tf.concat, axis=0)
+
+
+def cast(x: Tensor, dtype: Any) -> Tensor:
+    return tf.cast(x, dtype)
+
+
+def constant_like(values: Any, like: Tensor) -> Tensor:
+    return tf.constant(values, like.dtype)
+
+
+def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
+    return tf.where(condition, tf.convert_to_tensor(x, y.dtype), y)
+
+
+def dense(gradient: Any) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        values = gradient.values
+        return tf.math.unsorted_segment_sum(
+            widen(values), gradient.indices, gradient.dense_shape[0]
+        )
+    return keras.ops.convert_to_tensor(gradient, sparse=False)
+
+
+def widen(x: Tensor) -> Tensor:
+    return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
+
+
+def take(x: Tensor, flat_indices: Any) -> Tensor:
+    return tf.gather(tf.reshape(x, [-1]), flat_indices)
+
+
+def unaliased(x: Tensor) -> Tensor:
+    return x
+
+
+def squared_norm(x: Tensor) -> Tensor:
+    return tf.reduce_sum(x * x)
+
+
+def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
+    return x + (target - x) * share
+
+
+move_towards_ = move_towards
+
+
+def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return x - a * b
+
+
+def window(x: Tensor, start: Tensor, length: int) -> Tensor:
+    return tf.slice(x, [start], [length])
+
+
+def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
+    return tf.while_loop(
+        lambda turn, _: turn < turns,
+        lambda turn, total: (turn + 1, body(turn, total)),
+        (0, start),
+    )[1]
+
+
+def map_blocks(move: Move, group: Group) -> Group:
+    return move(group)
+
+
+def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
+    old = {name: tf.gather(x, rows) for name, x in group.items()}
+    new = move({**old, "gradient": gradient})
+    # Adding the change, not storing the row, makes the padding harmless.
+    return {
+        name: tf.tensor_scatter_nd_add(group[name], rows[:, None], x - old[name])
+        for name, x in new.items()
+    }
+
+
+def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    reduce = xla.reduce_in_loop if tracing_for_xla_cpu.get() else xla.reduce_whole
+    return reduce(_ops, measure, group)
+
+
+def after(non_negative: Tensor, x: Tensor) -> Tensor:
+    return xla.after(_ops, non_negative, x) if tracing_for_xla_cpu.get() else x
+
+
+def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
+    return tf.cond(predicate, rare, lambda: usual)

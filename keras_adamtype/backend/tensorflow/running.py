@@ -1,0 +1,237 @@
+"""The update is one XLA function per replica, inside any graph or none."""
+
+import concurrent.futures
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_adamtype.backend.tensorflow.arithmetic import (
+    dense,
+    tracing_for_xla_cpu,
+    widen,
+)
+from keras_adamtype.backend.types import (
+    Group,
+    Loss,
+    Program,
+    Stacks,
+    Store,
+    Tensor,
+    Variable,
+)
+
+outside_trace = tf.init_scope
+
+
+def _summed_rows(gradient: tf.IndexedSlices) -> tuple[Tensor, Tensor]:
+    """Return one gradient per distinct row, and the rows' indices.
+
+    XLA compiles once per shape, so both are padded to a power of two, with zero
+    gradients for row 0.
+    """
+    count = gradient.indices.shape[0]
+    if count is None:
+        powers = tf.constant([2**k for k in range(31)])
+        count = tf.reduce_min(
+            tf.where(powers >= tf.size(gradient.indices), powers, 2**30)
+        )
+    else:
+        count = 1 << max(count - 1, 0).bit_length()
+    position = tf.unique(gradient.indices).idx
+    values = tf.math.unsorted_segment_sum(widen(gradient.values), position, count)
+    rows = tf.math.unsorted_segment_max(gradient.indices, position, count)
+    return values, tf.maximum(rows, 0)
+
+
+def gradient_function(
+    loss: Loss, model: Any
+) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(weights)
+            value = loss(weights, inputs)
+        found = tape.gradient(value, weights, unconnected_gradients="zero")
+        return [dense(g) for g in found]
+
+    return tf.function(gradient)
+
+
+def run_once(action: Callable[[], Any]) -> Any:
+    # A new thread is in no graph, no scope and no replica context.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(action).result()
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return tf.function(function, autograph=False)
+
+
+def is_traced(gradient: Any) -> bool:
+    return bool(tf.inside_function())
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    return bool(strategy.extended.should_save_summary)
+
+
+@functools.cache
+def _xla_runs_on(device: str) -> bool:
+    with tf.init_scope(), tf.device(device):
+        try:
+            tf.function(tf.sqrt, jit_compile=True, autograph=False)(tf.ones([2]))
+        except tf.errors.OpError:
+            return False
+    return True
+
+
+def _xla_can_take(store: Store) -> bool:
+    # Parameter-server and central-storage variables belong to no replica.
+    devices = {v.device for group in store for v in group.values()}
+    return len(devices) == 1 and _xla_runs_on(devices.pop())
+
+
+def _is_on_cpu(variable: tf.Variable) -> bool:
+    return bool(tf.DeviceSpec.from_string(variable.device).device_type == "CPU")
+
+
+def _unwrap(variable: Variable) -> tf.Variable:
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _unwrap_all(store: Store) -> Store:
+    return [{name: _unwrap(v) for name, v in group.items()} for group in store]
+
+
+def is_worth_stacking(variable: Variable) -> bool:
+    variable = _unwrap(variable)
+    is_local = variable._distribute_strategy is None
+    return is_local and _is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
+
+
+def _dense_for(group: Group, gradient: Any) -> Tensor:
+    if isinstance(gradient, tf.IndexedSlices):
+        # Hand-made slices may lack their dense shape.
+        shape = list(group["weight"].shape)
+        gradient = tf.IndexedSlices(gradient.values, gradient.indices, shape)
+    return dense(gradient)
+
+
+class Runner:
+    """Runs a program on a store of variables, and writes back what it returns."""
+
+    def __init__(
+        self,
+        program: Program,
+        store: Store,
+        jit_compile: bool | str,
+        strategy: tf.distribute.Strategy,
+        stacks: Stacks = (),
+    ) -> None:
+        self._program = program
+        self._jit_compile = jit_compile
+        self._strategy = strategy
+        self._store = _unwrap_all(store)
+        self._stacks = [_unwrap_all(stack) for stack in stacks]
+        self._anchor = self._store[0]["rate"]
+        self._is_distributed = self._anchor._distribute_strategy is not None
+        self._functions: dict[int, Any] = {}
+        self._update_stacked = tf.function(self._stack_and_update, autograph=False)
+
+    def _function(self, store: Store) -> Any:
+        """Return the program as a function of its inputs, on one replica's store."""
+        anchor = store[0]["rate"]
+        if id(anchor) in self._functions:
+            return self._functions[id(anchor)]
+        use_xla = self._jit_compile
+        if use_xla == "auto":
+            use_xla = _xla_can_take(store + [g for each in self._stacks for g in each])
+
+        def adamtype_update(inputs: Any, stacked: Store) -> Any:
+            old = [{name: v.value() for name, v in group.items()} for group in store]
+            token = tracing_for_xla_cpu.set(bool(use_xla) and _is_on_cpu(anchor))
+            try:
+                new, outputs = self._program(old + stacked, inputs)
+            finally:
+                tracing_for_xla_cpu.reset(token)
+            for variables, before, values in zip(store, old, new, strict=False):
+                for name, value in values.items():
+                    if value is not before[name]:
+                        variables[name].assign(value, read_value=False)
+            return new[len(store) :], outputs
+
+        function = tf.function(adamtype_update, jit_compile=use_xla, autograph=False)
+        self._functions[id(anchor)] = function
+        return function
+
+    def read(self, inputs: Any = None) -> Any:
+        local = self._strategy.experimental_local_results(self._store)[0]
+        with tf.device(local[0]["rate"].device):
+            return self._function(local)(inputs, [])[1]
+
+    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+        rates = {name: tf.convert_to_tensor(x) for name, x in rates.items()}
+        values, rows = list(gradients), [None] * len(gradients)
+        for i, group in enumerate(self._store[1:]):
+            is_sparse = isinstance(gradients[i], tf.IndexedSlices)
+            if is_sparse and by_rows[i] and not self._is_distributed:
+                values[i], rows[i] = _summed_rows(gradients[i])
+            elif gradients[i] is not None:
+                values[i] = _dense_for(group, gradients[i])
+        for i, stack in enumerate(self._stacks, len(self._store) - 1):
+            values[i] = [_dense_for(stack[0], g) for g in gradients[i]]
+        if self._is_distributed:
+            self._update_replicas(values, rows, rates)
+            return
+        with tf.device(self._anchor.device):
+            if self._stacks:
+                self._update_stacked(values, rows, rates)
+            else:
+                self._function(self._store)((values, rows, rates), [])
+
+    def _stack_and_update(
+        self, gradients: list[Any], rows: list[Any], rates: Group
+    ) -> None:
+        """Move the data outside XLA, whose launch is slow per variable it is given."""
+        count = len(self._store) - 1
+        stacked = [
+            {name: tf.stack([group[name] for group in stack]) for name in stack[0]}
+            for stack in self._stacks
+        ]
+        gradients = gradients[:count] + [
+            tf.stack([widen(g) for g in each]) for each in gradients[count:]
+        ]
+        stacked, _ = self._function(self._store)((gradients, rows, rates), stacked)
+        for stack, new in zip(self._stacks, stacked, strict=True):
+            for name, values in new.items():
+                for group, value in zip(stack, tf.unstack(values), strict=True):
+                    group[name].assign(value, read_value=False)
+
+    def _update_replicas(
+        self, gradients: list[Any], rows: list[Any], rates: Group
+    ) -> None:
+        def update_one(_: tf.Variable, store: Store, inputs: Any) -> None:
+            self._function(store)(inputs, [])
+
+        def update_all(strategy: tf.distribute.Strategy, inputs: Any) -> None:
+            arguments = self._store, inputs
+            strategy.extended.update(self._anchor, update_one, arguments, group=False)
+
+        context = (
+            tf.distribute.get_replica_context()
+            if tf.distribute.has_strategy()
+            else None
+        )
+        if context is None:
+            update_all(self._strategy, (gradients, rows, rates))
+            return
+        present = {i: widen(g) for i, g in enumerate(gradients) if g is not None}
+        summed = context.all_reduce(tf.distribute.ReduceOp.SUM, present)
+        inputs = [summed.get(i) for i in range(len(gradients))], rows, rates
+        # A plain merge_call is not allowed where the whole step is compiled.
+        tf.__internal__.distribute.interim.maybe_merge_call(
+            update_all, context.strategy, inputs
+        )

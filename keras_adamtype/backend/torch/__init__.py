@@ -1,0 +1,6 @@
+"""The PyTorch back end."""
+
+# ruff: noqa: F403
+from keras_adamtype.backend.torch.arithmetic import *
+from keras_adamtype.backend.torch.gradients import *
+from keras_adamtype.backend.torch.running import *

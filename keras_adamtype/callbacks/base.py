@@ -1,0 +1,77 @@
+"""A callback that ends its work however `fit` ends, and that can be copied."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+
+from keras_adamtype.backend.fit_hook import FitParticipant
+from keras_adamtype.callbacks.pacing import check_frequency
+from keras_adamtype.records import events
+from keras_adamtype.records.failsafe import Failsafe
+
+
+class LoggingCallback(FitParticipant, keras.callbacks.Callback):
+    """Calls `_begin` before the first batch, `_after_batch` after each, and `_end`.
+
+    `_after_batch` runs as the next batch begins or the epoch ends: a callback with
+    `on_train_batch_end` makes Keras wait for the device at every step.
+    """
+
+    def __init__(self, log_dir: str | os.PathLike[str], update_freq: int | str) -> None:
+        super().__init__()
+        self.log_dir = events.as_folder(log_dir)
+        self.update_freq = check_frequency(update_freq)
+        self._failsafe = Failsafe(type(self).__name__)
+        # All that belongs to a run in progress, and cannot be pickled.
+        self._run: Any = None
+        self._has_begun = self._is_in_batch = self._is_in_fit = False
+
+    def _begin(self) -> None:
+        raise NotImplementedError
+
+    def _after_batch(self) -> None:
+        raise NotImplementedError
+
+    def _end(self) -> None:
+        """Log the final state, and leave nothing behind. It may be called again."""
+        raise NotImplementedError
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        self._end()
+        self._has_begun = self._is_in_batch = False
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        # Not at `on_train_begin`: a later callback may yet restore a checkpoint.
+        if not self._has_begun:
+            self._has_begun = True
+            with self._failsafe("start"):
+                self._begin()
+        self._close_batch()
+        self._is_in_batch = True
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._close_batch()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if not self._is_in_fit:
+            self._end()
+
+    def _close_batch(self) -> None:
+        if self._is_in_batch:
+            self._is_in_batch = False
+            self._after_batch()
+
+    @contextlib.contextmanager
+    def _around_fit(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
+        self._is_in_fit = True
+        try:
+            yield
+        finally:
+            self._is_in_fit = False
+            self._end()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_run": None, "_model": None, "_is_in_fit": False}

@@ -1,0 +1,1 @@
+"""Points in, verdicts out: pure functions that load no back end."""

@@ -1,0 +1,1 @@
+"""`ConvergenceMonitor`: what it watches, when it logs, and its charts."""

@@ -1,0 +1,108 @@
+"""Algorithm 1 of Chen et al., for update t and any block of coordinates.
+
+    m_t     = β1_t·m_{t-1} + (1 − β1_t)·g_t
+    e_t     = α_t·c_t / D_t
+    x_{t+1} = x_t − e_t ⊙ m_t
+
+It is written against `ops`, so each back end can trace, compile or run it as it stands.
+"""
+
+import math
+from typing import Any
+
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.types import Group, Move, Tensor
+from keras_adamtype.optimizers.norms import Norms
+from keras_adamtype.optimizers.rule import Rule
+
+# With an ε of at least this, D cannot round to zero and needs no check.
+_SAFE_EPSILON = 1e-30
+
+
+def advance_scalars(
+    rule: Rule, old: Group, rates: Group, norms: Norms, t: Tensor
+) -> Group:
+    """Return the scalars of update t: the rule's own, and `rate` = α_t·c_t."""
+    new, t = dict(old), ops.cast(t, old["rate"].dtype)
+    if rule.shared_state:
+        state, norm_sq = {name: old[name] for name in rule.shared_state}, None
+        if rule.needs_gradient_norm:
+            state, norm_sq = {"grad_norm": norms.total(), **state}, norms.total_sq()
+        new.update(rule.update_shared_state(state, norm_sq, t))
+
+    rate = ops.cast(rates["learning_rate"], t.dtype)
+    if rule.sqrt_decay:
+        rate = rate / ops.sqrt(t)
+    if "beta_1" in rates:
+        log_beta_1 = ops.log(ops.cast(rates["beta_1"], t.dtype))
+        new["log_beta_1_product"] = old["log_beta_1_product"] + log_beta_1
+    else:
+        new["log_beta_1_product"] = t * _log(rule.beta_1)
+    if rule.bias_correction:
+        # expm1 keeps the digits that 1 − β^t would cancel.
+        seen_2 = -ops.expm1(t * _log(rule.beta_2))
+        rate = rate * ops.sqrt(seen_2) / -ops.expm1(new["log_beta_1_product"])
+    return {**new, "rate": rate}
+
+
+class Stepsize:
+    """The effective stepsize e = α·c/D at one update, in one floating-point type."""
+
+    def __init__(self, rule: Rule, scalars: Group, t: Tensor, dtype: Any) -> None:
+        self.rule = rule
+        self.t = ops.cast(t, dtype)
+        self.rate = ops.cast(scalars["rate"], dtype)
+        self.shared = {k: ops.cast(scalars[k], dtype) for k in rule.shared_state}
+        self.state_names = rule.coordinate_state
+        self.may_be_undefined = rule.epsilon < _SAFE_EPSILON
+        # Computed once, since it is the same for every coordinate.
+        self._scalar = None
+        if not rule.coordinate_state:
+            self._scalar = self.evaluate({})
+
+    def advance(self, block: Group) -> Group:
+        """Return the rule's state for a block of coordinates, after its gradient."""
+        if not self.state_names:
+            return {}
+        state = {**self.shared, **{name: block[name] for name in self.state_names}}
+        return self.rule.update_state(state, block["gradient"], self.t)
+
+    def evaluate(self, state: Group) -> tuple[Tensor, Tensor]:
+        """Return e and D. Where D is 0 there is no stepsize, and e is 0."""
+        if self._scalar is not None:
+            return self._scalar
+        denominator = self.rule.denominator({**self.shared, **state}, self.t)
+        if isinstance(denominator, int | float):
+            denominator = ops.constant_like(denominator, self.rate)
+        e = self.rate / denominator
+        if self.may_be_undefined:
+            e = ops.where(denominator == 0, 0.0, e)
+        return e, denominator
+
+
+def mover(stepsize: Stepsize, rates: Group, decays: bool) -> Move:
+    """Return the step, as a function from a block's old values to its new ones."""
+    rule, dtype = stepsize.rule, stepsize.rate.dtype
+    beta_1 = ops.cast(rates["beta_1"], dtype) if "beta_1" in rates else rule.beta_1
+    share = 1 - beta_1
+    decay = None
+    if decays:
+        decay = ops.cast(rates["learning_rate"], dtype) * rule.weight_decay
+
+    def move(block: Group) -> Group:
+        new = stepsize.advance(block)
+        e, _ = stepsize.evaluate(new)
+        m = g = block["gradient"]
+        if "momentum" in block:
+            m = new["momentum"] = ops.move_towards_(block["momentum"], g, share)
+        x = ops.cast(block["weight"], dtype)
+        if decays:
+            x = ops.subtract_product_(x, decay, x)
+        x = ops.subtract_product_(x, e, m)
+        return {**new, "weight": ops.cast(x, block["weight"].dtype)}
+
+    return move
+
+
+def _log(beta: float) -> float:
+    return math.log(beta) if beta else -math.inf

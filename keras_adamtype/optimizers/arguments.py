@@ -1,0 +1,100 @@
+"""The arguments of the rules: their ranges, and their one description each."""
+
+import inspect
+import numbers
+import textwrap
+from typing import Any
+
+from keras_adamtype import checks
+
+_HELP = {
+    "learning_rate": "A number, a `LearningRateSchedule`, or a callable without "
+    "arguments.",
+    "beta_1": "The decay of the momentum m, in [0, 1): a number, a schedule or a "
+    "callable. At 0, no m is stored.",
+    "beta_2": "The decay of the average v of g², in [0, 1).",
+    "epsilon": "Added to D, outside the root.",
+    "root_epsilon": "Added to v under the root, where Keras' RMSprop has its ε.",
+    "bias_correction": "Whether c = √(1 − β2^t)/(1 − Πβ1), as in Keras, instead of "
+    "the c = 1 that Chen's theorems cover.",
+    "initial_accumulator_value": "Added to the sum of g², as in Keras.",
+    "sum_gradients": "Whether D = 1 − β1, which turns the average into the decaying "
+    "sum that Keras and PyTorch use as momentum.",
+    "power": "Half the exponent of D, in [0, 0.5].",
+    "gamma": "The γ of the formula above, at least 0.",
+    "b0": "D before the first gradient.",
+    "sqrt_decay": "Whether α is `learning_rate`/√t instead of `learning_rate`.",
+    "jit_compile": 'Whether to compile the update. `"auto"` uses XLA on TensorFlow, '
+    "where it can, and on JAX. Only `True` compiles on PyTorch.",
+    "track_terms": "Whether to sum the terms that `terms()` returns. "
+    "`ConvergenceMonitor` switches this on by itself.",
+}
+_KERAS_HELP = {
+    "weight_decay": "Shrinks the weights by this times `learning_rate` at each "
+    "update, as in AdamW.",
+    "clipnorm": "The largest norm of each variable's gradient.",
+    "global_clipnorm": "The largest norm of all gradients together.",
+    "clipvalue": "The largest size of each coordinate of the gradient.",
+    "use_ema": "Whether to keep a moving average of the weights, which `fit` ends on.",
+    "ema_momentum": "The decay of that average.",
+    "ema_overwrite_frequency": "The updates between overwrites of the weights by it.",
+    "loss_scale_factor": "A fixed factor for the loss, divided out of the gradients.",
+    "gradient_accumulation_steps": "The number of batches to average for each update.",
+    "name": "The name of the optimizer.",
+}
+
+
+def parameters(cls: type) -> dict[str, inspect.Parameter]:
+    """Return the named parameters of a rule's constructors, down to Keras' own."""
+    found: dict[str, inspect.Parameter] = {}
+    for each in cls.__mro__:
+        if "__init__" in vars(each) and not each.__module__.startswith("keras."):
+            signature = inspect.signature(vars(each)["__init__"])
+            for p in list(signature.parameters.values())[1:]:
+                if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
+                    found.setdefault(p.name, p)
+        if each.__module__ == "keras_adamtype.optimizers.base":
+            break
+    return found
+
+
+def document(cls: type) -> None:
+    """Add every argument that `cls` takes to its docstring."""
+    own = {f"{k}={p.default!r}": _HELP[k] for k, p in parameters(cls).items()}
+    lines = [
+        textwrap.fill(
+            f"{k}: {text}", 80, initial_indent=" " * 4, subsequent_indent=" " * 8
+        )
+        for k, text in (own | _KERAS_HELP).items()
+    ]
+    cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Args:", *lines])
+
+
+def checked(name: str, value: Any) -> Any:
+    """Return a setting's value in its plain type, or raise if it is out of range."""
+    match name:
+        case "beta_1" if callable(value):
+            return value
+        case "beta_1" | "beta_2":
+            return checks.number(name, value, below=1)
+        case "epsilon":
+            return checks.number(name, value)
+        case "learning_rate" if isinstance(value, numbers.Real):
+            return checks.number(name, value)
+        case "ema_momentum":
+            return checks.number(name, value, at_most=1)
+        case "sqrt_decay" | "bias_correction" | "track_terms":
+            return checks.flag(name, value)
+        case "jit_compile" if not (value == "auto" or isinstance(value, bool)):
+            raise ValueError(
+                f'`{name}` must be True, False or "auto". Received: {name}={value!r}'
+            )
+        case _ if value is None:
+            return None
+        case "weight_decay" | "clipnorm" | "global_clipnorm" | "clipvalue":
+            return checks.number(name, value)
+        case "loss_scale_factor":
+            return checks.number(name, value, positive=True)
+        case "gradient_accumulation_steps":
+            return checks.integer(name, value, minimum=2)
+    return value

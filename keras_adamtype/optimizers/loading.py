@@ -1,0 +1,99 @@
+"""State from a weights file: whose it is, and keeping it until there is room for it."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import ops
+from keras_adamtype.optimizers.rule import HOOKS, Rule, is_ours
+
+_RULE_ATTRIBUTE = "keras_adamtype_rule"
+
+
+@dataclass
+class SavedState:
+    values: list[np.ndarray]
+    rule: str | None  # None if the file does not say
+    learning_rate_at_load: float | None
+
+    @classmethod
+    def read(cls, store: Any, optimizer: Any) -> "SavedState":
+        values = [np.array(store[str(i)]) for i in range(len(store.keys()))]
+        attributes = keras_private.file_attributes(store)
+        rule = attributes.get(_RULE_ATTRIBUTE) or _rule_by_name(
+            attributes.get("name", ""), optimizer
+        )
+        return cls(values, rule, _fixed_learning_rate(optimizer))
+
+    def write(self, store: Any) -> None:
+        for i, value in enumerate(self.values):
+            store[str(i)] = value
+        if self.rule:
+            sign(store, self.rule)
+
+    def is_for(self, optimizer: Any) -> bool:
+        return self.rule in (None, rule_name(type(optimizer)))
+
+    def restore(self, optimizer: Any) -> None:
+        shapes = [tuple(v.shape) for v in optimizer.variables]
+        if not self.is_for(optimizer) or shapes != [x.shape for x in self.values]:
+            owner = (
+                "another kind of optimizer, other settings or other variables"
+                if self.is_for(optimizer)
+                else self.rule
+            )
+            warnings.warn(
+                f"Optimizer '{optimizer.name}' starts afresh, or keeps the state it "
+                f"has: the loaded state belongs to {owner}.",
+                stacklevel=2,
+            )
+            return
+
+        def assign() -> None:
+            # A rate that was set after loading is the one the user wants.
+            keep_rate = _fixed_learning_rate(optimizer) != self.learning_rate_at_load
+            rate = keras_private.learning_rate_source(optimizer)
+            for variable, value in zip(optimizer.variables, self.values, strict=True):
+                if not (keep_rate and variable is rate):
+                    variable.assign(value)
+
+        ops.run_once(assign)
+
+
+def sign(store: Any, rule: str) -> None:
+    keras_private.file_attributes(store)[_RULE_ATTRIBUTE] = rule
+
+
+def rule_name(cls: type) -> str:
+    """Return the name of the nearest class that defines a rule."""
+    return next(
+        each.__name__
+        for each in cls.__mro__
+        if is_ours(each) or vars(each).keys() & HOOKS
+    )
+
+
+def _rule_by_name(saved_name: str, optimizer: Any) -> str | None:
+    """Files of release 0.1 hold only the optimizer's name, by default its class's."""
+
+    def stem(name: str) -> str:
+        return re.sub(r"_\d+$|_", "", name).lower()
+
+    if stem(saved_name) == stem(optimizer.name):
+        return None
+    rules = {
+        stem(cls.__name__): rule_name(cls)
+        for cls in keras.saving.get_custom_objects().values()
+        if isinstance(cls, type) and issubclass(cls, Rule)
+    }
+    return rules.get(stem(saved_name))
+
+
+def _fixed_learning_rate(optimizer: Any) -> float | None:
+    fixed = keras_private.has_fixed_learning_rate(optimizer)
+    return float(optimizer.learning_rate.numpy()) if fixed else None

@@ -1,0 +1,117 @@
+"""An optimizer's compiled updates, and what happens to them when a setting changes."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import divide
+from keras_adamtype.backend.types import Group, Store
+from keras_adamtype.optimizers.custom import settled
+from keras_adamtype.optimizers.update import Update
+
+_TRACKING_STATE = ("term_sums", "first_fault")
+_RECOMPILATIONS_TO_WARN = 3
+
+
+class Program:
+    """An `Update`, tied to the variables that it reads and writes."""
+
+    def __init__(
+        self, rule: Any, store: Store, track: bool, missing: tuple[bool, ...]
+    ) -> None:
+        self.rule = rule
+        variables = keras_private.model_variables(rule)
+        decays = [keras_private.decays(rule, v) for v in variables]
+        self._parts = parts = divide(variables, decays, missing, rule.elementwise)
+        shared, *groups = store
+        if not track:
+            shared = {k: v for k, v in shared.items() if k not in _TRACKING_STATE}
+        untouched_rows_rest = not (
+            rule.beta_1
+            or rule.use_ema
+            or rule.gradient_accumulation_steps
+            or not rule.elementwise
+            or (rule.coordinate_state and (rule.state_decays or track))
+        )
+        self._by_rows = [untouched_rows_rest and not part.decays for part in parts]
+        self._runner = ops.Runner(
+            Update(rule, parts, track),
+            [shared] + [part.pick(groups) for part in parts if not part.is_stack],
+            rule.jit_compile,
+            keras_private.strategy(rule),
+            [part.pick(groups) for part in parts if part.is_stack],
+        )
+
+    def run(self, gradients: list[Any], rates: Group) -> None:
+        """Hand the gradients to `Update.__call__`, by way of the back end."""
+        by_part = [part.pick(gradients) for part in self._parts]
+        self._runner.update(by_part, rates, self._by_rows)
+
+
+class Programs:
+    """Every setting but the learning rate is a constant of these.
+
+    Attributes:
+        rule: The settings of the latest update, which may not be the optimizer's.
+    """
+
+    def __init__(self) -> None:
+        self.rule: Any = None
+        self._programs: dict[Any, Program] = {}
+        self._models: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._is_in_fit = False
+        self._is_traced = False
+        self._is_traced_outside_fit = False
+        self._recompilations = 0
+
+    def get(
+        self, optimizer: Any, store: Store, track: bool, gradients: list[Any]
+    ) -> Program:
+        if ops.is_traced(next(g for g in gradients if g is not None)):
+            self._is_traced = True
+            self._is_traced_outside_fit |= not self._is_in_fit
+        if not self._programs:
+            self.rule = settled(optimizer)
+        case = track, tuple(g is None for g in gradients)
+        if case not in self._programs:
+            self._programs[case] = Program(self.rule, store, *case)
+        return self._programs[case]
+
+    @contextlib.contextmanager
+    def used_by(self, model: Any) -> Iterator[None]:
+        """Mark a call of `model.fit`."""
+        if model not in self._models:
+            self._models.add(model)
+            # Any trace so far is this model's, by `train_on_batch` or a late build.
+            self._is_traced_outside_fit = False
+        self._is_in_fit, self._recompilations = True, 0
+        try:
+            yield
+        finally:
+            self._is_in_fit = False
+
+    def forget(self, setting: str) -> None:
+        """Make the next update use a changed setting, or warn that it will not."""
+        self._programs.clear()
+        if not self._is_traced:
+            return
+        self._is_traced = False
+        for model in self._models:
+            if model.train_function is not None:
+                keras_private.remake_train_function(model)
+        self._recompilations += self._is_in_fit
+        if self._is_traced_outside_fit:
+            problem = "a training step that is already compiled keeps the old value"
+        elif self._is_in_fit and self._recompilations == _RECOMPILATIONS_TO_WARN:
+            problem = "each such change compiles the training step again"
+        else:
+            return
+        warnings.warn(
+            f"`{setting}` was changed, but {problem}. To vary `learning_rate` or "
+            "`beta_1` during training, give them a schedule.",
+            stacklevel=3,
+        )

@@ -1,0 +1,1 @@
+"""`AssumptionProbe`: the constants of Faw et al., measured along a run."""

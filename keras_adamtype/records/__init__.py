@@ -1,0 +1,1 @@
+"""Logged points as plain data, and the files that hold them. Loads no back end."""

@@ -1,0 +1,34 @@
+"""Keeps a fault in monitoring from reaching the training run."""
+
+import contextlib
+import sys
+import warnings
+from collections.abc import Iterator
+
+
+def warn(message: str) -> None:
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    except RuntimeWarning:
+        # Under `-W error` the warning itself would end the run.
+        print(message, file=sys.stderr)
+
+
+class Failsafe:
+    """Turns exceptions into warnings, one for each kind."""
+
+    def __init__(self, owner: str) -> None:
+        self._owner = owner
+        self._seen: set[tuple[str, type]] = set()
+
+    @contextlib.contextmanager
+    def __call__(self, activity: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if (activity, type(error)) not in self._seen:
+                self._seen.add((activity, type(error)))
+                warn(
+                    f"{self._owner} could not {activity}; training goes on. "
+                    f"{type(error).__name__}: {error}"
+                )

@@ -1,0 +1,47 @@
+"""Format 1: where each stored number sits. `docs/saving.md` describes it to users.
+
+Keras restores an optimizer's variables by position, so nothing here may move. A change
+is a new format, with a migration from this one.
+"""
+
+from typing import NamedTuple
+
+# The columns of `term_sums`, and the keys of a logged point's terms.
+TERM_COLUMNS = (
+    "steps",
+    "step_energy",
+    "oscillation",
+    "oscillation_sq",
+    "oscillation_l2",
+    "oscillation_weighted",
+    "stepsize_min",
+    "grad_norm_sq",
+)
+
+# A sum is held as this many floats, each taking what the one before rounds off.
+# The terms span more than float32 holds, and accelerators may have no float64.
+LIMBS = 3
+
+
+class Slot(NamedTuple):
+    name: str
+    shape: tuple[int, ...]
+    start: int = 0
+    is_integer: bool = False
+
+
+def shared_slots(variable_count: int, shared_state: tuple[str, ...]) -> list[Slot]:
+    """Return what follows Keras' own variables."""
+    return [
+        # α·c of the last update; negative before the first.
+        Slot("rate", (), start=-1),
+        Slot("log_beta_1_product", ()),
+        Slot("term_sums", (LIMBS, variable_count + 1, len(TERM_COLUMNS))),
+        Slot("first_fault", (variable_count,), is_integer=True),
+        *(Slot(name, ()) for name in shared_state),
+    ]
+
+
+def coordinate_slots(has_momentum: bool, state: tuple[str, ...]) -> tuple[str, ...]:
+    """Return what follows those, for each model variable in turn."""
+    return ("momentum", *state) if has_momentum else state

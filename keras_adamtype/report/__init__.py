@@ -1,0 +1,1 @@
+"""What `keras-adamtype report` prints and draws. Loads no back end."""

@@ -1,0 +1,1 @@
+"""What is measured inside an update: the signals, and their sums."""

@@ -1,0 +1,93 @@
+"""Sums the signals of one update over each variable's coordinates."""
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import Gradient
+from keras_adamtype.backend.types import Group, Measure, Store, Tensor
+from keras_adamtype.tracking.signals import SUMMED, Coordinates, integrands
+
+
+class Stepsize(Protocol):
+    """A rule's effective stepsize at one update."""
+
+    state_names: tuple[str, ...]
+    may_be_undefined: bool
+
+    def advance(self, block: Group) -> Group: ...
+    def evaluate(self, state: Group) -> tuple[Tensor, Tensor]: ...
+
+
+# By the name of the floating-point type that each computes in.
+Stepsizes = Mapping[str, Stepsize]
+
+
+class Measured(NamedTuple):
+    """One row per variable that has a gradient."""
+
+    positions: list[int]
+    sums: Tensor  # a column for each of `SUMMED`
+    smallest: Tensor  # ∞ where there is no stepsize
+
+    def column(self, signal: str) -> Tensor:
+        return self.sums[:, list(SUMMED).index(signal)]
+
+
+def by_coordinate(
+    now: Stepsizes, before: Stepsizes, store: Store, gradients: list[Gradient]
+) -> Measured:
+    """Take a pass over the state, which the update must not have overwritten yet."""
+    dtype, sums, minima = store[0]["rate"].dtype, [], []
+    for gradient in gradients:
+        part, group = gradient.part, store[gradient.index]
+        state = {name: group[name] for name in now[part.dtype].state_names}
+        measure = _measurer(now[part.dtype], before[part.dtype])
+        total, least = part.reduce(measure, {**state, "gradient": gradient.value})
+        gradient.value = ops.after(total[0, -1], gradient.value)
+        sums.append(ops.cast(total, dtype))
+        minima.append(ops.cast(least, dtype))
+    return Measured(
+        positions(gradients), ops.concatenate(sums), ops.concatenate(minima)[:, 0]
+    )
+
+
+def by_norm(
+    now: Stepsizes, before: Stepsizes, norms_sq: Tensor, gradients: list[Gradient]
+) -> Measured:
+    """With one stepsize for all, a variable counts as `size` average coordinates."""
+    widest = max(now)
+    e, change, defined = _compare(now[widest], before[widest], {}, {})
+    sizes = [g.part.size for g in gradients for _ in g.part.positions]
+    counts = ops.constant_like(sizes, norms_sq)
+    sums = [x * counts for x in integrands(Coordinates(e, change, norms_sq / counts))]
+    smallest = defined + ops.zeros_like(counts)
+    return Measured(positions(gradients), ops.stack(sums, 1), smallest)
+
+
+def positions(gradients: list[Gradient]) -> list[int]:
+    return [i for gradient in gradients for i in gradient.part.positions]
+
+
+def _measurer(now: Stepsize, before: Stepsize) -> Measure:
+    def measure(block: Group) -> Any:
+        old_state = {name: block[name] for name in now.state_names}
+        e, change, defined = _compare(now, before, now.advance(block), old_state)
+        g = block["gradient"]
+        return integrands(Coordinates(e, change, g * g)), [defined]
+
+    return measure
+
+
+def _compare(
+    now: Stepsize, before: Stepsize, new_state: Group, old_state: Group
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Return e, |e − e_prev|, and e with ∞ where there is no stepsize."""
+    e, denominator = now.evaluate(new_state)
+    e_before, denominator_before = before.evaluate(old_state)
+    change = ops.abs(e - e_before)
+    if not now.may_be_undefined:
+        return e, change, e
+    change = ops.where((denominator == 0) | (denominator_before == 0), 0.0, change)
+    return e, change, ops.where(denominator == 0, math.inf, e)

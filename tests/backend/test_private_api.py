@@ -1,0 +1,131 @@
+"""Says which private part of a framework has gone, before other tests fail."""
+
+import ast
+import inspect
+import io
+import pkgutil
+import re
+
+import keras
+import pytest
+
+from tests import helpers as h
+
+SOURCES = {
+    p: ast.parse(p.read_text()) for p in (h.ROOT / "keras_adamtype").rglob("*.py")
+}
+
+
+def built(name, **options):
+    optimizer = getattr(keras.optimizers, name)(
+        use_ema=True, gradient_accumulation_steps=2, **options
+    )
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    optimizer.build(h.variables())
+    return optimizer
+
+
+def weights_file():
+    from keras.src.saving.saving_lib import H5IOStore
+
+    return H5IOStore(io.BytesIO(), mode="w").make("entry", {"name": "x"})
+
+
+def imported(path):
+    return lambda: pkgutil.resolve_name(path)
+
+
+# (on which back end, or on all; what has them; their names)
+PRIVATE = [
+    (
+        None,
+        lambda: built("Adam", amsgrad=True),
+        "_accumulated_gradients _backend_apply_gradients _exclude_from_weight_decay "
+        "_exclude_from_weight_decay_pattern _get_variable_index _iterations "
+        "_learning_rate _model_variables_moving_average _trainable_variables "
+        "_use_weight_decay _var_key _momentums _velocities _velocity_hats",
+    ),
+    (None, lambda: built("RMSprop"), "_velocities"),
+    (None, lambda: built("Adagrad"), "_accumulators"),
+    (None, lambda: built("SGD", momentum=0.9), "momentums"),
+    (
+        None,
+        lambda: h.small_model("sgd"),
+        "_flatten_layers _initial_epoch train_function",
+    ),
+    (None, weights_file, "_h5_entry_group"),
+    ("jax", lambda: h.small_model("sgd"), "jax_state_sync"),
+    ("tensorflow", lambda: built("SGD"), "_distribution_strategy"),
+    ("tensorflow", lambda: h.variables()[0].value, "_distribute_strategy"),
+    ("tensorflow", imported("tensorflow"), "__internal__"),
+    (
+        "tensorflow",
+        imported("tensorflow:__internal__.distribute.interim"),
+        "maybe_merge_call",
+    ),
+    ("torch", imported("torch"), "_foreach_copy_"),
+    (
+        "torch",
+        imported("torch.distributed.tensor.experimental"),
+        "implicit_replication",
+    ),
+]
+
+
+@pytest.mark.parametrize(
+    ("owner", "names"), [row[1:] for row in PRIVATE if row[0] in (None, h.BACKEND)]
+)
+def test_private_names_exist(owner, names):
+    found = owner()
+    gone = [name for name in names.split() if not hasattr(found, name)]
+    assert not gone, f"{gone} have gone from {found}: adapt keras_adamtype/backend"
+
+
+def test_apply_calls_the_hook_that_we_override():
+    assert "self._backend_apply_gradients(" in inspect.getsource(keras.Optimizer.apply)
+
+
+def test_everything_taken_from_tensorboard_exists():
+    """None of it is in TensorBoard's public API."""
+    paths = [
+        (node.module, alias.name)
+        for tree in SOURCES.values()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("tensorboard")
+        for alias in node.names
+    ]
+    assert len(paths) >= 8
+    for module, name in paths:
+        assert hasattr(__import__(module, fromlist=[name]), name), (module, name)
+
+
+def test_every_private_name_is_listed_and_used_in_the_back_end_folder_only():
+    ours, used = set(), {}
+    for path, tree in SOURCES.items():
+        for node in ast.walk(tree):
+            if isinstance(node, ast.FunctionDef):
+                ours.add(node.name)
+            elif isinstance(node, ast.AnnAssign) and isinstance(node.target, ast.Name):
+                ours.add(node.target.id)
+            elif isinstance(node, ast.Attribute):
+                is_own = (
+                    isinstance(node.ctx, ast.Store)
+                    and ast.unparse(node.value) == "self"
+                )
+                ours.add(node.attr) if is_own else used.setdefault(
+                    node.attr, set()
+                ).add(path)
+            elif isinstance(node, ast.Call) and ast.unparse(node.func) in (
+                "getattr",
+                "hasattr",
+            ):
+                used.setdefault(ast.unparse(node.args[1]).strip("'"), set()).add(path)
+    listed = {name for row in PRIVATE for name in row[2].split()}
+    for name, paths in used.items():
+        if re.match(r"_[a-z]|__internal", name) and (
+            name not in ours or name in listed
+        ):
+            assert name in listed, f"{name} is used in {paths}, but not listed here"
+            assert all(
+                "backend" in path.parts[len(h.ROOT.parts) :] for path in paths
+            ), name
