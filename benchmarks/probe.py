@@ -27,7 +27,7 @@ def main(seconds: float) -> None:
 
     with tempfile.TemporaryDirectory() as folder:
         probe = AssumptionProbe(*data, batch_size, folder)
-        for name in ("on_train_batch_begin", "on_train_batch_end", "on_train_end"):
+        for name in ("on_train_batch_begin", "on_epoch_end", "on_train_end"):
             setattr(probe, name, timed(getattr(probe, name)))
         callbacks = [ConvergenceMonitor(folder, verbose=False), probe, clock]
         model.fit(*data, batch_size, verbose=0, callbacks=callbacks)

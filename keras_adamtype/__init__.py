@@ -7,6 +7,7 @@ import wrapt
 
 if TYPE_CHECKING:
     from keras_adamtype.api import *  # noqa: F403
+    from keras_adamtype.diagnosis.finding import Finding, TrainingWarning
     from keras_adamtype.diagnosis.status import Diagnosis, diagnose
 
 __all__ = [  # noqa: F405
@@ -21,27 +22,34 @@ __all__ = [  # noqa: F405
     "ClippedSGD",
     "ConvergenceMonitor",
     "Diagnosis",
+    "Finding",
     "GeneralizedAdam",
     "HeavyBall",
     "NormalizedSGD",
     "NosAdam",
     "Padam",
     "RMSProp",
+    "TrainingWarning",
     "check_rule",
     "cyclic_batches",
     "diagnose",
     "from_keras",
     "iid_batches",
 ]
+_WITHOUT_KERAS = {
+    "Diagnosis": "diagnosis.status",
+    "diagnose": "diagnosis.status",
+    "Finding": "diagnosis.finding",
+    "TrainingWarning": "diagnosis.finding",
+}
 
 
 def __getattr__(name: str) -> Any:
     # Loaded on first use, so that reading logs does not start a back end.
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    if name in ("Diagnosis", "diagnose"):
-        module = importlib.import_module("keras_adamtype.diagnosis.status")
-        return getattr(module, name)
+    if module := _WITHOUT_KERAS.get(name):
+        return getattr(importlib.import_module(f"keras_adamtype.{module}"), name)
     importlib.import_module("keras")
     return getattr(importlib.import_module("keras_adamtype.api"), name)
 

@@ -1,3 +1,4 @@
+import functools
 import os
 import subprocess
 import sys
@@ -152,6 +153,14 @@ def fit(model, *callbacks, epochs=1, **options):
     return model.fit(
         *regression_data(), epochs=epochs, callbacks=list(callbacks), **options
     )
+
+
+@functools.cache
+def two_replicas():
+    import tensorflow as tf
+
+    # A second strategy in one process would reuse the keys of the first's collectives.
+    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
 
 def start_python(*arguments, **environment):

@@ -26,7 +26,7 @@ x, y = np.ones((64, 3)), np.ones((64, 1))
 """
     block = "" if h.BACKEND == "tensorflow" else WITHOUT_TENSORFLOW
     output = h.run_python("-W", "error::RuntimeWarning", "-c", block + setup + snippet)
-    assert "ConvergenceMonitor: too_early" in output
+    assert "ConvergenceMonitor: No problem found in 2 updates" in output
     (log,) = tmp_path.rglob("events.out.tfevents.*")
     logs = Logs(log.parent)
     assert logs.steps() == [2]

@@ -78,6 +78,9 @@ def builtin_state(optimizer: Any, index: int) -> Group:
         "_velocities": "v",
         "_velocity_hats": "v_hat",
         "_accumulators": "square_sum",
+        "_average_gradients": "mean",
+        "_m": "momentum",
+        "_u": "u",
     }
     lists = {
         ours: getattr(optimizer, theirs)
@@ -87,20 +90,38 @@ def builtin_state(optimizer: Any, index: int) -> Group:
     return {name: variables[index] for name, variables in lists.items() if variables}
 
 
+def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
+    """Return `step` as Keras would compile it, with more values after the metrics."""
+    sync_state(model)
+    overrides = {"train_step": step, "train_function": None}
+    if extra_metrics:
+        shardings = model._get_state_sharding_spec
+
+        def extended() -> Any:
+            *others, metrics = shardings()
+            return (*others, [*metrics, *[None] * extra_metrics])
+
+        overrides["_get_state_sharding_spec"] = extended
+    own = {name: x for name, x in vars(model).items() if name in overrides}
+    vars(model).update(overrides)
+    try:
+        model.make_train_function()
+        return model.train_function
+    finally:
+        for name in overrides:
+            del vars(model)[name]
+        vars(model).update(own)
+
+
 def remake_train_function(model: Any) -> None:
     """Give `model` a train function that has not been traced yet."""
-    sync_state(model)
     # JAX caches traces by function, and two bound methods compare equal.
-    own = vars(model).get("train_step")
-    vars(model)["train_step"] = functools.wraps(model.train_step)(
-        functools.partial(model.train_step)
-    )
-    try:
-        model.make_train_function(force=True)
-    finally:
-        del vars(model)["train_step"]
-        if own is not None:
-            vars(model)["train_step"] = own
+    step = functools.wraps(model.train_step)(functools.partial(model.train_step))
+    model.train_function = new_train_function(model, step)
+
+
+def all_layers(model: Any) -> list[Any]:
+    return list(model._flatten_layers())
 
 
 def sync_state(model: Any) -> None:

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
+import numpy as np
+
 from keras_adamtype.backend.types import (
     Group,
     Loss,
@@ -17,6 +19,7 @@ from keras_adamtype.backend.types import (
 )
 
 T = TypeVar("T")
+Step = Callable[..., Any]
 
 
 class Runner(Protocol):
@@ -32,6 +35,15 @@ class Runner(Protocol):
 
     def read(self, inputs: Any = None) -> Any:
         """Return the outputs of a program that writes nothing."""
+
+
+class Buffer(Protocol):
+    """State that an update may write, but that Keras neither tracks nor saves."""
+
+    @property
+    def value(self) -> Tensor: ...
+    def assign(self, value: Tensor) -> None: ...
+    def numpy(self) -> np.ndarray: ...
 
 
 class Backend(Protocol):
@@ -55,8 +67,12 @@ class Backend(Protocol):
     def concatenate(self, tensors: Sequence[Tensor], /) -> Tensor: ...
     def constant_like(self, values: Any, like: Tensor, /) -> Tensor: ...
     def dense(self, gradient: Any, /) -> Tensor: ...
+    def put_row_(self, x: Tensor, position: Tensor, row: Tensor, /) -> Tensor: ...
     def reshape(self, x: Tensor, shape: Sequence[int], /) -> Tensor: ...
     def stack(self, tensors: Sequence[Tensor], axis: int = 0, /) -> Tensor: ...
+    def take_from_rows(
+        self, values: Tensor, rows: Tensor, wanted_rows: Any, columns: Any, /
+    ) -> Tensor: ...
     def take_rows(self, x: Tensor, indices: Any, /) -> Tensor: ...
     def zeros_like(self, x: Tensor, /) -> Tensor: ...
     def unaliased(self, x: Tensor, /) -> Tensor:
@@ -94,6 +110,19 @@ class Backend(Protocol):
         self, predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor, /
     ) -> Tensor:
         """`cond` for one tensor, which never makes the host wait for a device."""
+
+    # Buffers
+    def add_to_row(self, buffer: Any, clock: Any, shift: int, row: Tensor, /) -> None:
+        """Add to row `clock` + `shift` of a ring, from a training step's own code."""
+
+    def carrying(
+        self, buffers: Any, step: Step, compile_step: Callable[[Step, int], Step], /
+    ) -> Step:
+        """Return the train function of a `step` that writes to `buffers`."""
+
+    def Buffer(
+        self, initial: np.ndarray, strategy: Any, per_replica: bool = False
+    ) -> Buffer: ...
 
     # Tracing and devices
     def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...

@@ -1,5 +1,6 @@
 """Makes Keras hand an optimizer all gradients at once, through its private hook."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import keras
@@ -61,14 +62,9 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
-        gradients: list[Any] = [None] * len(self._trainable_variables)
-        for gradient, variable in zip(grads, trainable_variables, strict=True):
-            i = self._get_variable_index(variable)
-            if gradients[i] is not None:
-                # A variable that is listed twice, as shared weights can be.
-                gradient = _dense_and_wide(gradients[i]) + _dense_and_wide(gradient)
-            gradients[i] = gradient
-        self._update_all(gradients)
+        self._update_all(
+            by_position(self, zip(grads, trainable_variables, strict=True))
+        )
 
     def _update_all(self, gradients: list[Any]) -> None:
         """Apply one gradient, or None, per variable that `build` was given."""
@@ -87,6 +83,18 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
                 value = ops.cast(average.value, variable.dtype)
                 current = keras.ops.convert_to_tensor(variable)
                 variable.assign(ops.where(self.iterations > 0, value, current))
+
+
+def by_position(optimizer: Any, pairs: Iterable[Any]) -> list[Any]:
+    """Return one gradient, or None, per variable that `build` was given."""
+    gradients: list[Any] = [None] * len(optimizer._trainable_variables)
+    for gradient, variable in pairs:
+        i = optimizer._get_variable_index(variable)
+        if gradients[i] is not None:
+            # A variable that is listed twice, as shared weights can be.
+            gradient = _dense_and_wide(gradients[i]) + _dense_and_wide(gradient)
+        gradients[i] = gradient
+    return gradients
 
 
 def _dense_and_wide(gradient: Any) -> Any:

@@ -3,14 +3,15 @@
 import contextlib
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
 
 from keras_adamtype.backend.fit_hook import FitParticipant
 from keras_adamtype.callbacks.pacing import check_frequency
-from keras_adamtype.records import events
 from keras_adamtype.records.failsafe import Failsafe
+from keras_adamtype.records.folders import Folder
 
 
 class LoggingCallback(FitParticipant, keras.callbacks.Callback):
@@ -22,7 +23,8 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
 
     def __init__(self, log_dir: str | os.PathLike[str], update_freq: int | str) -> None:
         super().__init__()
-        self.log_dir = events.as_folder(log_dir)
+        self.log_dir = _as_folder(log_dir)
+        self.run_dir = self.log_dir
         self.update_freq = check_frequency(update_freq)
         self._failsafe = Failsafe(type(self).__name__)
         # All that belongs to a run in progress, and cannot be pickled.
@@ -75,3 +77,14 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_run": None, "_model": None, "_is_in_fit": False}
+
+
+def _as_folder(log_dir: str | os.PathLike[str]) -> Folder:
+    if not isinstance(log_dir, str | os.PathLike):
+        raise ValueError(f"`log_dir` must be a folder. Received: log_dir={log_dir!r}")
+    if "://" not in str(log_dir):
+        return Path(log_dir).expanduser()
+    # Loads TensorFlow, which the other back ends need only for this.
+    from keras_adamtype.backend.remote import RemotePath
+
+    return RemotePath(str(log_dir))

@@ -34,6 +34,9 @@ class Pacer:
         """Go on from `count`, or from one call before the next that is read."""
         self._count, self._calls, self._calls_to_wait = count, 0, 1
 
+    def set_period(self, period: int) -> None:
+        self._period = period
+
     def may_be_due(self) -> bool:
         """Count a batch hook. If this is true, call `is_due` next."""
         self._calls += 1

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from keras_adamtype.diagnosis.finding import Finding
 from keras_adamtype.diagnosis.growth import Run, Window, per_doubling, ratio
 from keras_adamtype.records.terms import KEYS, Terms
 
@@ -30,19 +31,31 @@ _ADVICE = {
     "lower the learning rate.",
     "converging": "Nothing needs to change.",
 }
+_NOTES = {
+    "diverged": "none, as the gradients have grown manyfold.",
+    "too_early": "too few points to say.",
+    "stalled": "none, as the stepsize has died away. Fine, if the run ends here.",
+    "oscillating": "none, as the stepsize goes up and down. Many good runs have none.",
+    "needs_decay": "none at a constant rate. Many good runs have none.",
+    "converging": "its conditions hold.",
+    "not_applicable": "the theory does not cover this optimizer.",
+}
 # The first that applies is given.
 STATUSES = tuple(_ADVICE)
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    """What a run's terms say.
+    """What is wrong with a run, and whether its convergence is guaranteed.
 
     Attributes:
-        status: `diverged`, `too_early`, `stalled`, `oscillating`, `needs_decay` or
-            `converging`.
-        message: The finding, in plain words.
-        advice: What to change.
+        findings: The problems, a cause before its effects. Empty if there are none.
+        examined: The number of updates searched for findings. Only a monitor does so.
+        status: Which of Chen et al.'s conditions the run breaks: `diverged`,
+            `too_early`, `stalled`, `oscillating`, `needs_decay` or `converging`. It is
+            `not_applicable` for an optimizer without a known effective stepsize.
+        message: The status, in plain words.
+        advice: What would restore the guarantee.
         figures: The numbers behind it. Each `…_trend` is a factor per doubling of
             the run's length: 1 means that a term keeps pace with the stepsize.
         layers: The variables most responsible, each with its share. Only a monitor
@@ -54,12 +67,31 @@ class Diagnosis:
     advice: str
     figures: dict[str, float]
     layers: dict[str, float] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+    examined: int = 0
 
     @property
     def layers_heading(self) -> str:
         return "Most step energy" if self.status == "converging" else "Most responsible"
 
+    @property
+    def summary(self) -> str:
+        count = len(self.findings)
+        problems = (
+            f"{count} problem{'s' * (count > 1)}" if count else "No problem found"
+        )
+        return f"{problems} in {self.examined:,} update{'s' * (self.examined != 1)}."
+
+    @property
+    def note(self) -> str:
+        """The status in one line, as a remark on the guarantee."""
+        return f"Convergence guarantee ({self.status}): {_NOTES[self.status]}"
+
     def __str__(self) -> str:
+        if self.findings:
+            return "\n".join([self.summary, *map(str, self.findings)])
+        if self.examined:
+            return f"{self.summary}\n{self.note}"
         lines = [f"{self.status}: {self.message}", self.advice]
         if self.layers:
             shares = (f"{name} ({share:.0%})" for name, share in self.layers.items())
@@ -78,6 +110,11 @@ def diagnose(history: Iterable[Terms]) -> Diagnosis:
     figures: dict[str, float] = {"steps": points[-1]["steps"] if points else 0}
     status, message = _judge(points, figures)
     return Diagnosis(status, message, _ADVICE[status], figures)
+
+
+def not_applicable() -> Diagnosis:
+    message = "This optimizer has no effective stepsize that the theory could judge."
+    return Diagnosis("not_applicable", message, "Go by the findings.", {})
 
 
 def _checked(history: Iterable[Terms]) -> list[Terms]:

@@ -7,7 +7,8 @@ import numpy as np
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 
 from keras_adamtype.diagnosis.status import Diagnosis
-from keras_adamtype.monitor.inspection import Stepsizes
+from keras_adamtype.monitor.stepsizes import Spread, Spreads
+from keras_adamtype.monitor.tally import Means
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markdown import escape
 from keras_adamtype.records.terms import Terms, bound
@@ -29,6 +30,24 @@ _AGAINST_STEPSIZE = {
     "Oscillation": "oscillation",
     "Step energy": "step_energy",
 }
+# Numbered, so that TensorBoard lists them first.
+_OVERVIEW = {
+    "1 Gradient norm": (
+        "gradient_norm",
+        "How hard the loss pulls on this variable. Layers should be within a few "
+        "orders of magnitude of each other, with no sudden peak.",
+    ),
+    "2 Update over weight": (
+        "update_to_weight",
+        "The share by which one update changes this variable. For kernels, 0.001 to "
+        "0.01 is usual: far less is standing still, and far more wrecks them.",
+    ),
+    "3 Share of zero gradients": (
+        "zero_share",
+        "The share of this variable that gets no gradient. Near 1 it has stopped "
+        "learning, unless it is an embedding, whose rows take turns.",
+    ),
+}
 _SAMPLED = "Large variables are sampled."
 
 
@@ -39,7 +58,17 @@ def add_layout(writer: EventWriter) -> None:
         )
         return layout_pb2.Chart(title=title, multiline=lines)
 
+    overview = [
+        layout_pb2.Chart(
+            title=title[2:],
+            multiline=layout_pb2.MultilineChartContent(tag=[f"^{title}/"]),
+        )
+        for title in _OVERVIEW
+    ]
     categories = [
+        layout_pb2.Category(title="Start here: each variable", chart=overview)
+    ]
+    categories += [
         layout_pb2.Category(
             title=heading,
             chart=[
@@ -69,8 +98,11 @@ def _per_step(key: str, now: Terms, before: Terms | None) -> float:
     return (now[key] - before[key]) / steps if steps else math.nan
 
 
-def add_terms(writer: EventWriter, now: Terms, before: Terms) -> None:
-    for key, meaning in _MEANINGS.items():
+def add_terms(
+    writer: EventWriter, now: Terms, before: Terms, has_stepsize: bool
+) -> None:
+    for key in _MEANINGS if has_stepsize else ["grad_norm_sq"]:
+        meaning = _MEANINGS[key]
         writer.scalar(
             f"sum/{key}", now[key], f"Sum over all tracked updates of {meaning}."
         )
@@ -79,6 +111,8 @@ def add_terms(writer: EventWriter, now: Terms, before: Terms) -> None:
             _per_step(key, now, before),
             f"Mean per update, since the previous point, of {meaning}.",
         )
+    if not has_stepsize:
+        return
     writer.scalar(
         "bound/total",
         bound(now),
@@ -87,65 +121,65 @@ def add_terms(writer: EventWriter, now: Terms, before: Terms) -> None:
     )
 
 
-def add_stepsizes(writer: EventWriter, layers: dict[str, Stepsizes]) -> None:
-    _add_spread(
-        writer, "effective_stepsize/{}", list(layers.values()), "all coordinates"
-    )
-    for name, layer in layers.items():
-        # The name goes in last, as it may hold braces.
-        _add_spread(writer, "layer_stepsize_{}/", [layer], "this variable", name)
-        usable = layer.sample[np.isfinite(layer.sample) & (layer.sample > 0)]
-        if usable.size:
-            writer.histogram(
-                f"layer_log10_stepsize/{name}",
-                np.log10(usable),
-                round(layer.size * usable.size / layer.sample.size),
-                f"log10 of the effective stepsize e in this variable. {_SAMPLED}",
-            )
+def add_overview(writer: EventWriter, names: list[str], means: Means) -> None:
+    for title, (field, meaning) in _OVERVIEW.items():
+        for i in np.flatnonzero(means.has_gradient):
+            writer.scalar(f"{title}/{names[i]}", getattr(means, field)[i], meaning)
+
+
+def add_measured_updates(writer: EventWriter, names: list[str], means: Means) -> None:
+    for i in np.flatnonzero(means.has_gradient):
+        writer.scalar(
+            f"layer_update_to_weight/{names[i]}",
+            means.update_to_weight[i],
+            f"‖update‖/‖weights‖, since the previous point. {_SAMPLED}",
+        )
+
+
+def add_stepsizes(writer: EventWriter, layers: Spreads) -> None:
+    tag, spreads = "effective_stepsize/{}", [*layers.values()]
+    _add_spread(writer, tag, spreads, layers.median(), "all coordinates")
 
 
 def _add_spread(
     writer: EventWriter,
     tag: str,
-    layers: list[Stepsizes],
+    layers: list[Spread],
+    median: float,
     scope: str,
     suffix: str = "",
 ) -> None:
     share = sum(x.epsilon_count for x in layers) / sum(x.size for x in layers)
+    smallest, largest = np.array([(x.smallest, x.largest) for x in layers]).T
     for key, value, meaning in [
-        (
-            "min",
-            np.min([x.smallest for x in layers]),
-            f"The smallest e = α/D of {scope}.",
-        ),
-        ("median", _median(layers), f"The median e = α/D of {scope}. {_SAMPLED}"),
-        (
-            "max",
-            np.max([x.largest for x in layers]),
-            f"The largest e = α/D of {scope}.",
-        ),
+        ("min", smallest.min(), f"The smallest e = α/D of {scope}."),
+        ("median", median, f"The median e = α/D of {scope}. {_SAMPLED}"),
+        ("max", largest.max(), f"The largest e = α/D of {scope}."),
         ("epsilon_share", share, f"The share of {scope} where ε is most of D."),
     ]:
         writer.scalar(tag.format(key) + suffix, value, meaning)
 
 
-def _median(layers: list[Stepsizes]) -> float:
-    values = np.concatenate([x.sample for x in layers])
-    weights = np.concatenate(
-        [np.full(x.sample.size, x.size / x.sample.size) for x in layers]
-    )
-    order = np.argsort(values)
-    centres = np.cumsum(weights[order]) - weights[order] / 2
-    return float(np.interp(weights.sum() / 2, centres, values[order]))
-
-
-def add_layer_terms(
+def add_layers(
     writer: EventWriter,
-    layers: dict[str, Stepsizes],
+    layers: Spreads,
     now: dict[str, Terms],
     before: dict[str, Terms],
 ) -> None:
     for name, layer in layers.items():
+        sample = np.sort(layer.sample).astype("float64")
+        median = (sample[sample.size // 2] + sample[(sample.size - 1) // 2]) / 2
+        # The name goes in last, as it may hold braces.
+        _add_spread(
+            writer, "layer_stepsize_{}/", [layer], median, "this variable", name
+        )
+        if (usable := sample[np.isfinite(sample) & (sample > 0)]).size:
+            writer.histogram(
+                f"layer_log10_stepsize/{name}",
+                np.log10(usable),
+                round(layer.size * usable.size / sample.size),
+                f"log10 of the effective stepsize e in this variable. {_SAMPLED}",
+            )
         writer.scalar(
             f"layer_oscillation_weighted/{name}",
             _per_step("oscillation_weighted", now[name], before.get(name)),
@@ -153,9 +187,8 @@ def add_layer_terms(
         )
         update = layer.update_norm
         if update is None:
-            update = math.sqrt(
-                max(_per_step("step_energy", now[name], before.get(name)), 0)
-            )
+            energy = _per_step("step_energy", now[name], before.get(name))
+            update = math.sqrt(max(energy, 0))
         writer.scalar(
             f"layer_update_to_weight/{name}",
             update / layer.weight_norm if layer.weight_norm else math.nan,
@@ -164,14 +197,34 @@ def add_layer_terms(
         )
 
 
+def describe_fault(step: int, names: list[str]) -> str:
+    more = f" and {len(names) - 10} more" if len(names) > 10 else ""
+    where = f"{', '.join(names[:10])}{more}"
+    return f"The gradient was first NaN or infinite at step {step}, in {where}."
+
+
+def add_fault(writer: EventWriter, step: int, names: list[str]) -> None:
+    text = escape(describe_fault(step, names))
+    writer.text("non_finite_gradient", text, "Where a gradient first broke.")
+
+
 def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
+    if diagnosis.examined or diagnosis.findings:
+        parts = [f"**{diagnosis.summary}**"]
+        for each in diagnosis.findings:
+            parts += [f"**{each.heading}** {escape(each.message)}", escape(each.advice)]
+        if not diagnosis.findings:
+            parts.append(diagnosis.note)
+        writer.text("0 Findings", "\n\n".join(parts), "What is wrong, and what to do.")
     parts = [f"**{diagnosis.status}**. {diagnosis.message}", diagnosis.advice]
     if diagnosis.layers:
         shares = {escape(k): f"{share:.0%}" for k, share in diagnosis.layers.items()}
         parts.append(_table(diagnosis.layers_heading, "Share", shares))
     figures = {name: f"{value:.6g}" for name, value in diagnosis.figures.items()}
-    parts.append(_table("Figure", "Value", figures))
-    writer.text("diagnosis", "\n\n".join(parts), "What the terms mean for this run.")
+    if figures:
+        parts.append(_table("Figure", "Value", figures))
+    meaning = "Whether convergence is guaranteed. A run may train well without that."
+    writer.text("diagnosis", "\n\n".join(parts), meaning)
 
 
 def _table(left: str, right: str, cells: dict[str, str]) -> str:

@@ -39,9 +39,8 @@ def advance_scalars(
     else:
         new["log_beta_1_product"] = t * _log(rule.beta_1)
     if rule.bias_correction:
-        # expm1 keeps the digits that 1 − β^t would cancel.
-        seen_2 = -ops.expm1(t * _log(rule.beta_2))
-        rate = rate * ops.sqrt(seen_2) / -ops.expm1(new["log_beta_1_product"])
+        seen_1 = -ops.expm1(new["log_beta_1_product"])
+        rate = rate * ops.sqrt(seen_share(rule.beta_2, t)) / seen_1
     return {**new, "rate": rate}
 
 
@@ -102,6 +101,11 @@ def mover(stepsize: Stepsize, rates: Group, decays: bool) -> Move:
         return {**new, "weight": ops.cast(x, block["weight"].dtype)}
 
     return move
+
+
+def seen_share(beta: float, t: Tensor) -> Tensor:
+    """Return 1 − β^t, with the digits that the subtraction would cancel."""
+    return -ops.expm1(t * _log(beta))
 
 
 def _log(beta: float) -> float:

@@ -41,9 +41,10 @@ class Runtime:
         self.programs = Programs()
         self.pending: loading.SavedState | None = None
         self.exclusions = Exclusions()
-        self.monitors = 0
+        # While a monitor is attached: returns the buffers of its trace.
+        self.tracer: Callable[[], Group] | None = None
         # What monitors know of this run, so that a further `fit` is judged with it.
-        self.memory: dict[str, Any] = {}
+        self.watch: Any = None
 
 
 class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
@@ -91,7 +92,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         if optimizer_variables is not None:
             position = next(i for i, v in enumerate(self.variables) if v is limbs)
             limbs = optimizer_variables[position - len(self.variables)]
-        return sums.read(limbs)[0]
+        return sums.read(keras.ops.convert_to_numpy(limbs))[0]
 
     def _update_all(self, gradients: list[Any]) -> None:
         rates = {"learning_rate": self.learning_rate}
@@ -100,8 +101,8 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         elif callable(self.beta_1):
             rates["beta_1"] = self.beta_1()
         runtime = self._runtime
-        track = self.track_terms or runtime.monitors > 0
-        program = runtime.programs.get(self, runtime.store, track, gradients)
+        trace = runtime.tracer() if runtime.tracer else {}
+        program = runtime.programs.get(self, runtime.store, trace, gradients)
         program.run(gradients, rates)
 
     def _around_fit(self, model: Any, arguments: Any) -> AbstractContextManager[None]:

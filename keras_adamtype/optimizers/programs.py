@@ -21,15 +21,21 @@ class Program:
     """An `Update`, tied to the variables that it reads and writes."""
 
     def __init__(
-        self, rule: Any, store: Store, track: bool, missing: tuple[bool, ...]
+        self,
+        kind: type[Update],
+        rule: Any,
+        optimizer: Any,
+        store: Store,
+        missing: tuple[bool, ...],
     ) -> None:
-        self.rule = rule
-        variables = keras_private.model_variables(rule)
-        decays = [keras_private.decays(rule, v) for v in variables]
+        variables = keras_private.model_variables(optimizer)
+        decays = [
+            bool(rule.weight_decay) and keras_private.decays(optimizer, v)
+            for v in variables
+        ]
         self._parts = parts = divide(variables, decays, missing, rule.elementwise)
         shared, *groups = store
-        if not track:
-            shared = {k: v for k, v in shared.items() if k not in _TRACKING_STATE}
+        track = "term_sums" in shared
         untouched_rows_rest = not (
             rule.beta_1
             or rule.use_ema
@@ -39,10 +45,10 @@ class Program:
         )
         self._by_rows = [untouched_rows_rest and not part.decays for part in parts]
         self._runner = ops.Runner(
-            Update(rule, parts, track),
+            kind(rule, parts),
             [shared] + [part.pick(groups) for part in parts if not part.is_stack],
             rule.jit_compile,
-            keras_private.strategy(rule),
+            keras_private.strategy(optimizer),
             [part.pick(groups) for part in parts if part.is_stack],
         )
 
@@ -69,16 +75,24 @@ class Programs:
         self._recompilations = 0
 
     def get(
-        self, optimizer: Any, store: Store, track: bool, gradients: list[Any]
+        self, optimizer: Any, store: Store, trace: Group, gradients: list[Any]
     ) -> Program:
+        """Return the update, which tracks if asked to or given a trace's buffers."""
         if ops.is_traced(next(g for g in gradients if g is not None)):
             self._is_traced = True
             self._is_traced_outside_fit |= not self._is_in_fit
         if not self._programs:
             self.rule = settled(optimizer)
-        case = track, tuple(g is None for g in gradients)
+        track = bool(optimizer.track_terms or trace)
+        missing = tuple(g is None for g in gradients)
+        case = track, bool(trace), missing
         if case not in self._programs:
-            self._programs[case] = Program(self.rule, store, *case)
+            shared = {
+                k: v for k, v in store[0].items() if track or k not in _TRACKING_STATE
+            }
+            self._programs[case] = Program(
+                Update, self.rule, optimizer, [shared | trace, *store[1:]], missing
+            )
         return self._programs[case]
 
     @contextlib.contextmanager

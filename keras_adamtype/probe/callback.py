@@ -16,7 +16,7 @@ from keras_adamtype.diagnosis import assumptions
 from keras_adamtype.diagnosis.assumptions import Estimate, Measurement
 from keras_adamtype.probe import charts
 from keras_adamtype.probe.gradients import Gradients, ProbeSet, Weights
-from keras_adamtype.records import events
+from keras_adamtype.records import events, folders
 from keras_adamtype.records.event_log import EventLog
 from keras_adamtype.sampling import as_arrays
 
@@ -92,7 +92,10 @@ class AssumptionProbe(LoggingCallback):
     def _begin(self) -> None:
         model, step = self.model, self._updates()
         self.measurements = [m for m in self.measurements if m.step <= step]
-        log = EventLog(self.log_dir / events.PROBE_FOLDER, step, self._failsafe)
+        # As a monitor of the same `log_dir` chooses, before either has written.
+        choose = folders.latest_run if step else folders.next_run
+        self.run_dir = choose(self.log_dir, (events.PROBE_FOLDER,))
+        log = EventLog(self.run_dir / events.PROBE_FOLDER, step, self._failsafe)
         is_chief = ops.is_chief(keras_private.strategy(model.optimizer))
         pacer = Pacer(self.update_freq, model.steps_per_execution)
         self._run = _Run(Gradients(model), pacer, log if is_chief else None)

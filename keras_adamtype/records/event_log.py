@@ -1,44 +1,94 @@
-"""A log that outlives a full or unwritable folder."""
+"""A log that outlives a full, unwritable or stalled folder."""
 
 import contextlib
+import queue
+import threading
 from collections.abc import Callable
 from pathlib import Path
 
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.failsafe import Failsafe
+from keras_adamtype.records.folders import Folder
+
+Fill = Callable[[EventWriter], None]
+
+# Seconds. A local write is waited for, so that a killed run leaves all that it logged.
+_PATIENCE, _PATIENCE_AT_CLOSE = 0.5, 10.0
+_BACKLOG = 32
 
 
 class EventLog:
-    """Opens a file at the first point, and a new one after each failed write."""
+    """Writes in a thread, to a file opened at first and after each failure."""
 
-    def __init__(self, folder: Path, last_step: int, failsafe: Failsafe) -> None:
+    def __init__(self, folder: Folder, last_step: int, failsafe: Failsafe) -> None:
         self.folder = folder
-        self.last_step = last_step
+        self._last_step = last_step
         self._failsafe = failsafe
         self._writer: EventWriter | None = None
+        self._tasks: queue.Queue[Callable[[], None] | None] = queue.Queue()
+        self._thread: threading.Thread | None = None
+        self._failures: list[Exception] = []
+        self._done = threading.Event()
+        self._done.set()
 
-    def write(self, step: int, fill: Callable[[EventWriter], None]) -> None:
+    def write(self, step: int, fill: Fill, replaces_later: bool = False) -> None:
+        """With `replaces_later`, readers drop what they hold from `step` on."""
         with self._failsafe(f"write to {self.folder}"):
-            try:
-                self._writer = self._writer or EventWriter(
-                    self.folder, self.last_step + 1
-                )
-                fill(self._writer)
-                self._writer.commit(step)
-                self.last_step = max(step, self.last_step)
-            except Exception:
-                # Readers stop at a torn record, so nothing may follow it in this file.
-                self.close()
-                raise
-
-    def replace_from(self, step: int) -> None:
-        """Make readers drop any points from `step` on, as a checkpoint was loaded."""
-        if step <= self.last_step:
-            self.close()
-            self.last_step = step - 1
+            if self._tasks.qsize() >= _BACKLOG:
+                raise TimeoutError("Writing has stalled, so points are being dropped.")
+            is_prompt = self._done.is_set() and isinstance(self.folder, Path)
+            self._submit(lambda: self._write(step, fill, replaces_later))
+            self._wait(_PATIENCE if is_prompt else 0)
 
     def close(self) -> None:
+        if not self._thread:
+            return
+        with self._failsafe(f"write to {self.folder}"):
+            self._submit(self._close_file)
+            self._tasks.put(None)
+            self._thread = None
+            if not self._wait(_PATIENCE_AT_CLOSE):
+                raise TimeoutError("The last points have not been written yet.")
+
+    def _submit(self, task: Callable[[], None]) -> None:
+        if not self._thread:
+            # A daemon, so that a stalled write cannot keep the process alive.
+            self._thread = threading.Thread(target=self._work, daemon=True)
+            self._thread.start()
+        self._done = done = threading.Event()
+
+        def run() -> None:
+            try:
+                task()
+            except Exception as error:
+                self._failures.append(error)
+                # Readers stop at a torn record, so nothing may follow it in this file.
+                self._close_file()
+            done.set()
+
+        self._tasks.put(run)
+
+    def _wait(self, seconds: float) -> bool:
+        is_done = self._done.wait(seconds)
+        if self._failures:
+            raise self._failures.pop()
+        return is_done
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            task()
+
+    def _write(self, step: int, fill: Fill, replaces_later: bool) -> None:
+        if replaces_later and step <= self._last_step:
+            self._close_file()
+            self._last_step = step - 1
+        self._writer = self._writer or EventWriter(self.folder, self._last_step + 1)
+        fill(self._writer)
+        self._writer.commit(step)
+        self._last_step = max(step, self._last_step)
+
+    def _close_file(self) -> None:
         writer, self._writer = self._writer, None
         if writer:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(Exception):
                 writer.close()

@@ -1,17 +1,16 @@
 """Writes TensorBoard event files, without TensorFlow."""
 
 import json
-import os
 import time
 import uuid
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
-FILE_SUFFIX = ".adamtype"
+from keras_adamtype.records.folders import FILE_SUFFIX, Folder
+from keras_adamtype.records.framing import framed
+
 # Records of this plugin hold JSON with float64 figures. TensorBoard skips them.
 PLUGIN = "keras_adamtype"
 RECORD_FORMAT = 1
@@ -26,26 +25,18 @@ _DATA_CLASSES = {
 }
 
 
-def as_folder(log_dir: str | os.PathLike[str]) -> Path:
-    if not isinstance(log_dir, str | os.PathLike) or "://" in str(log_dir):
-        raise ValueError(
-            f"`log_dir` must be a local folder. Received: log_dir={log_dir!r}"
-        )
-    return Path(log_dir).expanduser()
-
-
 class EventWriter:
     """Collects the values of one step, and writes them as one event.
 
     Nothing is buffered between events, so a killed run leaves all that it logged.
     """
 
-    def __init__(self, folder: Path, first_step: int) -> None:
+    def __init__(self, folder: Folder, first_step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         # TensorBoard reads a folder's files in the order of their names.
         seconds, nanoseconds = divmod(time.time_ns(), 10**9)
         name = f"events.out.tfevents.{seconds}.{nanoseconds:09}.{uuid.uuid4().hex[:8]}"
-        self._records = RecordWriter((folder / (name + FILE_SUFFIX)).open("xb"))
+        self._file = (folder / (name + FILE_SUFFIX)).open("wb")
         self._described: set[str] = set()
         self._values: list[Any] = []
         self._write(file_version="brain.Event:2")
@@ -95,7 +86,7 @@ class EventWriter:
         self._write(step=step, summary=summary_pb2.Summary(value=values))
 
     def close(self) -> None:
-        self._records.close()
+        self._file.close()
 
     def _add(self, tag: str, plugin: str, description: str, **content: Any) -> None:
         value = summary_pb2.Summary.Value(tag=tag, **content)
@@ -110,5 +101,5 @@ class EventWriter:
 
     def _write(self, **fields: Any) -> None:
         event = event_pb2.Event(wall_time=time.time(), **fields)
-        self._records.write(event.SerializeToString())
-        self._records.flush()
+        self._file.write(framed(event.SerializeToString()))
+        self._file.flush()

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Iterator
 
 
-def warn(message: str) -> None:
+def warn(message: str, category: type[RuntimeWarning] = RuntimeWarning) -> None:
     try:
-        warnings.warn(message, RuntimeWarning, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)
     except RuntimeWarning:
         # Under `-W error` the warning itself would end the run.
         print(message, file=sys.stderr)

@@ -1,16 +1,14 @@
 """Reads this package's records back from event files, without a back end."""
 
-import contextlib
 import json
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto import event_pb2
-from tensorboard.compat.tensorflow_stub import errors
-from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import PyRecordReader_New
 
-from keras_adamtype.records.events import FILE_SUFFIX, RECORD_FORMAT
+from keras_adamtype.records.events import RECORD_FORMAT
+from keras_adamtype.records.folders import Folder, event_files
+from keras_adamtype.records.framing import unframed
 
 Records = dict[int, dict[str, Any]]
 
@@ -19,10 +17,10 @@ class LogError(Exception):
     """The logs cannot be used. The message says why."""
 
 
-def read_records(folder: Path, tag: str) -> Records:
+def read_records(folder: Folder, tag: str) -> Records:
     """Return a folder's records by step, less those that a resumed run replaced."""
     records: Records = {}
-    for path in sorted(folder.glob(f"*tfevents*{FILE_SUFFIX}")):
+    for path in event_files(folder):
         for event in _events(path):
             if event.session_log.status == event_pb2.SessionLog.START:
                 records = {s: r for s, r in records.items() if s < event.step}
@@ -32,16 +30,12 @@ def read_records(folder: Path, tag: str) -> Records:
     return records
 
 
-def _events(path: Path) -> Iterator[Any]:
-    reader = PyRecordReader_New(str(path))
-    # A file that is being written, or was cut short, ends in part of a record.
-    with contextlib.suppress(errors.OutOfRangeError, errors.DataLossError):
-        while True:
-            reader.GetNext()
-            yield event_pb2.Event.FromString(reader.record())
+def _events(path: Folder) -> Iterator[Any]:
+    with path.open("rb") as file:
+        yield from map(event_pb2.Event.FromString, unframed(file))
 
 
-def _parse(content: bytes, path: Path) -> dict[str, Any]:
+def _parse(content: bytes, path: Folder) -> dict[str, Any]:
     record: dict[str, Any] = json.loads(content)
     if record["format"] > RECORD_FORMAT:
         raise LogError(f"{path} was written by a newer keras-adamtype. Upgrade it.")

@@ -11,13 +11,22 @@ _TRENDS = ("oscillation_trend", "energy_trend", "stepsize_trend")
 
 
 def as_text(runs: list[LoggedRun]) -> str:
-    rows = [["run", "optimizer", "step", "status", *_TRENDS]]
+    rows = [["run", "optimizer", "step", "status", *_TRENDS, "findings"]]
     notes = []
     for run in runs:
         figures = run.diagnosis.figures if run.diagnosis else {}
         status = run.diagnosis.status if run.diagnosis else "-"
         trends = [f"{figures[k]:.3g}" if k in figures else "-" for k in _TRENDS]
-        rows.append([run.name, run.optimizer or "-", str(run.step), status, *trends])
+        rows.append(
+            [
+                run.name,
+                run.optimizer or "-",
+                str(run.step),
+                status,
+                *trends,
+                _kinds(run),
+            ]
+        )
         notes += ["", run.name]
         for finding in filter(None, (run.diagnosis, run.estimate)):
             for line in str(finding).splitlines():
@@ -26,6 +35,12 @@ def as_text(runs: list[LoggedRun]) -> str:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
     return "\n".join(table + notes)
+
+
+def _kinds(run: LoggedRun) -> str:
+    if not (run.diagnosis and (run.diagnosis.examined or run.diagnosis.findings)):
+        return "-"
+    return ", ".join(each.kind for each in run.diagnosis.findings) or "none"
 
 
 def as_json(runs: list[LoggedRun]) -> str:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from keras_adamtype.diagnosis.assumptions import Estimate, Measurement, estimate
+from keras_adamtype.diagnosis.finding import Finding
 from keras_adamtype.diagnosis.history import History
-from keras_adamtype.diagnosis.status import Diagnosis
+from keras_adamtype.diagnosis.status import Diagnosis, not_applicable
 from keras_adamtype.records import events
+from keras_adamtype.records.folders import FILE_SUFFIX
 from keras_adamtype.records.reading import LogError, read_records
 from keras_adamtype.records.terms import Terms
 
@@ -31,7 +33,7 @@ def find_runs(root: Path) -> list[LoggedRun]:
             f"{root} {'is not a folder' if root.exists() else 'does not exist'}."
         )
     files = list(root.rglob("*tfevents*"))
-    folders = {path.parent for path in files if path.suffix == events.FILE_SUFFIX}
+    folders = {path.parent for path in files if path.suffix == FILE_SUFFIX}
     folders |= {f.parent for f in folders if f.name == events.PROBE_FOLDER}
     if runs := [run for folder in sorted(folders) if (run := _read(folder))]:
         return runs
@@ -51,11 +53,17 @@ def _read(folder: Path) -> LoggedRun | None:
         return None
     history, optimizer, diagnosis = History(), None, None
     for record in records.values():
-        history.add(record["terms"])
+        if record["terms"]:
+            history.add(record["terms"])
     if records:
         last = records[max(records)]
         optimizer = last["optimizer"]
-        diagnosis = dataclasses.replace(history.diagnose(), layers=last["layers"])
+        diagnosis = dataclasses.replace(
+            history.diagnose() if last["terms"] else not_applicable(),
+            layers=last["layers"],
+            findings=[Finding(**each) for each in last.get("findings", [])],
+            examined=last.get("examined", 0),
+        )
     measurements = [Measurement(**record["measurement"]) for record in probed.values()]
     return LoggedRun(
         name=str(folder),

@@ -72,9 +72,10 @@ def positions(gradients: list[Gradient]) -> list[int]:
 
 def _measurer(now: Stepsize, before: Stepsize) -> Measure:
     def measure(block: Group) -> Any:
-        old_state = {name: block[name] for name in now.state_names}
-        e, change, defined = _compare(now, before, now.advance(block), old_state)
         g = block["gradient"]
+        # Keras' own optimizers keep state in the variable's type.
+        old = {name: ops.cast(block[name], g.dtype) for name in now.state_names}
+        e, change, defined = _compare(now, before, now.advance(block | old), old)
         return integrands(Coordinates(e, change, g * g)), [defined]
 
     return measure

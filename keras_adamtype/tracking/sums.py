@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
@@ -15,9 +14,9 @@ from keras_adamtype.tracking.measuring import Measured
 from keras_adamtype.tracking.signals import DERIVED, SUMMED
 
 
-def read(limbs: Tensor) -> list[Terms]:
+def read(limbs: np.ndarray) -> list[Terms]:
     """Return the sums for all variables together, then for each."""
-    rows = keras.ops.convert_to_numpy(limbs).astype("float64").sum(0)
+    rows = limbs.astype("float64").sum(0)
     return [as_terms(row) for row in rows]
 
 

@@ -43,9 +43,12 @@ PRIVATE = [
         "_accumulated_gradients _backend_apply_gradients _exclude_from_weight_decay "
         "_exclude_from_weight_decay_pattern _get_variable_index _iterations "
         "_learning_rate _model_variables_moving_average _trainable_variables "
-        "_use_weight_decay _var_key _momentums _velocities _velocity_hats",
+        "_backend_update_step _use_weight_decay _var_key "
+        "_momentums _velocities _velocity_hats",
     ),
-    (None, lambda: built("RMSprop"), "_velocities"),
+    (None, lambda: built("RMSprop", centered=True), "_velocities _average_gradients"),
+    (None, lambda: built("Adamax"), "_m _u"),
+    (None, lambda: built("Nadam"), "_momentums _velocities"),
     (None, lambda: built("Adagrad"), "_accumulators"),
     (None, lambda: built("SGD", momentum=0.9), "momentums"),
     (
@@ -54,7 +57,7 @@ PRIVATE = [
         "_flatten_layers _initial_epoch train_function",
     ),
     (None, weights_file, "_h5_entry_group"),
-    ("jax", lambda: h.small_model("sgd"), "jax_state_sync"),
+    ("jax", lambda: h.small_model("sgd"), "jax_state_sync _get_state_sharding_spec"),
     ("tensorflow", lambda: built("SGD"), "_distribution_strategy"),
     ("tensorflow", lambda: h.variables()[0].value, "_distribute_strategy"),
     ("tensorflow", imported("tensorflow"), "__internal__"),
@@ -94,7 +97,7 @@ def test_everything_taken_from_tensorboard_exists():
         if isinstance(node, ast.ImportFrom) and node.module.startswith("tensorboard")
         for alias in node.names
     ]
-    assert len(paths) >= 8
+    assert len(paths) >= 6
     for module, name in paths:
         assert hasattr(__import__(module, fromlist=[name]), name), (module, name)
 

@@ -1,5 +1,3 @@
-import functools
-
 import keras
 import numpy as np
 import pytest
@@ -93,6 +91,8 @@ def test_eager_loop_traces_once_as_steps_and_rate_change():
     traces = []
 
     class Counting(AMSGrad):
+        elementwise = True
+
         def denominator(self, state, t):
             traces.append(tf.executing_eagerly())
             return super().denominator(state, t)
@@ -189,15 +189,9 @@ def test_row_updates_with_any_number_of_ids(rule):
     np.testing.assert_allclose(h.flat(weights), reference.x, atol=1e-6)
 
 
-@functools.cache
-def two_replicas():
-    # A second strategy in one process would reuse the keys of the first's collectives.
-    return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
-
-
 def mirrored_run(rule, steps, **options):
     """Split each gradient unevenly over two replicas. Return optimizer and weights."""
-    strategy = two_replicas()
+    strategy = h.two_replicas()
     with strategy.scope():
         weights, optimizer = h.variables(), h.make(rule, **options)
 
@@ -261,7 +255,7 @@ def test_mirrored_fit_with_embedding_and_monitor(wrap, tmp_path):
         ]
         return [*h.flat(model.weights), *map(logs.last, tags)]
 
-    mirrored = run(two_replicas(), tmp_path / "two")
+    mirrored = run(h.two_replicas(), tmp_path / "two")
     assert mirrored == pytest.approx(
         run(tf.distribute.get_strategy(), tmp_path / "one"), rel=1e-4
     )

@@ -8,7 +8,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor
-from keras_adamtype.monitor.inspection import Inspector
+from keras_adamtype.monitor import stepsizes
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markdown import escape
 from tests import helpers as h
@@ -156,35 +156,19 @@ def test_shares_a_folder_with_the_keras_callback(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "replacement"),
-    [
-        (keras.optimizers.Adam(amsgrad=True), "AMSGrad"),
-        (keras.optimizers.SGD(momentum=0.9), "HeavyBall"),
-        ("rmsprop", "RMSProp"),
-    ],
-)
-def test_foreign_optimizer_is_refused_before_the_first_step(
-    optimizer, replacement, tmp_path
-):
-    model = h.small_model(optimizer)
-    with pytest.raises(ValueError, match=f"keras_adamtype.{replacement}"):
-        h.fit(model, ConvergenceMonitor(tmp_path))
-    assert h.numpy(model.optimizer.iterations) == 0
-
-
-@pytest.mark.parametrize(
     "options",
-    [{"update_freq": 0}, {"update_freq": "batch"}, {"log_dir": "gs://bucket"}],
+    [
+        {"update_freq": 0},
+        {"update_freq": "batch"},
+        {"log_dir": 3},
+        {"stop_on": ["nan"]},
+        {"add_to_logs": "yes"},
+        {"optimizer": "adam"},
+    ],
 )
 def test_bad_argument(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         ConvergenceMonitor(**options)
-
-
-def test_new_run_in_a_used_folder_warns(tmp_path):
-    h.fit(h.small_model(AMSGrad()), ConvergenceMonitor(tmp_path))
-    with pytest.warns(RuntimeWarning, match="earlier run"):
-        h.fit(h.small_model(AMSGrad()), ConvergenceMonitor(tmp_path))
 
 
 def test_unwritable_folder_warns_and_training_goes_on(tmp_path):
@@ -210,7 +194,7 @@ def test_logging_resumes_after_a_full_disk(tmp_path, monkeypatch):
 
 
 def test_any_fault_warns_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(Inspector, "stepsizes", lambda self: 1 / 0)
+    monkeypatch.setattr(stepsizes, "measure", lambda watch: 1 / 0)
     model = h.small_model(AMSGrad())
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
         h.fit(model, ConvergenceMonitor(tmp_path, 2))

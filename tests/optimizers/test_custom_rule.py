@@ -124,8 +124,7 @@ class Faulty(RMSProp):
         self.floor, self._floor = 0.0, floor
 
     def denominator(self, state, t):
-        is_positive = float(state["v"][(0,) * len(state["v"].shape)]) > 0
-        return keras.ops.sqrt(state["v"] + self._floor + is_positive)
+        return keras.ops.sqrt(state["v"] + self._floor + 1)
 
 
 class Boastful(LayerWise):

@@ -22,8 +22,7 @@ def test_bias_correction_is_keras_adam(cls, amsgrad):
 
 
 def test_amsgrad_is_optax_without_correction():
-    import optax
-
+    optax = pytest.importorskip("optax")
     peer = optax.amsgrad(
         0.05, b2=0.9, bias_correction_mu=False, bias_correction_nu=False
     )

@@ -165,10 +165,8 @@ def measurements(model, folder):
 
 @h.only_on("tensorflow")
 def test_inside_a_strategys_scope_it_measures_as_on_one_device(tmp_path):
-    import tensorflow as tf
-
     expected = measurements(h.small_model(SGD()), tmp_path / "one")
-    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+    with h.two_replicas().scope():
         found = measurements(h.small_model(SGD()), tmp_path / "two")
     assert len(found) == 3
     np.testing.assert_allclose(found, expected, rtol=2e-3)

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import math
 import shutil
@@ -47,7 +48,7 @@ def test_report_agrees_with_the_callbacks(trained, capsys):
     (run,) = as_json(capsys, folder.parent, folder)
     assert (run["run"], run["optimizer"], run["step"]) == (str(folder), "AMSGrad", 64)
     assert run["terms"] == monitor.history[-1]
-    assert run["diagnosis"] == vars(monitor.diagnosis)
+    assert run["diagnosis"] == dataclasses.asdict(monitor.diagnosis)
     assert vars(probe.estimate).items() <= run["estimate"].items()
     text = " ".join(report(capsys, folder).out.split())
     assert f"AMSGrad 64 {monitor.diagnosis.status}" in text

@@ -2,4 +2,5 @@
 
 # ruff: noqa: F403
 from keras_adamtype.backend.jax.arithmetic import *
+from keras_adamtype.backend.jax.buffers import *
 from keras_adamtype.backend.jax.running import *

@@ -56,10 +56,20 @@ def dense(gradient: Any) -> Tensor:
 
 
 def take(x: Tensor, flat_indices: Any) -> Tensor:
-    if not x.ndim:
-        x = x[None]
     # Flattening a sharded array would gather it.
-    return x[np.unravel_index(flat_indices, x.shape)]
+    x = x if x.ndim and jax.device_count() > 1 else x.reshape(-1)
+    axes = tuple(range(x.ndim))
+    return jax.lax.gather(
+        x,
+        np.stack(np.unravel_index(flat_indices, x.shape), -1),
+        jax.lax.GatherDimensionNumbers((), axes, axes),
+        (1,) * x.ndim,
+        mode="promise_in_bounds",
+    )
+
+
+def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
+    return jax.lax.dynamic_update_index_in_dim(x, row, position[0], 0)
 
 
 def take_rows(x: Tensor, indices: Any) -> Tensor:
@@ -93,8 +103,11 @@ def map_blocks(move: Move, group: Group) -> Group:
     return move(group)
 
 
-def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
+def map_rows(*arguments: Any) -> Any:
     raise NotImplementedError("Keras gives this back end no gradients by rows.")
+
+
+take_from_rows = map_rows
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:

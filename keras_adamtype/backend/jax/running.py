@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from keras_adamtype.backend.jax.arithmetic import dense
+from keras_adamtype.backend.jax.buffers import Buffer
 from keras_adamtype.backend.types import (
     Group,
     Loss,
@@ -67,6 +68,10 @@ class Runner:
 
     def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
         gradients = [dense(g) for g in gradients]
+        if any(map(is_traced, gradients)):
+            for variable in self._store[0].values():
+                if isinstance(variable, Buffer):
+                    variable.make_writable_in_trace()
         rates = {name: getattr(x, "value", x) for name, x in rates.items()}
         inputs = gradients, [None] * len(gradients), rates
         new_store, _ = self._program(self._values(), inputs)

@@ -2,4 +2,5 @@
 
 # ruff: noqa: F403
 from keras_adamtype.backend.tensorflow.arithmetic import *
+from keras_adamtype.backend.tensorflow.buffers import *
 from keras_adamtype.backend.tensorflow.running import *

@@ -67,6 +67,18 @@ def take(x: Tensor, flat_indices: Any) -> Tensor:
     return tf.gather(tf.reshape(x, [-1]), flat_indices)
 
 
+def take_from_rows(
+    values: Tensor, rows: Tensor, wanted_rows: Any, columns: Any
+) -> Tensor:
+    found = tf.gather(tf.reshape(values, [tf.size(rows), -1]), columns, axis=1)
+    is_wanted = rows[:, None] == tf.constant(wanted_rows, rows.dtype)
+    return tf.reduce_sum(where(~is_wanted, 0.0, found), 0)
+
+
+def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
+    return tf.tensor_scatter_nd_update(x, position[None], row[None])
+
+
 def unaliased(x: Tensor) -> Tensor:
     return x
 

@@ -1,6 +1,5 @@
 """The update is one XLA function per replica, inside any graph or none."""
 
-import concurrent.futures
 import functools
 import math
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from keras_adamtype.backend.tensorflow.arithmetic import (
     tracing_for_xla_cpu,
     widen,
 )
+from keras_adamtype.backend.tensorflow.buffers import Buffer
 from keras_adamtype.backend.types import (
     Group,
     Loss,
@@ -60,12 +60,6 @@ def gradient_function(
     return tf.function(gradient)
 
 
-def run_once(action: Callable[[], Any]) -> Any:
-    # A new thread is in no graph, no scope and no replica context.
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(action).result()
-
-
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return tf.function(function, autograph=False)
 
@@ -99,6 +93,8 @@ def _is_on_cpu(variable: tf.Variable) -> bool:
 
 
 def _unwrap(variable: Variable) -> tf.Variable:
+    if isinstance(variable, Buffer):
+        return variable.variable
     return variable.value if isinstance(variable, keras.Variable) else variable
 
 

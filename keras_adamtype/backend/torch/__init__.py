@@ -2,5 +2,6 @@
 
 # ruff: noqa: F403
 from keras_adamtype.backend.torch.arithmetic import *
+from keras_adamtype.backend.torch.buffers import *
 from keras_adamtype.backend.torch.gradients import *
 from keras_adamtype.backend.torch.running import *

@@ -62,7 +62,11 @@ def dense(gradient: Any) -> Tensor:
 def take(x: Tensor, flat_indices: Any) -> Tensor:
     if shards.is_sharded(x):
         return shards.take(x, flat_indices)
-    return torch.take(x, torch.as_tensor(flat_indices, device=x.device).long())
+    return torch.take(x, torch.as_tensor(flat_indices).to(x.device, non_blocking=True))
+
+
+def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
+    return x.index_put_((position,), row)
 
 
 def take_rows(x: Tensor, indices: Any) -> Tensor:
@@ -127,8 +131,11 @@ def map_blocks(move: Move, group: Group) -> Group:
     return {}
 
 
-def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
+def map_rows(*arguments: Any) -> Any:
     raise NotImplementedError("Keras gives this back end no gradients by rows.")
+
+
+take_from_rows = map_rows
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:

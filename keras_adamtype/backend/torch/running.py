@@ -59,7 +59,7 @@ class Runner:
             new_store, outputs = program(values, inputs)
             for targets, new in zip(values, new_store, strict=True):
                 write(targets, new)
-            return outputs
+            return outputs, [[*new] for new in new_store[len(store) :]]
 
         # "auto" stays eager: compiling needs a C++ compiler and a long start.
         self._run = torch.compile(run, dynamic=False) if jit_compile is True else run
@@ -78,10 +78,10 @@ class Runner:
         ]
         stacked = [{k: torch.stack(x) for k, x in each.items()} for each in members]
         with shards.mixing() if self._is_sharded else contextlib.nullcontext():
-            outputs = self._run(values + stacked, inputs)
-        for each, group in zip(members, stacked, strict=True):
-            for name, targets in each.items():
-                torch._foreach_copy_(targets, group[name].unbind())
+            outputs, written = self._run(values + stacked, inputs)
+        for each, group, names in zip(members, stacked, written, strict=True):
+            for name in names:
+                torch._foreach_copy_(each[name], group[name].unbind())
         return outputs
 
     # A compiled model would take minutes to trace the blocks, and gain nothing.

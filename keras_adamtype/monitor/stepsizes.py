@@ -1,0 +1,149 @@
+"""An optimizer's current stepsizes, read without copying its state."""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import Part, arithmetic_type
+from keras_adamtype.backend.types import Group, Store, Tensor
+from keras_adamtype.monitor.watches import Watch
+from keras_adamtype.optimizers.algorithm import Stepsize
+from keras_adamtype.optimizers.rule import Rule
+
+# Medians and histograms of larger variables come from this many coordinates.
+SAMPLE_SIZE = 4096
+# The median over all variables takes about this many of those.
+_POOLED = 32_768
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One variable's effective stepsizes. All is exact but `sample`."""
+
+    size: int
+    smallest: float
+    largest: float
+    epsilon_count: float
+    sample: np.ndarray
+    weight_norm: float
+    update_norm: float | None  # None without momentum: the gradient is gone by now
+
+
+class Spreads(dict[str, Spread]):
+    def median(self) -> float:
+        most = max(_POOLED // len(self), 64)
+        samples = [(x.sample[:most], x.size) for x in self.values()]
+        values = np.concatenate([sample for sample, _ in samples])
+        counts = [sample.size for sample, _ in samples]
+        weights = np.repeat([size / s.size for s, size in samples], counts)
+        order = np.argsort(values)
+        centres = np.cumsum(weights[order]) - weights[order] / 2
+        return float(np.interp(weights.sum() / 2, centres, values[order]))
+
+
+def measure(watch: Watch) -> Spreads | None:
+    """Return the stepsizes at the last update, of the variables that it has reached."""
+    if not watch.has_stepsize:
+        return None
+    if watch.cache.get("rule") is not watch.rule:
+        watch.cache.update(rule=watch.rule, reader=_Reader(watch))
+    reader: _Reader = watch.cache["reader"]
+    is_reached = watch.store[0]["term_sums"].numpy()[:, 1:, 0].any(0)
+    return reader.read(is_reached)
+
+
+class _Reader:
+    def __init__(self, watch: Watch) -> None:
+        rule, self._store, self._names = watch.rule, watch.store, watch.names()
+        variables = watch.variables
+        sizes = {i: math.prod(v.shape) for i, v in enumerate(variables)}
+        self._sizes = sizes = {
+            i: n for i, n in sizes.items() if n and self._store[i + 1]
+        }
+        dtypes = [arithmetic_type(v) for v in variables]
+        self._runner = ops.Runner(
+            lambda store, _: (
+                [{} for _ in store],
+                _measure(rule, store, sizes, dtypes),
+            ),
+            self._store,
+            "auto" if rule.jit_compile else False,
+            watch.strategy,
+        )
+
+    def read(self, is_wanted: np.ndarray) -> Spreads:
+        figures, samples = map(keras.ops.convert_to_numpy, self._runner.read())
+        spreads, start = Spreads(), 0
+        for (i, size), row in zip(self._sizes.items(), figures.tolist(), strict=True):
+            epsilon_count, weight_sq, update_sq, smallest, negated_largest = row
+            end = start + min(size, SAMPLE_SIZE)
+            if is_wanted[i]:
+                spreads[self._names[i]] = Spread(
+                    size,
+                    smallest,
+                    -negated_largest,
+                    epsilon_count,
+                    samples[start:end],
+                    math.sqrt(weight_sq),
+                    math.sqrt(update_sq) if "momentum" in self._store[i + 1] else None,
+                )
+            start = end
+        return spreads
+
+
+def _measure(rule: Rule, store: Store, sizes: dict[int, int], dtypes: list[str]) -> Any:
+    shared = store[0]
+    t = shared["calls"] // (rule.gradient_accumulation_steps or 1)
+    figures, samples = [], []
+    for i, size in sizes.items():
+        stepsize = Stepsize(rule, shared, t, dtypes[i])
+        wanted = ("weight", "momentum", *rule.coordinate_state)
+        group = {name: x for name, x in store[i + 1].items() if name in wanted}
+        part = Part((i,), (size,), dtypes[i], is_divisible=bool(rule.elementwise))
+        figures.append(ops.cast(_figures(stepsize, part, group), shared["rate"].dtype))
+        samples.append(ops.cast(_sample(stepsize, part, group), shared["rate"].dtype))
+    return ops.stack(figures), ops.concatenate(samples)
+
+
+def _sample(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
+    indices = _sample_indices(part.size)
+    if not part.is_divisible:
+        return ops.take(_per_coordinate(stepsize, group)[0], indices)
+    sampled = {name: ops.take(x, indices) for name, x in group.items()}
+    return _per_coordinate(stepsize, sampled)[0]
+
+
+def _per_coordinate(stepsize: Stepsize, block: Group) -> tuple[Tensor, Tensor]:
+    """Return e and D in the shape of the weights, even where they are scalars."""
+    e, denominator = stepsize.evaluate(
+        {k: ops.cast(block[k], stepsize.rate.dtype) for k in stepsize.state_names}
+    )
+    zeros = ops.cast(ops.zeros_like(block["weight"]), e.dtype)
+    return e + zeros, denominator + zeros
+
+
+def _figures(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
+    def measure(block: Group) -> tuple[list[Tensor], list[Tensor]]:
+        e, denominator = _per_coordinate(stepsize, block)
+        x = ops.cast(block["weight"], e.dtype)
+        update = e * (
+            ops.cast(block["momentum"], e.dtype) if "momentum" in block else 0.0
+        )
+        is_epsilon = ops.cast(denominator < stepsize.rule.epsilon_threshold, e.dtype)
+        defined = ops.where(denominator == 0, math.inf, e)
+        return [is_epsilon, x * x, update * update], [defined, -e]
+
+    return ops.concatenate([x[0] for x in part.reduce(measure, group)])
+
+
+@functools.cache
+def _sample_indices(size: int) -> np.ndarray:
+    # Random, since an even stride could fall on one column of a matrix. Unsorted, so
+    # that the first few are a random sample too.
+    count = min(size, SAMPLE_SIZE)
+    return np.random.default_rng(0).choice(size, count, replace=False)

@@ -1,0 +1,155 @@
+"""Keras' own optimizers as `Rule`s, so that their updates can be measured.
+
+Each gives the effective stepsize of Keras' formula. None of them takes a step.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.optimizers.algorithm import seen_share
+from keras_adamtype.optimizers.rule import Rule
+
+_SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "amsgrad", "centered")
+
+
+class StockRule(Rule):
+    """An optimizer whose stepsize is unknown: its learning rate stands in."""
+
+    has_stepsize = False
+    elementwise = True
+    sqrt_decay = False
+    jit_compile = "auto"
+    # The gradients arrive clipped, and Keras applies the rest.
+    clipnorm = clipvalue = global_clipnorm = weight_decay = None
+    use_ema = False
+
+    def __init__(self, optimizer: Any) -> None:
+        self.settings = settings_of(optimizer)
+        self.gradient_accumulation_steps = optimizer.gradient_accumulation_steps
+        if self.has_stepsize:
+            vars(self).update(self.settings)
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return 1.0
+
+
+class _SGD(StockRule):
+    has_stepsize = True
+    momentum: float
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        # Keras' momentum is a decaying sum, where Algorithm 1 has an average.
+        return 1 - self.momentum or 1.0
+
+
+class _Adagrad(StockRule):
+    has_stepsize = True
+    coordinate_state: tuple[str, ...] = ("square_sum",)
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        return {"square_sum": state["square_sum"] + gradient * gradient}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state["square_sum"] + self.epsilon)
+
+    @property
+    def root_epsilon(self) -> float:
+        return self.epsilon
+
+    @property
+    def epsilon_threshold(self) -> float:
+        return float(2 * self.epsilon**0.5)
+
+
+class _RMSprop(_Adagrad):
+    rho: float
+    centered: bool
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.coordinate_state = ("v", "mean") if self.centered else ("v",)
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        targets = {"v": gradient * gradient, "mean": gradient}
+        return {
+            name: ops.move_towards(state[name], targets[name], 1 - self.rho)
+            for name in self.coordinate_state
+        }
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        v = state["v"] - state["mean"] * state["mean"] if self.centered else state["v"]
+        # Likewise for its momentum.
+        return ops.sqrt(v + self.epsilon) * self._share
+
+    @property
+    def _share(self) -> float:
+        return float(1 - self.settings["momentum"] or 1)
+
+    @property
+    def epsilon_threshold(self) -> float:
+        return super().epsilon_threshold * self._share
+
+
+class _Adam(StockRule):
+    has_stepsize = True
+    bias_correction = True
+    amsgrad = False
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__(optimizer)
+        self.coordinate_state = ("v", "v_hat") if self.amsgrad else ("v",)
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        v = ops.move_towards(state["v"], gradient * gradient, 1 - self.beta_2)
+        if self.amsgrad:
+            return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
+        return {"v": v}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state[self.coordinate_state[-1]]) + self.epsilon
+
+
+class _Nadam(_Adam):
+    """Its momentum carries its own correction, so c is 1."""
+
+    bias_correction = False
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state["v"] / seen_share(self.beta_2, t)) + self.epsilon
+
+
+class _Adamax(StockRule):
+    has_stepsize = True
+    coordinate_state = ("u",)
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        return {"u": ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return (state["u"] + self.epsilon) * seen_share(self.beta_1, t)
+
+
+_RULES: dict[type, Callable[[Any], StockRule]] = {
+    keras.optimizers.SGD: _SGD,
+    keras.optimizers.Adagrad: _Adagrad,
+    keras.optimizers.RMSprop: _RMSprop,
+    keras.optimizers.Adam: _Adam,
+    keras.optimizers.AdamW: _Adam,
+    keras.optimizers.Nadam: _Nadam,
+    keras.optimizers.Adamax: _Adamax,
+}
+
+
+def rule_of(optimizer: Any) -> StockRule:
+    # Not `isinstance`: a subclass may have an update of its own.
+    return _RULES.get(keras_private.public_class(optimizer), StockRule)(optimizer)
+
+
+def settings_of(optimizer: Any) -> dict[str, Any]:
+    found = {name: vars(optimizer).get(name) for name in _SETTINGS}
+    return {k: x for k, x in found.items() if isinstance(x, int | float)}

@@ -1,0 +1,74 @@
+"""Small data sets that need no download."""
+
+import functools
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+
+ALPHABET = " abcdefghijklmnopqrstuvwxyz.,"
+
+
+@functools.cache
+def digits():
+    """The MNIST sample at 14×14, from 0 to 1."""
+    with np.load(Path(__file__).parents[1] / "examples/mnist_sample.npz") as sample:
+        x, y = sample["x_train"], sample["y_train"]
+    return x.reshape(-1, 14, 2, 14, 2).mean((2, 4)) / 255, y.astype("int32")
+
+
+def flat_digits():
+    x, y = digits()
+    return x.reshape(-1, 196), y
+
+
+def text(length):
+    """Pieces of Python's reference manual, and the same one character on."""
+    manual = " ".join(" ".join(topics.values()).lower().split())
+    ids = np.array([ALPHABET.index(c) for c in manual if c in ALPHABET], "int32")
+    starts = np.random.default_rng(0).integers(len(ids) - length - 1, size=20_000)
+    pieces = ids[starts[:, None] + np.arange(length + 1)]
+    return pieces[:, :-1], pieces[:, 1:]
+
+
+def table(columns=8, noise=0.1, seed=0):
+    """A smooth function of normal columns, with noise."""
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(20_000, columns))
+    y = np.tanh(x @ random.normal(size=(columns, 6)) / columns**0.5 * 1.5)
+    y = y[:, :3].sum(1) + 2 * y[:, 3] * y[:, 4] + np.abs(y[:, 5])
+    return x, ((y - y.mean()) / y.std() + noise * random.normal(size=len(y)))[:, None]
+
+
+def waves(length=12):
+    """Sums of two sines, and the value that follows."""
+    random = np.random.default_rng(0)
+    pace, phase = (
+        random.uniform(0.2, 0.9, (2, 20_000, 1)),
+        random.uniform(0, 7, (2, 20_000, 1)),
+    )
+    series = np.sin(pace * np.arange(length + 1) + phase).sum(0)
+    return series[:, :-1, None], series[:, -1:]
+
+
+def ratings(users=3000, items=300):
+    """Ratings of rank 3, by users of whom most are rare."""
+    random = np.random.default_rng(0)
+    user, item = (random.zipf(1.3, 40_000) % n for n in (users, items))
+    taste, style = random.normal(size=(users, 3)), random.normal(size=(items, 3))
+    score = 3 + 0.6 * np.sum(taste[user] * style[item], 1, keepdims=True)
+    return np.stack([user, users + item], 1).astype("int32"), score
+
+
+def documents(words=20_000, length=12):
+    """Bags of mostly rare words, whose class is the sign of their summed weights."""
+    random = np.random.default_rng(0)
+    bags = (random.zipf(1.4, (20_000, length)) % words).astype("int32")
+    score = random.normal(size=words)[bags].sum(1, keepdims=True)
+    return bags, (score > np.median(score)) * 1.0
+
+
+def real_and_noise(real):
+    """Rows for a GAN: a real sample, then four columns of noise."""
+    noise = np.random.default_rng(1).normal(size=(len(real), 4))
+    return np.hstack([real, noise]), np.zeros((len(real), 1))

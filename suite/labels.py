@@ -1,0 +1,43 @@
+"""What each run really was, judged by how it ended beside its healthy twin."""
+
+import numpy as np
+
+from suite.runs import Run
+
+HEALTHY, MILD = "healthy", "mild"
+
+
+def gap(run: Run, loss: float | None = None) -> float:
+    """Return the share of the twin's progress that the run lacks."""
+    loss = run.loss if loss is None else loss
+    return (loss - run.twin_loss) / abs(run.untrained_loss - run.twin_loss)
+
+
+def label(run: Run) -> str:
+    """Return the right first finding, `HEALTHY`, or `MILD` for what lies between."""
+    if run.scenario == "memorizing":
+        return "runaway_stepsize" if _has_spiked(run) else HEALTHY
+    if run.cause == "unbounded_loss":
+        # A loss that is bounded, such as a cosine, stays so with the wrong sign.
+        has_fled = (
+            run.scenario == "labels_from_one"
+            or run.loss > 10 * abs(run.untrained_loss) + 10
+        )
+        return run.cause if has_fled else MILD
+    if run.cause is None:
+        # A rung below the twin's rate may be far behind it, with no fault put in.
+        return MILD if run.scenario == "ladder" and gap(run) > 0.25 else HEALTHY
+    times = run.loss / run.twin_loss if run.twin_loss > 0 else np.nan
+    if gap(run) >= 0.25 or (times >= 2 and gap(run) >= 0.1):
+        return run.cause
+    return HEALTHY if gap(run) <= 0.02 else MILD
+
+
+def _has_spiked(run: Run) -> bool:
+    """Whether the loss came back up, a hundredfold and to 1% of where it began."""
+    loss = np.concatenate([window.loss for window in run.windows])
+    means = loss[: len(loss) // 10 * 10].reshape(-1, 10).mean(1)
+    lowest = np.minimum.accumulate(means)
+    return bool(
+        np.any((lowest > 0) & (means > 100 * lowest) & (means > 0.01 * means[0]))
+    )

@@ -1,0 +1,137 @@
+"""What is done to a run: faults, and harmless things that look like faults."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import keras
+import numpy as np
+from keras import layers, ops
+from keras.optimizers import schedules
+
+import keras_adamtype as ours
+
+# Each takes the learning rate and further arguments.
+OPTIMIZERS = {
+    "Adam": ours.Adam,
+    "RMSProp": ours.RMSProp,
+    "HeavyBall": lambda rate, **more: ours.HeavyBall(rate, sum_gradients=True, **more),
+    "keras.Adam": keras.optimizers.Adam,
+    "keras.RMSprop": keras.optimizers.RMSprop,
+    "keras.SGD": keras.optimizers.SGD,
+}
+ADAPTIVE = ("Adam", "RMSProp", "keras.Adam", "keras.RMSprop")
+
+
+@dataclass(frozen=True)
+class Scenario:
+    cause: str | None = None  # the right finding, if the run turns out broken
+    rate: float = 1.0  # as a multiple of the twin's
+    # These need no new compilation.
+    spoil: Callable | None = None  # (x, y, rows of the bad batch) -> x, y or None
+    kills_gate: bool = False
+    starts: str = "fresh"  # or "resumed", or "recompiled"
+    # These do.
+    middle: Callable | None = None
+    schedule: Callable | None = None  # (rate, updates) -> schedule
+    options: dict = field(default_factory=dict)
+    loss_factor: float = 1.0
+    dtype: str | None = None
+    penalty: float = 0.0
+    is_loss_scaled: bool = False
+    memorizes: bool = False
+    optimizers: tuple = tuple(OPTIMIZERS)
+
+    @property
+    def is_structural(self) -> bool:
+        return self.loss_factor != 1 or any(
+            [
+                self.middle,
+                self.schedule,
+                self.options,
+                self.dtype,
+                self.penalty,
+                self.is_loss_scaled,
+            ]
+        )
+
+
+def set_in_batch(value, times_spread=False):
+    def spoil(x, y, rows):
+        target = (
+            x
+            if x.dtype.kind == "f"
+            and not (times_spread and y.std() and len(np.unique(y)) > 50)
+            else y
+        )
+        if target.dtype.kind != "f":
+            return None
+        target[rows.start] = value * (target.std() if times_spread else 1)
+        return x, y
+
+    return spoil
+
+
+def shuffle_labels(x, y, rows):
+    return (x, np.random.default_rng(0).permutation(y)) if y.any() else None
+
+
+def inflate_inputs(x, y, rows):
+    return (x * 1000, y) if x.dtype.kind == "f" and y.any() else None
+
+
+def labels_from_one(x, y, rows):
+    return (x, y + 1) if y.shape[1:] == (1,) and set(np.unique(y)) == {0, 1} else None
+
+
+def sigmoid_stack(x):
+    for _ in range(9):
+        x = layers.Dense(16, "sigmoid")(x)
+    return x
+
+
+def rounding(x):
+    return layers.Lambda(ops.round, x.shape[1:])(x)
+
+
+SCENARIOS = {
+    "another_seed": Scenario(),
+    "resumed": Scenario(starts="resumed"),
+    "fine_tuned_slowly": Scenario(rate=0.01, starts="recompiled"),
+    "warm_up_and_decay": Scenario(
+        schedule=lambda rate, n: schedules.CosineDecay(
+            0.0, n - n // 10, warmup_target=2 * rate, warmup_steps=n // 10
+        )
+    ),
+    "long_warm_up": Scenario(
+        schedule=lambda rate, n: schedules.PolynomialDecay(0.0, n // 2, 2 * rate)
+    ),
+    "loss_scale_skips": Scenario(is_loss_scaled=True),
+    "rate_x30": Scenario("rate_too_high", 30),
+    "rate_x100": Scenario("rate_too_high", 100),
+    "rate_x1000": Scenario("rate_too_high", 1000),
+    "inputs_x1000": Scenario(
+        "rate_too_high", spoil=inflate_inputs, optimizers=("HeavyBall", "keras.SGD")
+    ),
+    "rate_/100": Scenario("rate_too_low", 1e-2),
+    "rate_/1000": Scenario("rate_too_low", 1e-3),
+    "schedule_in_epochs": Scenario(
+        "rate_too_low", schedule=lambda rate, n: schedules.CosineDecay(rate, 10)
+    ),
+    "nan_batch": Scenario("non_finite", spoil=set_in_batch(np.nan)),
+    "outlier": Scenario("gradient_spike", spoil=set_in_batch(1e5, times_spread=True)),
+    "shuffled_labels": Scenario("not_learning", spoil=shuffle_labels),
+    "heavy_penalty": Scenario("not_learning", penalty=3.0),
+    "labels_from_one": Scenario("unbounded_loss", spoil=labels_from_one),
+    "negated_loss": Scenario("unbounded_loss", loss_factor=-1),
+    "dead_layer": Scenario("no_gradient", kills_gate=True),
+    "rounding": Scenario("no_gradient", middle=rounding),
+    "sigmoid_stack": Scenario("vanishing_gradient", middle=sigmoid_stack),
+    "tiny_loss": Scenario("epsilon_too_large", loss_factor=1e-11, optimizers=ADAPTIVE),
+    "large_epsilon": Scenario(
+        "epsilon_too_large", options={"epsilon": 10.0}, optimizers=ADAPTIVE
+    ),
+    "bfloat16": Scenario("lost_in_rounding", 0.1, dtype="bfloat16"),
+    "memorizing": Scenario(
+        "runaway_stepsize", memorizes=True, optimizers=("Adam", "keras.Adam")
+    ),
+}

@@ -1,0 +1,124 @@
+"""Holds each run's findings against its label."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from keras_adamtype.diagnosis.finding import KINDS
+from suite.labels import HEALTHY, MILD, gap, label
+from suite.runs import Run
+
+_CLOSED = 0.8  # of the gap to the healthy twin
+
+
+@dataclass
+class Verdict:
+    run: Run
+    label: str
+    findings: list
+    warned: set
+
+    @property
+    def is_broken(self) -> bool:
+        return self.label not in (HEALTHY, MILD)
+
+    @property
+    def answer(self) -> str:
+        """The first finding. On a healthy run, a warning that passed counts too."""
+        passed = sorted(self.warned) if self.label == HEALTHY else []
+        return [*(f.kind for f in self.findings), *passed, "none"][0]
+
+    @property
+    def is_right(self) -> bool:
+        if not self.is_broken:
+            return self.answer == "none"
+        return self.answer == self.label and self._is_in_place()
+
+    @property
+    def suggestion(self) -> dict:
+        figures = self.findings[0].figures if self.findings and self.is_broken else {}
+        return {k: x for k, x in figures.items() if k.startswith("suggested_")}
+
+    @property
+    def closed_share(self) -> float:
+        """How much of the gap a rerun with the suggestion closed. NaN if none ran."""
+        run = self.run
+        loss = run.followed.get(tuple(self.suggestion.items()), np.nan)
+        # A run that exploded counts as untrained, or any finite loss would do.
+        return 1 - gap(run, loss) / min(gap(run), 1)
+
+    def _is_in_place(self) -> bool:
+        """Whether step and layer are right, where the fault has them."""
+        finding, run = self.findings[0], self.run
+        match run.scenario:
+            case "nan_batch" | "outlier":
+                return finding.step == run.bad_update
+            case "dead_layer" | "rounding":
+                after = [n for n in run.setup.names if n not in run.stem][:2]
+                return finding.step == 1 and finding.layers[0] in run.stem + after
+            case "sigmoid_stack":
+                stack = [n for n in run.setup.names if n not in run.stem][:8]
+                return finding.layers[0] in run.stem + stack
+        return True
+
+
+def judge(run: Run) -> Verdict:
+    return Verdict(run, label(run), *run.replay())
+
+
+def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
+    ours = [v for v in verdicts if not v.run.optimizer.startswith("keras")]
+    theirs = [v for v in verdicts if v.run.optimizer.startswith("keras")]
+    columns = [figures(each) for each in (verdicts, ours, theirs)]
+    rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
+    _print_table(["", "All", "Our optimizers", "Keras' own"], rows)
+
+    rows = []
+    for truth in [*KINDS, HEALTHY, MILD]:
+        answers = Counter(v.answer for v in verdicts if v.label == truth)
+        total, same = answers.total(), answers.pop(truth, 0)
+        none, others = answers.pop("none", 0), answers.most_common()
+        rows.append(
+            [truth, total, same, none, ", ".join(f"{n} {k}" for k, n in others)]
+        )
+    _print_table(["Label", "Runs", "Named first", "No finding", "Other"], rows)
+
+    for v in verdicts if with_errors else ():
+        if v.label != MILD and (not v.is_right or v.closed_share < _CLOSED):
+            run = v.run
+            print(
+                f"{run.family} {run.optimizer} {run.scenario} rate {run.rate:.2g}, gap "
+                f"{gap(run):.2g}: {v.label} -> {v.answer}",
+                *[*v.suggestion.values(), f"closes {v.closed_share:.2f}"] * v.is_right,
+            )
+
+
+def figures(verdicts: list[Verdict]) -> dict[str, str]:
+    broken = [v for v in verdicts if v.is_broken]
+
+    def followed(name: str) -> list[bool]:
+        shares = [v.closed_share for v in broken if name in v.suggestion]
+        return [x >= _CLOSED for x in shares if not np.isnan(x)]
+
+    outcomes = {
+        "Broken runs whose first finding is right": [v.is_right for v in broken],
+        "Broken runs with no finding": [not v.findings for v in broken],
+        "Healthy runs with any warning": [
+            not v.is_right for v in verdicts if v.label == HEALTHY
+        ],
+        "Suggested rates that close 80% of the gap": followed(
+            "suggested_learning_rate"
+        ),
+        "Suggested ε that do": followed("suggested_epsilon"),
+    }
+    return {
+        name: f"{np.mean(x):.1%} ({sum(x)} of {len(x)})" if x else "-"
+        for name, x in outcomes.items()
+    }
+
+
+def _print_table(header: list[str], rows: list[list]) -> None:
+    for row in [header, ["---"] * len(header), *rows]:
+        print(f"| {' | '.join(map(str, row))} |")
+    print()

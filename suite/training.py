@@ -1,0 +1,172 @@
+"""Trains one scenario under the monitor, and keeps what the monitor saw."""
+
+import functools
+import tempfile
+import warnings
+from unittest import mock
+
+import keras
+import numpy as np
+
+import keras_adamtype as ours
+from keras_adamtype.diagnosis.evidence import Evidence
+from suite.families import FAMILIES
+from suite.runs import Run
+from suite.scenarios import OPTIMIZERS, Scenario
+
+BATCH, EXECUTION = 32, 25
+MEMORIZED_ROWS, MEMORIZING_UPDATES = 128, 5000
+
+
+class Trainer:
+    """One compiled model, which is reset for each run that it can serve."""
+
+    def __init__(self, family: str, optimizer: str, scenario: Scenario, rate: float):
+        self.names, self.family = (family, optimizer), FAMILIES[family]
+        self.x, self.y = (
+            a.astype("float32") if a.dtype.kind == "f" else a
+            for a in self.family.data()
+        )
+        self._structure, self._starts = scenario, {}
+        self.model = model = self._build(0)
+        if scenario.schedule:
+            rate = scenario.schedule(rate, self.family.updates)
+        inner = outer = OPTIMIZERS[optimizer](rate, **scenario.options)
+        if scenario.is_loss_scaled:
+            outer = keras.optimizers.LossScaleOptimizer(inner, 2.0**127, 200)
+        loss = self.family.loss()
+        if (factor := scenario.loss_factor) != 1:
+            plain, loss = loss, lambda y, output: factor * plain(y, output)
+        model.compile(outer, loss, steps_per_execution=EXECUTION)
+        outer.build(model.trainable_variables)
+        self._optimizer, self._empty = inner, [v.numpy() for v in outer.variables]
+
+    def _build(self, seed):
+        keras.utils.set_random_seed(seed)
+        keras.config.set_dtype_policy(self._structure.dtype or "float32")
+        x = keras.Input(self.x.shape[1:], dtype=str(self.x.dtype))
+
+        def middle(hidden):
+            self._stem = keras.Model(x, hidden)
+            return (self._structure.middle or (lambda same: same))(hidden)
+
+        model = keras.Model(x, self.family.build(x, middle))
+        keras.config.set_dtype_policy("float32")
+        if self.family.pretraining:
+            model.get_layer("body").set_weights(_pretrained_body(self.names[0]))
+            model.get_layer("body").trainable = False
+        for variable in model.trainable_variables:
+            if self._structure.penalty and len(variable.shape) > 1:
+                variable.regularizer = keras.regularizers.L2(self._structure.penalty)
+        self._starts[seed] = model.get_weights()
+        if seed == 0:
+            self.stem = [v.path for v in self._stem.trainable_variables]
+        return model
+
+    def train(
+        self, name: str, scenario: Scenario, rate: float, seed: int, twin_rate=None
+    ):
+        """Return the `Run`, or None if the scenario does not fit the family."""
+        family, model = self.family, self.model
+        updates = MEMORIZING_UPDATES if scenario.memorizes else family.updates
+        rows = MEMORIZED_ROWS if scenario.memorizes else len(self.x)
+        order = np.random.default_rng(seed).integers(rows, size=updates * BATCH)
+        batches, bad = (self.x[order], self.y[order]), updates // 5 + 3 + seed
+        if scenario.spoil:
+            batches = scenario.spoil(*batches, slice((bad - 1) * BATCH, bad * BATCH))
+        if batches is None:
+            return None
+        if seed not in self._starts:
+            self._build(seed)
+        model.set_weights(self._starts[seed])
+        self._reset_optimizer(twin_rate)
+        if scenario.kills_gate:
+            bias = model.get_layer("gate").bias
+            bias.assign(np.full(bias.shape, -30.0))
+        if scenario.starts != "fresh":
+            self._fit([a[::-1] for a in batches])
+            if scenario.starts == "recompiled":
+                self._reset_optimizer(rate)
+        else:
+            self._reset_optimizer(rate)
+        windows, evidence, self.findings = self._fit(batches)
+        losses = np.concatenate([w.loss for w in windows])[-max(updates // 10, 50) :]
+        loss = (
+            family.score(model, self.x)
+            if family.score
+            else losses.mean() / scenario.loss_factor
+        )
+        return Run(
+            *self.names,
+            name,
+            seed,
+            rate,
+            float(np.nan_to_num(loss, nan=np.inf, posinf=np.inf, neginf=-np.inf)),
+            windows,
+            evidence.setup,
+            evidence.task,
+            self.stem,
+            bad,
+        )
+
+    def _reset_optimizer(self, rate):
+        for variable, value in zip(
+            self.model.optimizer.variables, self._empty, strict=True
+        ):
+            variable.assign(value)
+        if rate is not None and not self._structure.schedule:
+            self._optimizer.learning_rate = rate
+
+    def _fit(self, batches):
+        windows, add_window = [], Evidence.add_window
+
+        def keep(evidence, window):
+            windows.append(window)
+            add_window(evidence, window)
+
+        with (
+            tempfile.TemporaryDirectory() as folder,
+            mock.patch.object(Evidence, "add_window", keep),
+            warnings.catch_warnings(action="ignore"),
+        ):
+            monitor = ours.ConvergenceMonitor(folder, 10**6, verbose=False)
+            fresh = _Forget(monitor)
+            if self.family.hides_targets:
+                arguments = {"x": ours.cyclic_batches(*batches, BATCH)}
+            else:
+                arguments = {"x": batches[0], "y": batches[1], "batch_size": BATCH}
+            self.model.fit(
+                **arguments, shuffle=False, verbose=0, callbacks=[monitor, fresh]
+            )
+        evidence = fresh.watch.evidence
+        windows += [
+            w for w in evidence.windows if not windows or w.end > windows[-1].end
+        ]
+        return windows, evidence, monitor.diagnosis.findings
+
+
+class _Forget(keras.callbacks.Callback):
+    """Makes the monitor meet the reused model as a new process would."""
+
+    def __init__(self, monitor):
+        super().__init__()
+        self._monitor = monitor
+
+    def on_train_begin(self, logs=None):
+        self.watch = self._monitor._run.recorders[0].watch
+        self.watch.evidence, self.watch.findings = None, []
+
+
+@functools.cache
+def _pretrained_body(family: str):
+    """Return the weights of a layer that has learnt to tell odd digits from even."""
+    x, y = FAMILIES[family].data()
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential(
+        [keras.layers.Dense(48, "relu"), keras.layers.Dense(1, "sigmoid")]
+    )
+    model.compile("adam", "binary_crossentropy")
+    model.fit(
+        x, y % 2, epochs=FAMILIES[family].pretraining * BATCH // len(x) + 1, verbose=0
+    )
+    return model.get_weights()[:2]
