@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from keras_adamtype.diagnosis.status import Diagnosis, diagnose
 
 __all__ = [  # noqa: F405
+    "ADOPT",
     "SGD",
     "AMSGrad",
     "AdaFom",
@@ -18,6 +19,7 @@ __all__ = [  # noqa: F405
     "AdaGradMomentum",
     "AdaGradNorm",
     "Adam",
+    "Adamax",
     "AssumptionProbe",
     "ClippedSGD",
     "ConvergenceMonitor",

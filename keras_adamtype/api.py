@@ -6,12 +6,14 @@ from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.checking import check_rule
 from keras_adamtype.optimizers.conversion import from_keras
 from keras_adamtype.optimizers.rules import (
+    ADOPT,
     SGD,
     AdaFom,
     AdaGrad,
     AdaGradMomentum,
     AdaGradNorm,
     Adam,
+    Adamax,
     AMSGrad,
     ClippedSGD,
     HeavyBall,

@@ -16,7 +16,8 @@ def gap(run: Run, loss: float | None = None) -> float:
 def label(run: Run) -> str:
     """Return the right first finding, `HEALTHY`, or `MILD` for what lies between."""
     if run.scenario == "memorizing":
-        return "runaway_stepsize" if _has_spiked(run) else HEALTHY
+        loss = np.concatenate([window.loss for window in run.windows])
+        return "runaway_stepsize" if has_spiked(loss) else HEALTHY
     if run.cause == "unbounded_loss":
         # A loss that is bounded, such as a cosine, stays so with the wrong sign.
         has_fled = (
@@ -33,9 +34,8 @@ def label(run: Run) -> str:
     return HEALTHY if gap(run) <= 0.02 else MILD
 
 
-def _has_spiked(run: Run) -> bool:
+def has_spiked(loss: np.ndarray) -> bool:
     """Whether the loss came back up, a hundredfold and to 1% of where it began."""
-    loss = np.concatenate([window.loss for window in run.windows])
     means = loss[: len(loss) // 10 * 10].reshape(-1, 10).mean(1)
     lowest = np.minimum.accumulate(means)
     return bool(

@@ -72,7 +72,7 @@ def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
     theirs = [v for v in verdicts if v.run.optimizer.startswith("keras")]
     columns = [figures(each) for each in (verdicts, ours, theirs)]
     rows = [[name, *(column[name] for column in columns)] for name in columns[0]]
-    _print_table(["", "All", "Our optimizers", "Keras' own"], rows)
+    print_table(["", "All", "Our optimizers", "Keras' own"], rows)
 
     rows = []
     for truth in [*KINDS, HEALTHY, MILD]:
@@ -82,7 +82,7 @@ def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
         rows.append(
             [truth, total, same, none, ", ".join(f"{n} {k}" for k, n in others)]
         )
-    _print_table(["Label", "Runs", "Named first", "No finding", "Other"], rows)
+    print_table(["Label", "Runs", "Named first", "No finding", "Other"], rows)
 
     for v in verdicts if with_errors else ():
         if v.label != MILD and (not v.is_right or v.closed_share < _CLOSED):
@@ -118,7 +118,7 @@ def figures(verdicts: list[Verdict]) -> dict[str, str]:
     }
 
 
-def _print_table(header: list[str], rows: list[list]) -> None:
+def print_table(header: list[str], rows: list[list]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
         print(f"| {' | '.join(map(str, row))} |")
     print()

@@ -28,6 +28,8 @@ RULES = {
     "AMSGrad": _ADAM,
     "Padam": {**_ADAM, "power": 0.2},
     "NosAdam": {"beta_1": 0.8, "gamma": 0.5, "epsilon": 1e-3},
+    "Adamax": _ADAM,
+    "ADOPT": {**_ADAM, "epsilon": 0.1},
     "AdaGradNorm": {"b0": 0.7},
     "NormalizedSGD": {"gamma": 0.7},
     "ClippedSGD": {"gamma": 3.0},

@@ -34,6 +34,13 @@ class Reference:
             return max(option("gamma"), norm)
         if self.rule == "AdaGradNorm":
             return np.sqrt(option("b0") ** 2 + np.sum(np.square(self.gradients)))
+        if self.rule == "Adamax":
+            self.v = np.maximum(option("beta_2") * self.v, np.abs(g))
+            return self.v + option("epsilon")
+        if self.rule == "ADOPT":
+            beta_2 = option("beta_2") * (t > 1)
+            self.v = beta_2 * self.v + (1 - beta_2) * g**2
+            return np.maximum(np.sqrt(self.v), option("epsilon"))
         if self.rule in ("AdaGrad", "AdaGradMomentum"):
             beta_2 = 1 - 1 / t
         elif self.rule == "NosAdam":
@@ -63,13 +70,23 @@ class Reference:
 
         beta_1 = at_t(option("beta_1", 0))
         self.beta_1s.append(beta_1)
-        self.m = beta_1 * self.m + (1 - beta_1) * g
+        averaged = g
+        if self.rule == "ADOPT":
+            previous = np.maximum(np.sqrt(self.v), option("epsilon") or 1e-300)
+            averaged = np.clip(g / previous, -((t - 1) ** 0.25), (t - 1) ** 0.25)
+        direction = self.m = beta_1 * self.m + (1 - beta_1) * averaged
         alpha = at_t(self.learning_rate) / (np.sqrt(t) if option("sqrt_decay") else 1)
+        is_corrected = option("bias_correction") or self.rule == "Adamax"
+        product = np.prod(self.beta_1s) if is_corrected else 0
+        if option("nesterov"):
+            ahead = beta_1 * self.m / (1 - product * beta_1)
+            direction = ahead * (1 - product) + (1 - beta_1) * averaged
         if option("bias_correction"):
-            alpha *= np.sqrt(1 - option("beta_2") ** t) / (1 - np.prod(self.beta_1s))
-        e = alpha / self.denominator(g, t) * np.ones_like(g)
+            alpha *= np.sqrt(1 - option("beta_2") ** t)
+        e = alpha / (1 - product) / self.denominator(g, t) * np.ones_like(g)
         decay = at_t(self.learning_rate) * option("weight_decay", 0)
-        self.x = self.x - decay * self.x - e * self.m
+        step = (alpha if self.rule == "ADOPT" else e) * direction
+        self.x = self.x - decay * self.x - step
 
         change = np.abs(e - (e if self.e is None else self.e))
         self.e = e

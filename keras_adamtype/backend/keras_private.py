@@ -1,5 +1,6 @@
 """Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
 
+import contextlib
 import functools
 from typing import Any
 
@@ -38,6 +39,12 @@ def copy_excluded_variables(source: Any, target: Any) -> None:
 
 def strategy(optimizer: Any) -> Any:
     return getattr(optimizer, "_distribution_strategy", None)
+
+
+def strategy_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return the scope in which the optimizer was made."""
+    found = strategy(optimizer)
+    return found.scope() if found else contextlib.nullcontext()
 
 
 def decays(optimizer: Any, variable: Variable) -> bool:

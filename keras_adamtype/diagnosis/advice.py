@@ -67,6 +67,8 @@ def percent(share: float) -> str:
     return f"{digits}%"
 
 
-def guard(setup: Setup) -> str:
-    """Return how to switch the guard on."""
-    return "`guard=True`" if setup.is_ours else "`from_keras(optimizer, guard=True)`"
+def guard(setup: Setup, otherwise: str) -> str:
+    """Return how to switch the guard on, or `otherwise` where it cannot be."""
+    if setup.is_ours:
+        return "`guard=True`"
+    return "`from_keras(optimizer, guard=True)`" if setup.is_convertible else otherwise

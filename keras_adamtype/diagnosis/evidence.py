@@ -28,6 +28,7 @@ class Setup:
     weight_decay: float = 0.0
     is_loss_scaled: bool = False
     is_guarded: bool = False
+    is_convertible: bool = True  # by `from_keras`
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,7 @@ class Diagnosis:
             the run's length: 1 means that a term keeps pace with the stepsize.
         layers: The variables most responsible, each with its share. Only a monitor
             knows them.
+        guard: The updates that the guard has `skipped`, `clipped` and `floored`.
     """
 
     status: str
@@ -69,6 +70,7 @@ class Diagnosis:
     layers: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
     examined: int = 0
+    guard: dict[str, int] = field(default_factory=dict)
 
     @property
     def layers_heading(self) -> str:
@@ -80,7 +82,9 @@ class Diagnosis:
         problems = (
             f"{count} problem{'s' * (count > 1)}" if count else "No problem found"
         )
-        return f"{problems} in {self.examined:,} update{'s' * (self.examined != 1)}."
+        text = f"{problems} in {self.examined:,} update{'s' * (self.examined != 1)}."
+        done = ", ".join(f"{what} {n:,}" for what, n in self.guard.items() if n)
+        return f"{text} The guard {done}." if done else text
 
     @property
     def note(self) -> str:

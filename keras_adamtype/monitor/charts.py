@@ -48,6 +48,11 @@ _OVERVIEW = {
         "learning, unless it is an embedding, whose rows take turns.",
     ),
 }
+_GUARD = {
+    "skipped": "that the guard skipped, as a gradient was NaN or infinite",
+    "clipped": "in which the guard scaled down a gradient that dwarfed recent ones",
+    "floored": "in which the guard held the stepsize down, as gradients died away",
+}
 _SAMPLED = "Large variables are sampled."
 
 
@@ -119,6 +124,11 @@ def add_terms(
         "(step_energy + oscillation + oscillation_sq) / stepsize_min. Up to constants, "
         "it bounds the smallest squared gradient so far (Corollary 3.1).",
     )
+
+
+def add_guard(writer: EventWriter, counts: dict[str, int]) -> None:
+    for key, count in counts.items():
+        writer.scalar(f"guard/{key}", count, f"Updates so far {_GUARD[key]}.")
 
 
 def add_overview(writer: EventWriter, names: list[str], means: Means) -> None:

@@ -10,6 +10,7 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.whole_update import HALF_PRECISION
 from keras_adamtype.diagnosis.evidence import Setup, Task
 from keras_adamtype.monitor.watches import OurWatch, Watch
+from keras_adamtype.optimizers.conversion import is_convertible
 
 _SAMPLED_TARGETS = 200_000
 _CROSS_ENTROPIES = (
@@ -39,13 +40,14 @@ def describe_setup(watch: Watch, is_loss_scaled: bool) -> Setup:
         is_half=np.isin(types, HALF_PRECISION),
         is_ours=isinstance(watch, OurWatch),
         is_adaptive=bool(rule.coordinate_state) or not watch.has_stepsize,
-        forgets=rule.coordinate_state[-1:] in [("v",), ("mean",), ("u",)]
-        and not rule.shared_state,
+        forgets=rule.forgets and bool(rule.coordinate_state),
         gain=1 / (1 - summed or 1),
         epsilon=root_epsilon or rule.epsilon,
         is_epsilon_squared=bool(root_epsilon),
         weight_decay=watch.optimizer.weight_decay or 0.0,
         is_loss_scaled=is_loss_scaled,
+        is_guarded=rule.guard,
+        is_convertible=is_convertible(watch.optimizer),
     )
 
 

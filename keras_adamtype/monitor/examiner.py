@@ -9,13 +9,14 @@ import numpy as np
 from keras_adamtype.diagnosis.evidence import Evidence, Task
 from keras_adamtype.diagnosis.findings import examine
 from keras_adamtype.monitor.describing import describe_setup
+from keras_adamtype.monitor.skips import Skips
 from keras_adamtype.monitor.watches import Watch
 from keras_adamtype.records.updates import Updates
 
 
 class Examiner:
-    def __init__(self, watch: Watch, is_loss_scaled: bool) -> None:
-        self._watch, self._is_loss_scaled = watch, is_loss_scaled
+    def __init__(self, watch: Watch, skips: Skips) -> None:
+        self._watch, self.skips = watch, skips
         self.task = Task()
         # From a custom loop, and still on the device.
         self.losses: list[Any] = []
@@ -27,7 +28,7 @@ class Examiner:
             return 0
         if self.losses:
             updates = self._with_losses(updates)
-        setup = describe_setup(watch, self._is_loss_scaled)
+        setup = describe_setup(watch, self.skips.is_loss_scaled)
         if watch.evidence is None or watch.evidence.end > updates.start:
             # A checkpoint was loaded, and what came after it has not happened.
             watch.evidence = Evidence(setup, self.task, updates.start)

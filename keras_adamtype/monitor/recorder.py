@@ -9,9 +9,11 @@ import numpy as np
 from keras_adamtype.backend.active import ops
 from keras_adamtype.callbacks.pacing import Pacer
 from keras_adamtype.diagnosis.finding import Finding
+from keras_adamtype.diagnosis.findings import in_order
 from keras_adamtype.diagnosis.status import Diagnosis, diagnose, not_applicable
 from keras_adamtype.monitor import charts, stepsizes
 from keras_adamtype.monitor.examiner import Examiner
+from keras_adamtype.monitor.skips import is_about_skips
 from keras_adamtype.monitor.tally import Tally
 from keras_adamtype.monitor.watches import Reading, StockWatch, Watch
 from keras_adamtype.records.event_log import EventLog
@@ -62,14 +64,16 @@ class Recorder:
 
     @property
     def has_news(self) -> bool:
-        return self._step != self.first_step or self._points > 0
+        has_moved = self._step != self.first_step
+        return bool(has_moved or self._points or self.examiner.skips.findings)
 
     @property
     def diagnosis(self) -> Diagnosis:
         evidence = self.watch.evidence
         return dataclasses.replace(
             self._status,
-            findings=self.watch.findings,
+            findings=in_order(self.watch.findings + self.examiner.skips.findings),
+            guard=self._last.guard if self._last else {},
             examined=evidence.end - evidence.start if evidence else 0,
         )
 
@@ -112,7 +116,8 @@ class Recorder:
                 if now is None or leads_up_to(terms, now):
                     watch.history.add(terms)
         if watch.evidence is None:
-            watch.findings = [Finding(**each) for each in last.get("findings", [])]
+            logged = [Finding(**each) for each in last.get("findings", [])]
+            watch.findings = [each for each in logged if not is_about_skips(each)]
 
     def may_be_due(self) -> tuple[bool, bool]:
         """Count a batch. Return whether a point, or the trace, may be due."""
@@ -123,9 +128,11 @@ class Recorder:
         is_trace_due = may_be_trace and self._trace_pacer.is_due(step)
         if may_be_point and self._point_pacer.is_due(step):
             self.record()
-        elif is_trace_due:
+            return
+        self.examiner.skips.look(step)
+        if is_trace_due:
             self._examine(step)
-            self._log_verdict()
+        self._log_verdict()
 
     def _examine(self, step: int) -> None:
         watch, before = self.watch, self._step
@@ -143,7 +150,10 @@ class Recorder:
     def record(self, is_final: bool = False) -> None:
         """Log a point, unless there has been no change since the last one."""
         step, last = self.watch.updates(), self._last
-        is_idle = step == self._step == self.first_step and not self._points
+        is_stuck = self.examiner.skips.look(step, is_final)
+        is_idle = step == self._step == self.first_step and not (
+            self._points or is_stuck
+        )
         if is_idle and (not last or self.watch.read().is_same_as(last)):
             return
         if step < self._step and isinstance(self.watch, StockWatch):
@@ -152,9 +162,9 @@ class Recorder:
         now = self.watch.read()
         if last and step > last.step and now.terms["steps"] == last.terms["steps"]:
             raise RuntimeError(f"{_UNTRACKED} Or give it `track_terms=True`.")
-        if not now.terms["steps"]:
+        if not (now.terms["steps"] or is_stuck):
             return
-        if not (last and now.is_same_as(last)):
+        if is_stuck or not (last and now.is_same_as(last)):
             if not self._points and last and last.terms["steps"]:
                 self.watch.history.add(last.terms, last.layers)
             self._last = now
@@ -180,11 +190,13 @@ class Recorder:
             "layers": diagnosis.layers,
             "findings": [dataclasses.asdict(each) for each in diagnosis.findings],
             "examined": diagnosis.examined,
+            "guard": now.guard,
             "rate": rate,
         }
 
         def fill(writer: EventWriter) -> None:
             charts.add_terms(writer, now.terms, before, watch.has_stepsize)
+            charts.add_guard(writer, now.guard)
             if spreads:
                 charts.add_stepsizes(writer, spreads)
             writer.record(TERMS_RECORD, record)

@@ -14,6 +14,7 @@ from keras_adamtype.diagnosis.findings import in_order
 from keras_adamtype.diagnosis.status import STATUSES, Diagnosis
 from keras_adamtype.monitor.examiner import Examiner
 from keras_adamtype.monitor.recorder import Recorder
+from keras_adamtype.monitor.skips import Skips
 from keras_adamtype.monitor.watches import OurWatch, StockWatch, Watch
 from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.records import folders
@@ -83,7 +84,7 @@ class Run:
                 self._undo.enter_context(watch.tracking(self._failsafe))
                 recorder = Recorder(
                     watch,
-                    Examiner(watch, hasattr(optimizer, "inner_optimizer")),
+                    Examiner(watch, Skips(watch, optimizer, self._model)),
                     "_".join(filter(None, parts)),
                     self._update_freq,
                     self._updates_per_call,
@@ -258,7 +259,7 @@ class Run:
             return None
         order = (*STATUSES, "not_applicable")
         gravest = min(active, key=lambda r: order.index(r.diagnosis.status))
-        findings = in_order([f for r in active for f in r.watch.findings])
+        findings = in_order([f for r in active for f in r.diagnosis.findings])
         watch = gravest.watch
         return (
             dataclasses.replace(gravest.diagnosis, findings=findings),

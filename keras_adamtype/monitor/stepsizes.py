@@ -12,7 +12,7 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Part, arithmetic_type
 from keras_adamtype.backend.types import Group, Store, Tensor
 from keras_adamtype.monitor.watches import Watch
-from keras_adamtype.optimizers.algorithm import Stepsize
+from keras_adamtype.optimizers.algorithm import Stepsize, Stepsizes
 from keras_adamtype.optimizers.rule import Rule
 
 # Medians and histograms of larger variables come from this many coordinates.
@@ -99,12 +99,12 @@ class _Reader:
 def _measure(rule: Rule, store: Store, sizes: dict[int, int], dtypes: list[str]) -> Any:
     shared = store[0]
     t = shared["calls"] // (rule.gradient_accumulation_steps or 1)
-    figures, samples = [], []
+    stepsizes, figures, samples = Stepsizes(rule, shared, t), [], []
     for i, size in sizes.items():
-        stepsize = Stepsize(rule, shared, t, dtypes[i])
         wanted = ("weight", "momentum", *rule.coordinate_state)
         group = {name: x for name, x in store[i + 1].items() if name in wanted}
         part = Part((i,), (size,), dtypes[i], is_divisible=bool(rule.elementwise))
+        stepsize = stepsizes(part)
         figures.append(ops.cast(_figures(stepsize, part, group), shared["rate"].dtype))
         samples.append(ops.cast(_sample(stepsize, part, group), shared["rate"].dtype))
     return ops.stack(figures), ops.concatenate(samples)
@@ -131,9 +131,8 @@ def _figures(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
     def measure(block: Group) -> tuple[list[Tensor], list[Tensor]]:
         e, denominator = _per_coordinate(stepsize, block)
         x = ops.cast(block["weight"], e.dtype)
-        update = e * (
-            ops.cast(block["momentum"], e.dtype) if "momentum" in block else 0.0
-        )
+        m = ops.cast(block["momentum"], e.dtype) if "momentum" in block else 0 * x
+        update = m * (stepsize.rate if stepsize.rule.normalizes_first else e)
         is_epsilon = ops.cast(denominator < stepsize.rule.epsilon_threshold, e.dtype)
         defined = ops.where(denominator == 0, math.inf, e)
         return [is_epsilon, x * x, update * update], [defined, -e]

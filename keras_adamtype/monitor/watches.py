@@ -4,7 +4,7 @@ import contextlib
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -41,10 +41,11 @@ class Reading:
     step: int
     terms: Terms
     layers: dict[str, Terms]
+    guard: dict[str, int] = field(default_factory=dict)
 
     def is_same_as(self, other: "Reading") -> bool:
         a, b = ([each.step, *each.terms.values()] for each in (self, other))
-        return np.array_equal(a, b, equal_nan=True)
+        return np.array_equal(a, b, equal_nan=True) and self.guard == other.guard
 
 
 class Watch:
@@ -105,8 +106,14 @@ class Watch:
         if not self.optimizer.built:
             return Reading(self.updates(), no_terms(), {})
         terms, *rows = sums.read(self.store[0]["term_sums"].numpy())
-        layers = zip(self.names(), rows, strict=True)
-        return Reading(self.updates(), terms, {k: x for k, x in layers if x["steps"]})
+        layers = {k: x for k, x in zip(self.names(), rows, strict=True) if x["steps"]}
+        counts = self.guard_counts()
+        done = {k: counts[k] for k in ("skipped", "clipped", "floored") if counts}
+        return Reading(self.updates(), terms, layers, done)
+
+    def guard_counts(self) -> dict[str, int]:
+        """Return `optimizer.guard_counts()`, or nothing without a guard."""
+        return {}
 
     def first_fault(self) -> tuple[int, list[str]] | None:
         """Return the first update with a non-finite gradient, and its variables."""
@@ -152,6 +159,9 @@ class OurWatch(Watch):
             yield
         finally:
             self._runtime.tracer = before
+
+    def guard_counts(self) -> dict[str, int]:
+        return dict(self.optimizer.guard_counts()) if self.optimizer.guard else {}
 
     def updates(self) -> int:
         saved = self._runtime.pending

@@ -7,11 +7,14 @@
 It is written against `ops`, so each back end can trace, compile or run it as it stands.
 """
 
+import copy
 import math
 from typing import Any
 
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import Part
 from keras_adamtype.backend.types import Group, Move, Tensor
+from keras_adamtype.optimizers import guard
 from keras_adamtype.optimizers.norms import Norms
 from keras_adamtype.optimizers.rule import Rule
 
@@ -40,7 +43,9 @@ def advance_scalars(
         new["log_beta_1_product"] = t * _log(rule.beta_1)
     if rule.bias_correction:
         seen_1 = -ops.expm1(new["log_beta_1_product"])
-        rate = rate * ops.sqrt(seen_share(rule.beta_2, t)) / seen_1
+        if rule.corrects_denominator:
+            rate = rate * ops.sqrt(seen_share(rule.beta_2, t))
+        rate = rate / seen_1
     return {**new, "rate": rate}
 
 
@@ -54,9 +59,14 @@ class Stepsize:
         self.shared = {k: ops.cast(scalars[k], dtype) for k in rule.shared_state}
         self.state_names = rule.coordinate_state
         self.may_be_undefined = rule.epsilon < _SAFE_EPSILON
+        self.log_beta_1_product = scalars["log_beta_1_product"]
+        # The least D: a scalar, or one for each variable of a stack.
+        self.floor: Tensor | None = None
         # Computed once, since it is the same for every coordinate.
         self._scalar = None
         if not rule.coordinate_state:
+            if rule.guard and rule.forgets:
+                self.floor = ops.cast(scalars["guard_floor"], dtype)
             self._scalar = self.evaluate({})
 
     def advance(self, block: Group) -> Group:
@@ -66,34 +76,78 @@ class Stepsize:
         state = {**self.shared, **{name: block[name] for name in self.state_names}}
         return self.rule.update_state(state, block["gradient"], self.t)
 
+    def denominator(self, state: Group) -> Tensor:
+        denominator = self.rule.denominator({**self.shared, **state}, self.t)
+        if isinstance(denominator, int | float):
+            denominator = ops.constant_like(denominator, self.rate)
+        if (floor := self.floor) is None:
+            return denominator
+        if len(floor.shape):
+            floor = ops.reshape(floor, [-1] + [1] * (len(denominator.shape) - 1))
+        return ops.maximum(denominator, floor)
+
     def evaluate(self, state: Group) -> tuple[Tensor, Tensor]:
         """Return e and D. Where D is 0 there is no stepsize, and e is 0."""
         if self._scalar is not None:
             return self._scalar
-        denominator = self.rule.denominator({**self.shared, **state}, self.t)
-        if isinstance(denominator, int | float):
-            denominator = ops.constant_like(denominator, self.rate)
+        denominator = self.denominator(state)
         e = self.rate / denominator
         if self.may_be_undefined:
             e = ops.where(denominator == 0, 0.0, e)
         return e, denominator
 
 
-def mover(stepsize: Stepsize, rates: Group, decays: bool) -> Move:
-    """Return the step, as a function from a block's old values to its new ones."""
-    rule, dtype = stepsize.rule, stepsize.rate.dtype
+class Stepsizes:
+    """One update's `Stepsize` for each part. Parts share one unless D is floored."""
+
+    def __init__(self, rule: Rule, scalars: Group, t: Tensor) -> None:
+        self._arguments = rule, scalars, t
+        self._by_type: dict[str, Stepsize] = {}
+        self._floors = guard.floors(rule, scalars)
+        self.are_floored = self._floors is not None
+
+    def __call__(self, part: Part) -> Stepsize:
+        if part.dtype not in self._by_type:
+            self._by_type[part.dtype] = Stepsize(*self._arguments, part.dtype)
+        if self._floors is None:
+            return self._by_type[part.dtype]
+        floored = copy.copy(self._by_type[part.dtype])
+        floored.floor = ops.cast(part.entries(self._floors), part.dtype)
+        return floored
+
+
+def mover(now: Stepsize, before: Stepsize | None, rates: Group, decays: bool) -> Move:
+    """Return the step, as a function from a block's old values to its new ones.
+
+    `before` is given for a rule that normalizes the gradient before it averages.
+    """
+    rule, dtype = now.rule, now.rate.dtype
     beta_1 = ops.cast(rates["beta_1"], dtype) if "beta_1" in rates else rule.beta_1
-    share = 1 - beta_1
+    share, kept = 1 - beta_1, beta_1
+    if rule.nesterov and rule.bias_correction:
+        # m is a step ahead of the gradient, and so has a smaller bias than c undoes.
+        seen = ops.cast(-ops.expm1(now.log_beta_1_product), dtype)
+        kept = beta_1 * seen / (share + beta_1 * seen)
     decay = None
     if decays:
         decay = ops.cast(rates["learning_rate"], dtype) * rule.weight_decay
 
     def move(block: Group) -> Group:
-        new = stepsize.advance(block)
-        e, _ = stepsize.evaluate(new)
-        m = g = block["gradient"]
+        new = now.advance(block)
+        if before is None:
+            e, g = now.evaluate(new)[0], block["gradient"]
+        else:
+            old = {name: block[name] for name in now.state_names}
+            both = {
+                "previous": before.denominator(old),
+                "current": now.denominator(new),
+            }
+            e, g = now.rate, rule.normalized_gradient(both, block["gradient"], now.t)
+        m = g
         if "momentum" in block:
             m = new["momentum"] = ops.move_towards_(block["momentum"], g, share)
+            if rule.nesterov:
+                m = kept * m + share * g
         x = ops.cast(block["weight"], dtype)
         if decays:
             x = ops.subtract_product_(x, decay, x)

@@ -13,7 +13,7 @@ _HELP = {
     "beta_1": "The decay of the momentum m, in [0, 1): a number, a schedule or a "
     "callable. At 0, no m is stored.",
     "beta_2": "The decay of the average v of g², in [0, 1).",
-    "epsilon": "Added to D, outside the root.",
+    "epsilon": "The ε of the formula above, which keeps D from 0.",
     "root_epsilon": "Added to v under the root, where Keras' RMSprop has its ε.",
     "bias_correction": "Whether c = √(1 − β2^t)/(1 − Πβ1), as in Keras, instead of "
     "the c = 1 that Chen's theorems cover.",
@@ -28,6 +28,9 @@ _HELP = {
     "where it can, and on JAX. Only `True` compiles on PyTorch.",
     "track_terms": "Whether to sum the terms that `terms()` returns. "
     "`ConvergenceMonitor` switches this on by itself.",
+    "nesterov": "Whether to step along β1·m + (1 − β1)·g. Only with momentum.",
+    "guard": "Whether to skip non-finite updates, scale down huge gradients, and keep "
+    "D from collapsing.",
 }
 _KERAS_HELP = {
     "weight_decay": "Shrinks the weights by this times `learning_rate` at each "
@@ -83,7 +86,7 @@ def checked(name: str, value: Any) -> Any:
             return checks.number(name, value)
         case "ema_momentum":
             return checks.number(name, value, at_most=1)
-        case "sqrt_decay" | "bias_correction" | "track_terms":
+        case "sqrt_decay" | "bias_correction" | "track_terms" | "nesterov" | "guard":
             return checks.flag(name, value)
         case "jit_compile" if not (value == "auto" or isinstance(value, bool)):
             raise ValueError(

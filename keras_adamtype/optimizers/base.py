@@ -1,7 +1,7 @@
 """`GeneralizedAdam`: a `Rule` as a Keras optimizer, with its settings and state."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import keras
@@ -13,6 +13,7 @@ from keras_adamtype.backend.parts import arithmetic_type
 from keras_adamtype.backend.types import Group, Store, Tensor, Variable
 from keras_adamtype.backend.whole_update import WholeUpdateOptimizer
 from keras_adamtype.optimizers import arguments, loading
+from keras_adamtype.optimizers.alarm import Alarm
 from keras_adamtype.optimizers.exclusions import Exclusions, path_of
 from keras_adamtype.optimizers.programs import Programs
 from keras_adamtype.optimizers.rule import Rule
@@ -24,7 +25,7 @@ Schedule = keras.optimizers.schedules.LearningRateSchedule
 
 _RESERVED = {
     *("weight", "gradient", "momentum", "average", "accumulator", "calls"),
-    *(slot.name for slot in format_1.shared_slots(0, ())),
+    *(slot.name for slot in format_1.shared_slots(0, ()) + format_1.guard_slots(0)),
 }
 _STATE_OF_SETTING = {
     "beta_1": "momentum",
@@ -41,6 +42,7 @@ class Runtime:
         self.programs = Programs()
         self.pending: loading.SavedState | None = None
         self.exclusions = Exclusions()
+        self.alarm = Alarm()
         # While a monitor is attached: returns the buffers of its trace.
         self.tracer: Callable[[], Group] | None = None
         # What monitors know of this run, so that a further `fit` is judged with it.
@@ -70,6 +72,8 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         sqrt_decay: bool = False,
         jit_compile: bool | str = "auto",
         track_terms: bool = False,
+        nesterov: bool = False,
+        guard: bool = False,
         **kwargs: Any,
     ) -> None:
         if not callable(learning_rate):
@@ -79,6 +83,8 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         self.sqrt_decay = sqrt_decay
         self.jit_compile = jit_compile
         self.track_terms = track_terms
+        self.nesterov = nesterov
+        self.guard = guard
 
     def terms(self, optimizer_variables: list[Tensor] | None = None) -> Terms:
         """Return `steps`, the count of tracked updates, and the sums over them.
@@ -88,11 +94,33 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         """
         if not self.built:
             return no_terms()
-        limbs = self._runtime.store[0]["term_sums"]
+        return sums.read(self._read("term_sums", optimizer_variables))[0]
+
+    def guard_counts(
+        self, optimizer_variables: list[Tensor] | None = None
+    ) -> dict[str, int]:
+        """Return in how many updates the guard has skipped, clipped and floored.
+
+        With those come `skipped_in_a_row`, and the update that was `last_skipped`.
+
+        Args:
+            optimizer_variables: The values from `stateless_apply`, in a JAX loop.
+        """
+        if not self.has_guard_state:
+            return dict.fromkeys(format_1.GUARD_COUNTS, 0)
+        counts = self._read("guard_counts", optimizer_variables).tolist()
+        return dict(zip(format_1.GUARD_COUNTS, counts, strict=True))
+
+    @property
+    def has_guard_state(self) -> bool:
+        return any("guard_counts" in group for group in self._runtime.store[:1])
+
+    def _read(self, name: str, optimizer_variables: list[Tensor] | None) -> Any:
+        found = self._runtime.store[0][name]
         if optimizer_variables is not None:
-            position = next(i for i, v in enumerate(self.variables) if v is limbs)
-            limbs = optimizer_variables[position - len(self.variables)]
-        return sums.read(keras.ops.convert_to_numpy(limbs))[0]
+            position = next(i for i, v in enumerate(self.variables) if v is found)
+            found = optimizer_variables[position - len(self.variables)]
+        return keras.ops.convert_to_numpy(found)
 
     def _update_all(self, gradients: list[Any]) -> None:
         rates = {"learning_rate": self.learning_rate}
@@ -104,9 +132,18 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         trace = runtime.tracer() if runtime.tracer else {}
         program = runtime.programs.get(self, runtime.store, trace, gradients)
         program.run(gradients, rates)
+        if self.guard:
+            gradient = next(g for g in gradients if g is not None)
+            runtime.alarm.after_update(runtime.store[0]["guard_counts"], gradient)
 
-    def _around_fit(self, model: Any, arguments: Any) -> AbstractContextManager[None]:
-        return self._runtime.programs.used_by(model)
+    @contextlib.contextmanager
+    def _around_fit(self, model: Any, arguments: Any) -> Iterator[None]:
+        runtime = self._runtime
+        with contextlib.ExitStack() as contexts:
+            contexts.enter_context(runtime.programs.used_by(model))
+            if self.guard:
+                contexts.enter_context(runtime.alarm.in_fit(self, arguments))
+            yield
 
     def __setattr__(self, name: str, value: Any) -> None:
         value = self._ranges.get(name, arguments.checked)(name, value)
@@ -116,6 +153,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         super().__setattr__(name, value)
         if is_change:
             self._runtime.programs.forget(name)
+        if is_change and name == "guard" and self.built:
+            with keras_private.strategy_scope(self):
+                self._add_guard_state()
 
     def _is_change(self, name: str, value: Any) -> bool:
         if name == "learning_rate":
@@ -136,8 +176,18 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 f"optimizer was built, so it stores no {state}. Create a new "
                 f"optimizer. Received: {name}={value!r}"
             )
+        if name == "guard" and self._runtime.programs.is_in_fit:
+            raise ValueError("Set `guard` before or after `fit`, not during it.")
+        if name == "nesterov" and value and not self._has_beta_1():
+            raise ValueError(
+                f"`nesterov` needs momentum, and {type(self).__name__} has none. "
+                "Use a rule with `beta_1`, such as HeavyBall or Adam."
+            )
         if name == "beta_1" and isinstance(value, Schedule):
             checks.number(name, float(keras.ops.convert_to_numpy(value(0))), below=1)
+
+    def _has_beta_1(self) -> bool:
+        return bool(self.beta_1) or "beta_1" in arguments.parameters(type(self))
 
     def exclude_from_weight_decay(
         self, var_list: Any = None, var_names: Any = None
@@ -169,20 +219,32 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         runtime.store = [self._add_shared_state(var_list)] + [
             self._add_state(variable, i) for i, variable in enumerate(var_list)
         ]
+        self._add_guard_state()
         pending, runtime.pending = runtime.pending, None
         if pending:
             pending.restore(self)
 
     def _add_shared_state(self, var_list: list[Variable]) -> Group:
-        dtype = max(map(arithmetic_type, var_list), default="float32")
-        return {"calls": keras_private.batch_counter(self)} | {
+        slots = format_1.shared_slots(len(var_list), self.shared_state)
+        return {"calls": keras_private.batch_counter(self), **self._add_slots(slots)}
+
+    def _add_guard_state(self) -> None:
+        """It comes last, so that an unguarded run's state is the start of ours."""
+        store = self._runtime.store
+        if self.guard and store and not self.has_guard_state:
+            store[0] |= self._add_slots(format_1.guard_slots(len(store) - 1))
+
+    def _add_slots(self, slots: list[format_1.Slot]) -> Group:
+        types = map(arithmetic_type, keras_private.model_variables(self))
+        dtype = max(types, default="float32")
+        return {
             slot.name: self.add_variable(
                 slot.shape,
                 keras.initializers.Constant(slot.start),
                 "int" if slot.is_integer else dtype,
                 name=slot.name,
             )
-            for slot in format_1.shared_slots(len(var_list), self.shared_state)
+            for slot in slots
         }
 
     def _add_state(self, variable: Variable, position: int) -> Group:
@@ -218,6 +280,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         for name in arguments.parameters(type(self)):
             if name not in config:
                 config[name] = getattr(self, name)
+        for name in ("nesterov", "guard"):
+            if not config[name]:
+                # A subclass written before these existed may not take them.
+                del config[name]
         if callable(config.get("beta_1")):
             config["beta_1"] = keras.saving.serialize_keras_object(self.beta_1)
         return config | self._runtime.exclusions.as_config()

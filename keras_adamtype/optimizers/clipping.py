@@ -23,6 +23,16 @@ def clip(rule: Rule, gradients: list[Gradient], norms: Norms) -> None:
             g.value = g.value * ops.cast(factor, g.value.dtype)
 
 
+def size_after(rule: Rule, norms: Tensor, per_coordinate: Tensor) -> Tensor:
+    """Return each gradient's root mean square once clipped, or a little more."""
+    if limit := rule.clipvalue:
+        return -ops.maximum(-norms * per_coordinate, -limit)
+    if limit := rule.clipnorm or rule.global_clipnorm:
+        measured = norms if rule.clipnorm else ops.sqrt(ops.sum(norms * norms))
+        norms = norms * (limit / ops.maximum(measured, limit))
+    return norms * per_coordinate
+
+
 def scale(gradients: list[Gradient], factors: Tensor) -> None:
     """Multiply each variable's gradient by its own factor."""
     start = 0

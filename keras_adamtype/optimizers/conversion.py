@@ -1,6 +1,5 @@
 """`from_keras`: the equivalent of a built-in Keras optimizer, with its state."""
 
-import contextlib
 import warnings
 from typing import Any
 
@@ -35,35 +34,58 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
     ```
 
     Args:
-        optimizer: A Keras `Adam`, `AdamW`, `RMSprop`, `Adagrad` or `SGD`, its name,
-            or a `LossScaleOptimizer` around one.
-        **kwargs: `jit_compile` and `track_terms`, for the new optimizer.
+        optimizer: A Keras `Adam`, `AdamW`, `Adamax`, `RMSprop`, `Adagrad` or `SGD`,
+            its name, one of ours, or a `LossScaleOptimizer` around any of those.
+        **kwargs: Arguments of the new optimizer, such as `guard=True`.
 
     Raises:
         ValueError: If the optimizer or one of its options has no equivalent.
     """
     source = _builtin.get(optimizer)
-    if isinstance(source, GeneralizedAdam):
+    if isinstance(source, GeneralizedAdam) and not kwargs:
         return source
-    strategy = keras_private.strategy(source)
-    with strategy.scope() if strategy else contextlib.nullcontext():
+    with keras_private.strategy_scope(source):
+        if isinstance(source, GeneralizedAdam):
+            return _copy_of(source, kwargs)
         if isinstance(source, _builtin.LossScaleOptimizer):
             return _with_loss_scale(
                 source, from_keras(source.inner_optimizer, **kwargs)
             )
         rule, arguments = _equivalent(source)
         _warn_of_differences(source)
+        arguments |= {name: getattr(source, name) for name in _SHARED_ARGUMENTS}
         target = rule(
-            _learning_rate(source),
-            **arguments,
-            **{name: getattr(source, name) for name in _SHARED_ARGUMENTS},
-            **kwargs,
+            **{"learning_rate": _learning_rate(source), **arguments, **kwargs}
         )
         target.exclude_from_weight_decay(*keras_private.weight_decay_exclusions(source))
         keras_private.copy_excluded_variables(source, target)
         if source.built:
             _copy_state(source, target)
         return target
+
+
+def is_convertible(optimizer: Any) -> bool:
+    try:
+        _equivalent(optimizer)
+    except ValueError:
+        return False
+    return True
+
+
+def _copy_of(source: GeneralizedAdam, changes: dict[str, Any]) -> GeneralizedAdam:
+    config = source.get_config() | {"learning_rate": _learning_rate(source)}
+    if "beta_1" in config:
+        config["beta_1"] = source.beta_1
+    target: GeneralizedAdam = type(source).from_config(config | changes)
+    if source.built:
+        target.build(keras_private.model_variables(source))
+    # Or what it has loaded, if it is not built yet.
+    state: dict[str, Any] = {}
+    source.save_own_variables(state)
+    target.load_own_variables(state)
+    if "learning_rate" in changes and keras_private.has_fixed_learning_rate(target):
+        target.learning_rate = changes["learning_rate"]
+    return target
 
 
 def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
@@ -82,6 +104,9 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
             arguments = {name: getattr(source, name) for name in names}
             rule = rules.AMSGrad if source.amsgrad else rules.Adam
             return rule, {**arguments, "bias_correction": True}
+        case _builtin.Adamax:
+            names = ("beta_1", "beta_2", "epsilon")
+            return rules.Adamax, {name: getattr(source, name) for name in names}
         case _builtin.RMSprop:
             refuse("centered", "momentum")
             arguments = {"epsilon": 0, "root_epsilon": source.epsilon}
@@ -91,12 +116,13 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
             start = source.initial_accumulator_value + source.epsilon
             return rules.AdaGrad, {"epsilon": 0, "initial_accumulator_value": start}
         case _builtin.SGD if source.momentum:
-            refuse("nesterov")
-            return rules.HeavyBall, {"beta_1": source.momentum, "sum_gradients": True}
+            arguments = {"beta_1": source.momentum, "nesterov": bool(source.nesterov)}
+            return rules.HeavyBall, {**arguments, "sum_gradients": True}
         case _builtin.SGD:
             return rules.SGD, {}
     raise ValueError(
-        "`from_keras` converts Keras' own Adam, AdamW, RMSprop, Adagrad and SGD. "
+        "`from_keras` converts Keras' own Adam, AdamW, Adamax, RMSprop, Adagrad and "
+        "SGD. `ConvergenceMonitor` watches any optimizer as it is. "
         f"Received: {type(source).__module__}.{type(source).__name__}"
     )
 

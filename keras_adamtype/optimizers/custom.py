@@ -41,6 +41,8 @@ def _call_apart(rule: Rule, hook: str, state: Group, *others: Any) -> Any:
         {name: ops.unaliased(x) for name, x in state.items()},
         *(x if x is None else ops.unaliased(x) for x in others),
     )
+    if hook == "normalized_gradient":
+        return result
     if hook == "denominator":
         names = rule.coordinate_state
         return _shaped_like(result, state[names[0]]) if names else result
@@ -60,7 +62,7 @@ def _shaped_like(x: Any, like: Tensor) -> Tensor:
 def _is_elementwise(rule: Rule) -> bool:
     """Whether no coordinate's result depends on another, or on the variable's shape."""
     if not rule.coordinate_state:
-        return True
+        return not rule.normalizes_first
     size = math.prod(_TRIAL_SHAPE)
     inputs = np.random.default_rng(0).uniform(
         0.1, 2, (len(rule.coordinate_state) + 1, size)
@@ -89,4 +91,7 @@ def _trial(rule: Rule, inputs: np.ndarray, shape: tuple[int, ...]) -> np.ndarray
     state = dict(zip(rule.coordinate_state, old, strict=True))
     new = rule.update_state(shared | state, gradient, t)
     results = [*new.values(), rule.denominator(shared | new, t)]
+    if rule.normalizes_first:
+        both = {"previous": old[0], "current": results[-1]}
+        results.append(rule.normalized_gradient(both, gradient, t))
     return np.array([keras.ops.convert_to_numpy(x).ravel() for x in results])

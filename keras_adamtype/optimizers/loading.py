@@ -11,6 +11,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.optimizers.rule import HOOKS, Rule, is_ours
+from keras_adamtype.records import format_1
 
 _RULE_ATTRIBUTE = "keras_adamtype_rule"
 
@@ -39,9 +40,23 @@ class SavedState:
     def is_for(self, optimizer: Any) -> bool:
         return self.rule in (None, rule_name(type(optimizer)))
 
+    def _fitted(self, optimizer: Any) -> list[np.ndarray]:
+        """Return the values with the guard's state, or without, as there is room."""
+        count = len(keras_private.model_variables(optimizer)) if optimizer.built else 0
+        slots = format_1.guard_slots(count)
+        tail = [x.shape for x in self.values[-len(slots) :]]
+        has_guard_state = tail == [slot.shape for slot in slots]
+        surplus = len(self.values) - len(optimizer.variables)
+        if surplus == len(slots) and has_guard_state:
+            return self.values[:-surplus]
+        if surplus == -len(slots) and optimizer.has_guard_state:
+            return self.values + [np.full(slot.shape, slot.start) for slot in slots]
+        return self.values
+
     def restore(self, optimizer: Any) -> None:
         shapes = [tuple(v.shape) for v in optimizer.variables]
-        if not self.is_for(optimizer) or shapes != [x.shape for x in self.values]:
+        values = self._fitted(optimizer)
+        if not self.is_for(optimizer) or shapes != [x.shape for x in values]:
             owner = (
                 "another kind of optimizer, other settings or other variables"
                 if self.is_for(optimizer)
@@ -58,7 +73,7 @@ class SavedState:
             # A rate that was set after loading is the one the user wants.
             keep_rate = _fixed_learning_rate(optimizer) != self.learning_rate_at_load
             rate = keras_private.learning_rate_source(optimizer)
-            for variable, value in zip(optimizer.variables, self.values, strict=True):
+            for variable, value in zip(optimizer.variables, values, strict=True):
                 if not (keep_rate and variable is rate):
                     variable.assign(value)
 

@@ -69,7 +69,7 @@ class Programs:
         self.rule: Any = None
         self._programs: dict[Any, Program] = {}
         self._models: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._is_in_fit = False
+        self.is_in_fit = False
         self._is_traced = False
         self._is_traced_outside_fit = False
         self._recompilations = 0
@@ -80,7 +80,7 @@ class Programs:
         """Return the update, which tracks if asked to or given a trace's buffers."""
         if ops.is_traced(next(g for g in gradients if g is not None)):
             self._is_traced = True
-            self._is_traced_outside_fit |= not self._is_in_fit
+            self._is_traced_outside_fit |= not self.is_in_fit
         if not self._programs:
             self.rule = settled(optimizer)
         track = bool(optimizer.track_terms or trace)
@@ -102,11 +102,11 @@ class Programs:
             self._models.add(model)
             # Any trace so far is this model's, by `train_on_batch` or a late build.
             self._is_traced_outside_fit = False
-        self._is_in_fit, self._recompilations = True, 0
+        self.is_in_fit, self._recompilations = True, 0
         try:
             yield
         finally:
-            self._is_in_fit = False
+            self.is_in_fit = False
 
     def forget(self, setting: str) -> None:
         """Make the next update use a changed setting, or warn that it will not."""
@@ -117,10 +117,10 @@ class Programs:
         for model in self._models:
             if model.train_function is not None:
                 keras_private.remake_train_function(model)
-        self._recompilations += self._is_in_fit
+        self._recompilations += self.is_in_fit
         if self._is_traced_outside_fit:
             problem = "a training step that is already compiled keeps the old value"
-        elif self._is_in_fit and self._recompilations == _RECOMPILATIONS_TO_WARN:
+        elif self.is_in_fit and self._recompilations == _RECOMPILATIONS_TO_WARN:
             problem = "each such change compiles the training step again"
         else:
             return

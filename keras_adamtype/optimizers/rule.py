@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_adamtype.backend.types import Group, Tensor
 
-HOOKS = ("update_state", "update_shared_state", "denominator")
+HOOKS = ("update_state", "update_shared_state", "denominator", "normalized_gradient")
 
 
 class Rule:
@@ -15,6 +15,10 @@ class Rule:
     needs_gradient_norm = False
     # If False, a zero gradient leaves the state alone, so sparse rows can be skipped.
     state_decays = True
+    # If False, D never falls far, so the guard need not floor it.
+    forgets = True
+    # If False, `bias_correction` is for the momentum alone.
+    corrects_denominator = True
     # If False, the hooks get whole variables. None finds out by trying them.
     elementwise: bool | None = None
 
@@ -22,6 +26,8 @@ class Rule:
     beta_2 = 0.0
     epsilon = 0.0
     bias_correction = False
+    nesterov = False
+    guard = False
     sqrt_decay: bool
     jit_compile: bool | str
 
@@ -56,6 +62,19 @@ class Rule:
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         """Return D_t from both kinds of state, as they are after update t."""
         raise NotImplementedError(f"{type(self).__name__} must define `denominator`.")
+
+    def normalized_gradient(
+        self, denominators: Group, gradient: Tensor, t: Tensor
+    ) -> Tensor:
+        """Define this to divide by D before the momentum averages, and not after.
+
+        `denominators` holds the `"previous"` D and the `"current"` one.
+        """
+        raise NotImplementedError
+
+    @property
+    def normalizes_first(self) -> bool:
+        return type(self).normalized_gradient is not Rule.normalized_gradient
 
     @property
     def epsilon_threshold(self) -> float:

@@ -31,6 +31,8 @@ def _register(cls: Class) -> Class:
 class SGD(GeneralizedAdam):
     """x ← x − α·g."""
 
+    forgets = False
+
     def __init__(self, learning_rate: Any = 0.1, **kwargs: Any) -> None:
         super().__init__(learning_rate, **kwargs)
 
@@ -75,7 +77,7 @@ class AdaGrad(GeneralizedAdam):
     _ranges: ClassVar = {"initial_accumulator_value": checks.number}
     # The sum t·v, which a zero gradient leaves alone.
     coordinate_state = ("square_sum",)
-    state_decays = False
+    state_decays = forgets = False
 
     def __init__(
         self,
@@ -182,6 +184,7 @@ class AMSGrad(Adam):
     """Adam with v̂ ← max(v̂, v) and D = √v̂ + ε (Chen, Algorithm 3)."""
 
     coordinate_state = ("v", "v_hat")
+    forgets = False
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         v = super().update_state(state, gradient, t)["v"]
@@ -241,6 +244,7 @@ class NosAdam(GeneralizedAdam):
     _ranges: ClassVar = {"gamma": checks.number}
     coordinate_state = ("v",)
     shared_state = ("weight_sum", "share")
+    forgets = False
 
     def __init__(
         self,
@@ -272,12 +276,78 @@ class NosAdam(GeneralizedAdam):
 
 
 @_register
+class Adamax(GeneralizedAdam):
+    """u ← max(β2·u, |g|), D = u + ε, and c = 1/(1 − Πβ1), as in Keras.
+
+    From Kingma and Ba, "Adam: A Method for Stochastic Optimization".
+    """
+
+    coordinate_state = ("u",)
+    bias_correction, corrects_denominator = True, False
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: Any = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        return {"u": ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return state["u"] + self.epsilon
+
+
+@_register
+class ADOPT(GeneralizedAdam):
+    """m averages g over the previous D = max(√v, ε), clipped to ±(t − 1)^¼.
+
+    The first update only sets v = g². From Taniguchi et al., "ADOPT: Modified Adam Can
+    Converge with Any β2 with the Optimal Rate".
+    """
+
+    coordinate_state = ("v",)
+
+    def __init__(
+        self,
+        learning_rate: Any = 1e-3,
+        beta_1: Any = 0.9,
+        beta_2: float = 0.9999,
+        epsilon: float = 1e-6,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(learning_rate, **kwargs)
+        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        share = ops.where(t == 1, 1.0, ops.constant_like(1 - self.beta_2, t))
+        return {"v": ops.move_towards(state["v"], gradient * gradient, share)}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.maximum(ops.sqrt(state["v"]), self.epsilon)
+
+    def normalized_gradient(
+        self, denominators: Group, gradient: Tensor, t: Tensor
+    ) -> Tensor:
+        limit = ops.sqrt(ops.sqrt(t - 1))
+        # With ε = 0, the 0/0 of a coordinate that has had no gradient.
+        ratio = ops.where(gradient == 0, 0.0, gradient / denominators["previous"])
+        return ops.maximum(ops.minimum(ratio, limit), -limit)
+
+
+@_register
 class AdaGradNorm(GeneralizedAdam):
     """D = √(b0² + Σ‖g‖²), one stepsize for all coordinates (Faw)."""
 
     _ranges: ClassVar = {"b0": checks.number}
     # Σ‖g‖²; or, once that has overflowed, its root with a minus sign.
     shared_state = ("norm_sum",)
+    forgets = False
     needs_gradient_norm = True
 
     def __init__(

@@ -50,6 +50,7 @@ class _SGD(StockRule):
 class _Adagrad(StockRule):
     has_stepsize = True
     coordinate_state: tuple[str, ...] = ("square_sum",)
+    forgets = False
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         return {"square_sum": state["square_sum"] + gradient * gradient}
@@ -69,6 +70,7 @@ class _Adagrad(StockRule):
 class _RMSprop(_Adagrad):
     rho: float
     centered: bool
+    forgets = True
 
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
@@ -103,6 +105,7 @@ class _Adam(StockRule):
     def __init__(self, optimizer: Any) -> None:
         super().__init__(optimizer)
         self.coordinate_state = ("v", "v_hat") if self.amsgrad else ("v",)
+        self.forgets = not self.amsgrad
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         v = ops.move_towards(state["v"], gradient * gradient, 1 - self.beta_2)

@@ -1,6 +1,6 @@
 """One call of `apply`, as a function from stored values to new ones.
 
-The order of things around `algorithm`: accumulate, clip, measure, step, average.
+The order of things around `algorithm`: accumulate, guard, clip, measure, step, average.
 """
 
 import dataclasses
@@ -8,9 +8,9 @@ from typing import Any
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Gradient, Part
-from keras_adamtype.backend.types import Group, Store, Tensor
-from keras_adamtype.optimizers import algorithm, clipping
-from keras_adamtype.optimizers.algorithm import Stepsize
+from keras_adamtype.backend.types import Group, Move, Store, Tensor
+from keras_adamtype.optimizers import algorithm, clipping, guard
+from keras_adamtype.optimizers.algorithm import Stepsizes
 from keras_adamtype.optimizers.norms import Norms
 from keras_adamtype.optimizers.rule import Rule
 from keras_adamtype.tracking import measuring, sums, trace
@@ -50,49 +50,76 @@ class Update:
     def _step(
         self, store: Store, gradients: list[Gradient], rates: Group, t: Tensor
     ) -> Store:
-        shared, stepsizes = self._prepare(store, gradients, rates, t)
+        rule, old = self.rule, store[0]
+        skips: Tensor | None = None
+        screened: Group = {}
+        if rule.guard:
+            skips, screened = guard.screen(rule, old, gradients)
+            if is_skipped := ops.known(skips):
+                return [guard.skipped(rule, old, t), *store[1:]]
+            skips = skips if is_skipped is None else None
+
+        shared, now, before = self._prepare(store, gradients, rates, t, screened)
         new = [shared, *store[1:]]
-        kinds = dict.fromkeys((g.part.dtype, g.part.decays) for g in gradients)
-        moves = {(d, k): algorithm.mover(stepsizes[d], rates, k) for d, k in kinds}
+        moves: dict[Any, Move] = {}
         for g in gradients:
-            group, move = store[g.index], moves[g.part.dtype, g.part.decays]
+            group, part, stepsize = store[g.index], g.part, now(g.part)
+            if (kind := (stepsize, part.decays)) not in moves:
+                previous = before(part) if rule.normalizes_first else None
+                move = algorithm.mover(stepsize, previous, rates, part.decays)
+                moves[kind] = (
+                    move if skips is None else guard.moving_unless(skips, move)
+                )
+            if part.is_stack and rule.guard and (now.are_floored or before.are_floored):
+                # A block of a stack would not line up with its floors.
+                part = dataclasses.replace(part, is_divisible=False)
             own = {name: x for name, x in group.items() if name not in _KERAS_STATE}
-            new[g.index] = group | g.part.map(move, own, g.value, g.rows)
-        if self.rule.use_ema:
-            new[1:] = [self._average(group, t) if group else group for group in new[1:]]
+            new[g.index] = group | part.map(moves[kind], own, g.value, g.rows)
+        if rule.use_ema:
+            new[1:] = [self._average(group, t, skips) for group in new[1:]]
+        if skips is not None:
+            new[0] = guard.unless(skips, guard.skipped(rule, old, t), shared)
         return new
 
     def _prepare(
-        self, store: Store, gradients: list[Gradient], rates: Group, t: Tensor
-    ) -> tuple[Group, dict[str, Stepsize]]:
-        """Do all that reads the old state. Return the shared group, and e by type."""
+        self,
+        store: Store,
+        gradients: list[Gradient],
+        rates: Group,
+        t: Tensor,
+        screened: Group,
+    ) -> tuple[Group, Stepsizes, Stepsizes]:
+        """Do all that reads the old state. Return the shared group, e and e_prev."""
         rule, old = self.rule, store[0]
         raw_norms = norms = Norms(gradients, old["rate"].dtype)
         if clipping.clips(rule):
             clipping.clip(rule, gradients, raw_norms)
             norms = Norms(gradients, old["rate"].dtype)
 
-        new = algorithm.advance_scalars(rule, old, rates, norms, t)
+        new = algorithm.advance_scalars(rule, old, rates, norms, t) | screened
+        if rule.guard:
+            new |= guard.floor_scalar(rule, new, t)
         if trace.is_on(old):
             weights = trace.sample_weights(store, gradients)
             new["rate"] = ops.after(ops.sum(ops.abs(weights)), new["rate"])
-        types = sorted({g.part.dtype for g in gradients})
-        now = {d: Stepsize(rule, new, t, d) for d in types}
+        now, before = Stepsizes(rule, new, t), Stepsizes(rule, old, t - 1)
         if "term_sums" not in old:
-            return new, now
+            return new, now, before
 
         seen = [dataclasses.replace(g) for g in gradients]
-        before = {d: Stepsize(rule, old, t - 1, d) for d in types}
         if rule.coordinate_state:
             measured = measuring.by_coordinate(now, before, store, gradients)
         else:
             measured = measuring.by_norm(now, before, norms.each_sq(), gradients)
-        squares = measured.column("grad_norm_sq")
-        raw_squares = raw_norms.each_sq() if raw_norms.are_known else squares
+        raw_squares = squares = measured.column("grad_norm_sq")
+        if raw_norms is not norms and raw_norms.are_known:
+            # Clipping by the global norm spreads a NaN to every variable.
+            raw_squares = raw_norms.each_sq()
+            squares = ops.where(ops.is_finite(squares), squares, raw_squares)
         new |= sums.add_update(old, measured, raw_squares, t)
         if trace.is_on(old):
             new |= trace.add_update(old, seen, weights, squares, rates["learning_rate"])
-        return new, now
+        return new, now, before
 
     def _accumulate(
         self, store: Store, gradients: list[Gradient], rates: Group, calls: Tensor
@@ -115,8 +142,10 @@ class Update:
 
         return ops.cond(calls % period == 0, step, lambda: holding(store, totals))
 
-    def _average(self, group: Group, t: Tensor) -> Group:
+    def _average(self, group: Group, t: Tensor, skips: Tensor | None) -> Group:
         """Return `group` with Keras' moving average of the weights advanced."""
+        if not group:
+            return group
         weight, average = group["weight"], group["average"]
         x = ops.cast(weight, average.dtype)
         average = ops.where(
@@ -124,7 +153,8 @@ class Update:
         )
         if period := self.rule.ema_overwrite_frequency:
             weight = ops.where(t % period == 0, ops.cast(average, weight.dtype), weight)
-        return {**group, "weight": weight, "average": average}
+        new = {**group, "weight": weight, "average": average}
+        return new if skips is None else guard.unless(skips, group, new)
 
     def _calls_so_far(self, calls: Tensor) -> Tensor:
         """Hold a 32-bit count below its end, and in phase with what is periodic."""
@@ -146,7 +176,7 @@ class Observation(Update):
 
         def measure() -> Group:
             t = calls // period if period else calls
-            return self._prepare([old, *store[1:]], gradients, rates, t)[0]
+            return self._prepare([old, *store[1:]], gradients, rates, t, {})[0]
 
         if not gradients:
             new = old

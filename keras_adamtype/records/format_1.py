@@ -22,6 +22,10 @@ TERM_COLUMNS = (
 # The terms span more than float32 holds, and accelerators may have no float64.
 LIMBS = 3
 
+# The rows of `guard_history`, with a column per variable.
+GUARD_HISTORY = ("seen", "recent", "clips", "log_level", "log_peak", "floor")
+GUARD_COUNTS = ("skipped", "clipped", "floored", "skipped_in_a_row", "last_skipped")
+
 
 class Slot(NamedTuple):
     name: str
@@ -45,3 +49,12 @@ def shared_slots(variable_count: int, shared_state: tuple[str, ...]) -> list[Slo
 def coordinate_slots(has_momentum: bool, state: tuple[str, ...]) -> tuple[str, ...]:
     """Return what follows those, for each model variable in turn."""
     return ("momentum", *state) if has_momentum else state
+
+
+def guard_slots(variable_count: int) -> list[Slot]:
+    """Return what comes last, and only with `guard=True`."""
+    return [
+        Slot("guard_history", (len(GUARD_HISTORY), variable_count)),
+        Slot("guard_floor", ()),
+        Slot("guard_counts", (len(GUARD_COUNTS),), is_integer=True),
+    ]

@@ -63,6 +63,7 @@ def _read(folder: Path) -> LoggedRun | None:
             layers=last["layers"],
             findings=[Finding(**each) for each in last.get("findings", [])],
             examined=last.get("examined", 0),
+            guard=last.get("guard", {}),
         )
     measurements = [Measurement(**record["measurement"]) for record in probed.values()]
     return LoggedRun(

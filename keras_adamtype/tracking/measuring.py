@@ -1,11 +1,11 @@
 """Sums the signals of one update over each variable's coordinates."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Gradient
+from keras_adamtype.backend.parts import Gradient, Part
 from keras_adamtype.backend.types import Group, Measure, Store, Tensor
 from keras_adamtype.tracking.signals import SUMMED, Coordinates, integrands
 
@@ -20,8 +20,7 @@ class Stepsize(Protocol):
     def evaluate(self, state: Group) -> tuple[Tensor, Tensor]: ...
 
 
-# By the name of the floating-point type that each computes in.
-Stepsizes = Mapping[str, Stepsize]
+Stepsizes = Callable[[Part], Stepsize]
 
 
 class Measured(NamedTuple):
@@ -42,8 +41,9 @@ def by_coordinate(
     dtype, sums, minima = store[0]["rate"].dtype, [], []
     for gradient in gradients:
         part, group = gradient.part, store[gradient.index]
-        state = {name: group[name] for name in now[part.dtype].state_names}
-        measure = _measurer(now[part.dtype], before[part.dtype])
+        stepsize = now(part)
+        state = {name: group[name] for name in stepsize.state_names}
+        measure = _measurer(stepsize, before(part))
         total, least = part.reduce(measure, {**state, "gradient": gradient.value})
         gradient.value = ops.after(total[0, -1], gradient.value)
         sums.append(ops.cast(total, dtype))
@@ -57,8 +57,8 @@ def by_norm(
     now: Stepsizes, before: Stepsizes, norms_sq: Tensor, gradients: list[Gradient]
 ) -> Measured:
     """With one stepsize for all, a variable counts as `size` average coordinates."""
-    widest = max(now)
-    e, change, defined = _compare(now[widest], before[widest], {}, {})
+    widest = max((g.part for g in gradients), key=lambda part: part.dtype)
+    e, change, defined = _compare(now(widest), before(widest), {}, {})
     sizes = [g.part.size for g in gradients for _ in g.part.positions]
     counts = ops.constant_like(sizes, norms_sq)
     sums = [x * counts for x in integrands(Coordinates(e, change, norms_sq / counts))]

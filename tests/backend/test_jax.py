@@ -27,6 +27,16 @@ def test_lowers_for_accelerators(rule, track_terms, platform):
         assert unwanted not in module
 
 
+def test_the_guard_lowers_for_accelerators():
+    weights, optimizer = h.variables(), h.make("Adam", guard=True)
+    optimizer.build(weights)
+    values, state = [v.value for v in weights], [v.value for v in optimizer.variables]
+    with jax.enable_x64():
+        lowered = jax.jit(optimizer.stateless_apply).trace(state, values, values)
+        for platform in ("tpu", "cuda"):
+            assert "f64>" not in lowered.lower(lowering_platforms=(platform,)).as_text()
+
+
 def test_data_and_model_parallelism_equal_one_device():
     output = h.run_python(
         h.ROOT / "tests/scripts/jax_devices.py",

@@ -66,6 +66,7 @@ PRIVATE = [
         imported("tensorflow:__internal__.distribute.interim"),
         "maybe_merge_call",
     ),
+    ("tensorflow", imported("tensorflow:__internal__"), "get_enclosing_xla_context"),
     ("torch", imported("torch"), "_foreach_copy_"),
     (
         "torch",

@@ -28,6 +28,8 @@ from tests import helpers as h
         ("SGD", "loss_scale_factor", 0, "(0, inf)"),
         ("SGD", "gradient_accumulation_steps", 2.5, ">= 2"),
         ("SGD", "sqrt_decay", "yes", "True or False"),
+        ("SGD", "guard", "yes", "True or False"),
+        ("RMSProp", "nesterov", True, "needs momentum"),
         ("SGD", "jit_compile", "yes", '"auto"'),
         ("SGD", "beta_1", 0.9, "not recognized"),
     ],
@@ -127,4 +129,4 @@ def test_a_later_setting_gets_the_constructors_error(rule, name, value):
 def test_help_describes_every_argument(rule):
     optimizer = h.make(rule)
     described = re.findall(r"^    (\w+)[=:]", type(optimizer).__doc__, re.M)
-    assert sorted(described) == sorted(optimizer.get_config())
+    assert sorted(described) == sorted([*optimizer.get_config(), "nesterov", "guard"])

@@ -26,6 +26,8 @@ SOURCES = {
     "adagrad": lambda _: builtin.Adagrad(0.05, epsilon=0.1),
     "sgd": lambda _: builtin.SGD(FALLING),
     "momentum": lambda _: builtin.SGD(0.05, momentum=0.8, weight_decay=0.1),
+    "nesterov": lambda _: builtin.SGD(0.05, momentum=0.8, nesterov=True),
+    "adamax": lambda _: builtin.Adamax(0.05, 0.8, 0.9, 0.01),
     "loss_scale": lambda _: builtin.LossScaleOptimizer(builtin.SGD(0.05, 0.5), 2.0, 4),
 }
 
@@ -64,7 +66,6 @@ class Custom(builtin.Adam):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (builtin.SGD(momentum=0.9, nesterov=True), "nesterov"),
         (builtin.RMSprop(centered=True), "centered"),
         (builtin.RMSprop(momentum=0.9), "momentum"),
         ("lion", "Lion"),

@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_adamtype import AdaGrad, Adam, AMSGrad
+from keras_adamtype import ADOPT, AdaGrad, Adam, AMSGrad
 from tests import helpers as h
 
 
@@ -21,17 +21,37 @@ def test_bias_correction_is_keras_adam(cls, amsgrad):
     )
 
 
-def test_amsgrad_is_optax_without_correction():
-    optax = pytest.importorskip("optax")
-    peer = optax.amsgrad(
-        0.05, b2=0.9, bias_correction_mu=False, bias_correction_nu=False
-    )
+OPTAX = {
+    "amsgrad": (
+        lambda: AMSGrad(0.05, beta_2=0.9),
+        lambda optax: optax.amsgrad(
+            0.05, b2=0.9, bias_correction_mu=False, bias_correction_nu=False
+        ),
+    ),
+    "nadam": (
+        lambda: Adam(0.05, 0.8, 0.9, 1e-12, True, nesterov=True),
+        lambda optax: optax.nadam(0.05, 0.8, 0.9, 1e-12),
+    ),
+    "adopt": (lambda: ADOPT(0.05), lambda optax: optax.contrib.adopt(0.05)),
+    "adopt_nesterov": (
+        lambda: ADOPT(0.05, 0.8, 0.3, nesterov=True),
+        lambda optax: optax.contrib.adopt(0.05, 0.8, 0.3, nesterov=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPTAX)
+def test_agrees_with_optax(name):
+    make, make_peer = OPTAX[name]
+    peer = make_peer(pytest.importorskip("optax"))
     x = h.flat(h.variables()).astype("float32")
     state = peer.init(x)
     for step in h.gradients(30):
         update, state = peer.update(h.flat(step).astype("float32"), state)
         x = x + np.asarray(update)
-    np.testing.assert_allclose(ours(AMSGrad(0.05, beta_2=0.9)), x, atol=3e-6)
+    # Optax rounds ADOPT's β2 of 0.9999 to float32, which moves 1 − β2 by 2e-4 of it.
+    atol = 1e-5 if name == "adopt" else 3e-6
+    np.testing.assert_allclose(ours(make()), x, atol=atol, rtol=0)
 
 
 @h.only_on("torch")

@@ -27,11 +27,13 @@ VARIANTS = {
     "no_epsilon": {"epsilon": 0},
     "bias_correction": {"bias_correction": True},
     "corrected_schedule": {"bias_correction": True, "beta_1": FALLING_BETA},
+    "nesterov": {"nesterov": True, "beta_1": 0.7},
+    "nadam": {"nesterov": True, "bias_correction": True, "beta_1": FALLING_BETA},
 }
 
 
 def accepts(rule, options):
-    return options.keys() <= h.make(rule).get_config().keys()
+    return options.keys() - {"nesterov"} <= h.make(rule).get_config().keys()
 
 
 @pytest.mark.parametrize(

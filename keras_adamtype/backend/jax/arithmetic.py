@@ -23,6 +23,7 @@ _ops = sys.modules[__name__]
 abs = jnp.abs
 concatenate = jnp.concatenate
 cond = jax.lax.cond
+exp = jnp.exp
 expm1 = jnp.expm1
 is_finite = jnp.isfinite
 log = jnp.log
@@ -126,3 +127,16 @@ def after(non_negative: Tensor, x: Tensor) -> Tensor:
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return cond(predicate, rare, lambda: usual)
+
+
+def known(predicate: Tensor) -> bool | None:
+    return None
+
+
+def print_if(predicate: Tensor, message: str) -> None:
+    def show(is_due: Any) -> None:
+        # Under `vmap` both branches run.
+        if is_due:
+            print(message, file=sys.stderr)
+
+    cond(predicate, lambda: jax.debug.callback(show, predicate), lambda: None)

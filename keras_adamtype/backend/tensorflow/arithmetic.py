@@ -22,6 +22,7 @@ tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=Fals
 
 abs = tf.abs
 cond = tf.cond
+exp = tf.exp
 expm1 = tf.math.expm1
 is_finite = tf.math.is_finite
 log = tf.math.log
@@ -135,3 +136,12 @@ def after(non_negative: Tensor, x: Tensor) -> Tensor:
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return tf.cond(predicate, rare, lambda: usual)
+
+
+def known(predicate: Tensor) -> bool | None:
+    return None
+
+
+def print_if(predicate: Tensor, message: str) -> None:
+    if tf.__internal__.get_enclosing_xla_context() is None:
+        tf.cond(predicate, lambda: tf.print(message), tf.no_op)

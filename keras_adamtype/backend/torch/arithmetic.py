@@ -21,6 +21,7 @@ _BLOCK = 2**15 * builtins.max(2, torch.get_num_threads())
 
 abs = torch.abs
 concatenate = torch.cat
+exp = torch.exp
 expm1 = torch.expm1
 is_finite = torch.isfinite
 log = torch.log
@@ -157,3 +158,11 @@ def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tens
     if predicate.is_cpu and not torch.compiler.is_compiling():
         return rare() if predicate else usual
     return torch.where(predicate, rare(), usual)
+
+
+def known(predicate: Tensor) -> bool | None:
+    return None if torch.compiler.is_compiling() else bool(predicate)
+
+
+def print_if(predicate: Tensor, message: str) -> None:
+    raise NotImplementedError("No step on this back end is traced.")

@@ -207,7 +207,9 @@ def gradient_spike(past: Past, earlier: list[Finding]) -> Finding | None:
             )
             todo = "Look for an outlier in that batch's inputs or targets."
             if not past.setup.is_guarded:
-                todo += f" To ride out such batches, use {advice.guard(past.setup)}."
+                usual = advice.rounded(3 * past.gradient[at] / times)
+                cure = advice.guard(past.setup, f"`global_clipnorm={usual:g}`")
+                todo += f" To ride out such batches, use {cure}."
             return Finding(
                 "gradient_spike", step, layers, message, todo, {"times": times}
             )
@@ -298,7 +300,10 @@ def runaway_stepsize(past: Past, earlier: list[Finding]) -> Finding | None:
         f"stepsize {growth:,.0f}-fold to make up for it. If that goes on, the loss may "
         "suddenly explode."
     )
-    todo = f"Use {advice.guard(setup)}, which holds the stepsize down."
+    floor = gradient[calm] / _RUNAWAY / math.sqrt(setup.sizes.sum())
+    epsilon = advice.rounded(floor**2 if setup.is_epsilon_squared else floor)
+    cure = advice.guard(setup, f"`epsilon={epsilon:g}`")
+    todo = f"Use {cure}, which holds the stepsize down."
     return Finding(
         "runaway_stepsize",
         onset.start + 1,

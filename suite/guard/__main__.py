@@ -1,0 +1,100 @@
+"""Print how the guard and its rivals do, on problems that its constants never saw."""
+
+import argparse
+import math
+import os
+
+os.environ["KERAS_BACKEND"] = "jax"
+
+import numpy as np
+
+from suite.families import FAMILIES
+from suite.guard.training import CONTENDERS, Case, train
+from suite.labels import has_spiked
+from suite.scoring import print_table
+
+# By study: the problems that the constants were chosen on, then the others.
+PROBLEMS = {
+    "memorizing": ("mlp deep_and_narrow", "fine_tuning long_run bag_of_words"),
+    "rates": ("gru", "transformer"),
+    "bad_batches": ("mlp large_targets", "residual fine_tuning"),
+    "healthy": (
+        "mlp large_targets cnn deep_and_narrow recommender likelihood",
+        "transformer autoencoder batch_norm fine_tuning lstm bag_of_words residual "
+        "cosine long_run",
+    ),
+}
+FAULTS = {
+    "NaN input": {"bad_input": math.nan},
+    "infinite input": {"bad_input": math.inf},
+    "input of 1e30": {"bad_input": 1e30},
+    "sentinel target": {"bad_target": -9999.0},
+}
+
+
+def memorizing(name, contenders):
+    cells = []
+    for contender in contenders:
+        results = train(name, contender, [Case()], 8000, rows=128)
+        spikes = sum(map(has_spiked, results.losses[0]))
+        cells.append(f"{spikes}; {np.median(results.final):.0e}")
+    return [[name, *cells]]
+
+
+def rates(name, contenders):
+    cases = [Case(rate) for rate in (3e-3, 1e-2, 3e-2, 0.1)]
+    finals = [train(name, c, cases, 400).final.mean(1) for c in contenders]
+    return [
+        [f"{name} at {case.rate:g}", *(f"{x[i]:.3f}" for x in finals)]
+        for i, case in enumerate(cases)
+    ]
+
+
+def bad_batches(name, contenders):
+    n = FAMILIES[name].updates
+    timings = {
+        "early": (3, 6, 10, 15, 20),
+        "late": tuple(n * k // 10 for k in range(5, 10)),
+        "in a row": tuple(range(n // 2, n // 2 + 5)),
+        "the first five": (1, 2, 3, 4, 5),
+    }
+    cases = [Case()] + [
+        Case(bad_updates=when, **fault)
+        for fault in FAULTS.values()
+        for when in timings.values()
+    ]
+    columns = []
+    for contender in contenders:
+        final = train(name, contender, cases, n).final.mean(1)
+        ratios = np.nan_to_num(final[1:] / final[0], nan=np.inf).reshape(len(FAULTS), -1)
+        columns.append([*ratios[:, :-1].max(1), ratios[:, -1].max()])
+    return [
+        [f"{name}: {title}", *(f"{x[i]:.2f}" if x[i] < 1e9 else "NaN" for x in columns)]
+        for i, title in enumerate([*FAULTS, "any, from update 1"])
+    ]
+
+
+def healthy(name, contenders):
+    updates = min(FAMILIES[name].updates, 5000)
+    plain, guarded = (train(name, c, [Case()], updates) for c in ("Adam", "guard"))
+    change = (guarded.final - plain.final)[0] / np.abs(plain.final[0])
+    is_left_alone = guarded.stepped_in[0] == 0
+    apart = np.abs(guarded.weights - plain.weights)[0, is_left_alone].max(initial=0)
+    return [[name, guarded.stepped_in[0], " ".join(f"{x:+.1%}" for x in change), apart]]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m suite.guard", description=__doc__)
+    parser.add_argument("--studies", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--tuning", action="store_true", help="the other problems")
+    args = parser.parse_args()
+    for study in args.studies:
+        names = PROBLEMS[study][not args.tuning].split()
+        rows = [r for name in names for r in globals()[study](name, args.contenders)]
+        own = ["Stepped in", "Change in loss", "Weights apart where it did not"]
+        print_table([study, *(own if study == "healthy" else args.contenders)], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,51 @@
+"""What a guard or a loss scale would otherwise hide."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+
+from keras_adamtype import Adam, ConvergenceMonitor, cli
+from tests import helpers as h
+
+skipping = pytest.mark.parametrize(
+    "make",
+    [
+        lambda: Adam(guard=True),
+        lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()),
+    ],
+    ids=["guard", "loss_scale"],
+)
+
+
+@skipping
+@pytest.mark.parametrize("first_bad", [1, 31])
+@pytest.mark.filterwarnings("ignore:The guard is skipping")
+def test_a_run_that_skips_everything_is_stopped(make, first_bad, tmp_path, capsys):
+    model, (x, y) = h.small_model(make()), h.regression_data(4000)
+    x[4 * (first_bad - 1) :] = np.nan
+    monitor = ConvergenceMonitor(tmp_path, verbose=False, stop_on="non_finite")
+    model.fit(x, y, 4, verbose=0, shuffle=False, callbacks=[monitor])
+    (finding,) = monitor.diagnosis.findings
+    assert (finding.kind, finding.step) == ("non_finite", first_bad)
+    assert "skipping every update" in finding.message
+    assert model.stop_training
+    assert cli.main(["report", str(tmp_path), "--json"]) == 0
+    (run,) = json.loads(capsys.readouterr().out)
+    assert run["diagnosis"]["findings"][0]["message"] == finding.message
+
+
+@skipping
+def test_batch_normalization_that_a_skipped_batch_spoilt_is_named(make, tmp_path):
+    normalization = keras.layers.BatchNormalization()
+    model = keras.Sequential([keras.Input((3,)), normalization, keras.layers.Dense(2)])
+    model.compile(make(), "mse")
+    monitor, (x, y) = ConvergenceMonitor(tmp_path, verbose=False), h.regression_data()
+    x[9] = np.nan
+    model.fit(x, y, 4, verbose=0, shuffle=False, callbacks=[monitor])
+    (finding,) = monitor.diagnosis.findings
+    assert finding.kind == "non_finite"
+    assert finding.layers == [normalization.moving_variance.path]
+    assert finding.step == 3 or not isinstance(model.optimizer, Adam)
+    assert np.isfinite(h.flat(model.trainable_weights)).all()
