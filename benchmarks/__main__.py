@@ -7,7 +7,7 @@ import os
 from benchmarks.timing import in_new_process
 
 BACKENDS = ("tensorflow", "jax", "torch")
-SUITES = ("amsgrad", "rules", "memory", "scaling", "fit", "probe", "monitor")
+SUITES = ("amsgrad", "rules", "guard", "memory", "scaling", "fit", "probe", "monitor")
 
 
 def main() -> None:

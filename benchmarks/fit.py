@@ -6,12 +6,8 @@ import time
 import keras
 
 from benchmarks import models
-from benchmarks.contenders import OPTIMIZERS
 from benchmarks.timing import Step, interleave, print_table
-from keras_adamtype import ConvergenceMonitor
-
-# One call logs one point, as the monitor's defaults do.
-STEPS = 100
+from keras_adamtype import Adam, ConvergenceMonitor
 
 
 class EpochClock(keras.callbacks.Callback):
@@ -30,28 +26,28 @@ class EpochClock(keras.callbacks.Callback):
         self.elapsed += time.perf_counter() - self._start
 
 
-def fitter(build, optimizer, *callbacks) -> Step:
-    model, data, batch_size = build(optimizer, STEPS)
+def fitter(build, steps: int, optimizer, *callbacks) -> Step:
+    model, data, batch_size = build(optimizer, steps)
     return lambda: model.fit(*data, batch_size, verbose=0, callbacks=list(callbacks))
 
 
-def compare(title: str, build, seconds: float) -> None:
-    clock = EpochClock()
-    with tempfile.TemporaryDirectory() as folder:
-        monitor = ConvergenceMonitor(folder, verbose=False)
-        steps = {
-            "Keras": fitter(build, OPTIMIZERS["Keras"](), clock),
-            "ours": fitter(build, OPTIMIZERS["ours"](), clock),
-            "ours, monitored": fitter(build, OPTIMIZERS["ours"](), monitor, clock),
+def compare(build, steps: int, seconds: float) -> list[str]:
+    clock, theirs = EpochClock(), keras.optimizers.Adam
+    with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
+        contenders = {
+            "Keras": [theirs()],
+            "Keras, watched": [theirs(), ConvergenceMonitor(a, verbose=False)],
+            "ours": [Adam()],
+            "ours, monitored": [Adam(), ConvergenceMonitor(b, verbose=False)],
         }
-        timings = interleave(steps, seconds, clock=lambda: clock.elapsed)
-    rows = [
-        [name, t.milliseconds(STEPS), t.over(timings["Keras"]), f"{t.first_call:.1f}"]
-        for name, t in timings.items()
-    ]
-    print_table(title, ["", "ms a step", "over Keras", "first fit, s"], rows)
+        fits = {k: fitter(build, steps, *x, clock) for k, x in contenders.items()}
+        peer, *others = interleave(fits, seconds, clock=lambda: clock.elapsed).values()
+    return [build.__name__, peer.milliseconds(steps), *(t.over(peer) for t in others)]
 
 
 def main(seconds: float) -> None:
-    compare("model.fit on the CNN", models.cnn, 20 * seconds)
-    compare("model.fit on the transformer", models.transformer, 10 * seconds)
+    # At its defaults the monitor logs a point every 100 steps.
+    cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 1000}
+    header = ["", "Keras, ms a step", "Keras, watched", "ours", "ours, monitored"]
+    rows = [compare(build, steps, 6 * seconds) for build, steps in cases.items()]
+    print_table("model.fit with Adam, over Keras' with no monitor", header, rows)

@@ -19,6 +19,14 @@ def cnn(optimizer: keras.Optimizer, steps: int):
     return mnist.build_model(optimizer), (x[rows], y[rows]), mnist.BATCH_SIZE
 
 
+def tiny_mlp(optimizer: keras.Optimizer, steps: int):
+    layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((8,)), *layers])
+    model.compile(optimizer, "mse")
+    x = np.random.default_rng(0).normal(size=(32 * steps, 8)).astype("float32")
+    return model, (x, x[:, :1] * x[:, 1:2]), 32
+
+
 def transformer(optimizer: keras.Optimizer, steps: int):
     layers, tokens = keras.layers, keras.Input((_LENGTH,), dtype="int32")
     x = layers.Embedding(_VOCABULARY, _WIDTH)(tokens)

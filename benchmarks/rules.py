@@ -13,6 +13,7 @@ PAIRS = {
     "AdaGrad": (ours.AdaGrad, builtin.Adagrad),
     "RMSProp": (ours.RMSProp, builtin.RMSprop),
     "Adam": (ours.Adam, builtin.Adam),
+    "Adamax": (ours.Adamax, builtin.Adamax),
     "Adam, decayed and clipped": (
         lambda: ours.Adam(weight_decay=0.004, global_clipnorm=1.0),
         lambda: builtin.AdamW(global_clipnorm=1.0),

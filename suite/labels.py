@@ -26,12 +26,13 @@ def label(run: Run) -> str:
         )
         return run.cause if has_fled else MILD
     if run.cause is None:
-        # A rung below the twin's rate may be far behind it, with no fault put in.
-        return MILD if run.scenario == "ladder" and gap(run) > 0.25 else HEALTHY
+        # With no fault put in, a run may still end far behind its twin.
+        return MILD if gap(run) > 0.25 else HEALTHY
     times = run.loss / run.twin_loss if run.twin_loss > 0 else np.nan
     if gap(run) >= 0.25 or (times >= 2 and gap(run) >= 0.1):
         return run.cause
-    return HEALTHY if gap(run) <= 0.02 else MILD
+    # The twin of a run in 16 bits has its low rate, and so need not be healthy.
+    return HEALTHY if gap(run) <= 0.02 and run.scenario != "bfloat16" else MILD
 
 
 def has_spiked(loss: np.ndarray) -> bool:

@@ -43,6 +43,8 @@ class Verdict:
     @property
     def closed_share(self) -> float:
         """How much of the gap a rerun with the suggestion closed. NaN if none ran."""
+        if not self.suggestion:
+            return np.nan
         run = self.run
         loss = run.followed.get(tuple(self.suggestion.items()), np.nan)
         # A run that exploded counts as untrained, or any finite loss would do.

@@ -3,10 +3,14 @@
 A small variable costs more to hand to a kernel than to update, so a back end may ask
 for those of one shape as a single tensor, with a new first axis. It may also work
 through a large one in blocks, or through some rows only. `Part` hides all three.
+
+To be measured, and not written, small variables of one size are bundled likewise.
 """
 
+import itertools
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +18,7 @@ import keras
 
 from keras_adamtype.backend import xla
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Measure, Move, Tensor, Variable
+from keras_adamtype.backend.types import Group, Measure, Move, Store, Tensor, Variable
 
 _FEWEST_TO_STACK = 3
 
@@ -26,6 +30,7 @@ class Part:
     dtype: str  # of the arithmetic
     decays: bool = False
     is_divisible: bool = True  # False if the rule must see the variable as it is
+    is_bundled: bool = False  # with its neighbours of the same size
 
     @property
     def size(self) -> int:
@@ -94,6 +99,54 @@ class Gradient:
     rows: Tensor | None = None  # if it covers only these
 
 
+class Bundle:
+    """Neighbouring gradients as one stack, or a single one as it is."""
+
+    def __init__(self, members: list[Gradient]) -> None:
+        self.members, first = members, members[0].part
+        self.part = first
+        if len(members) > 1:
+            positions = tuple(i for g in members for i in g.part.positions)
+            self.part = Part(positions, (first.size,), first.dtype)
+
+    def gradient(self) -> Gradient:
+        value, first = self._joined([g.value for g in self.members]), self.members[0]
+        return Gradient(self.part, first.index, value, first.rows)
+
+    def state(self, store: Store, name: str) -> Tensor:
+        return self._joined([store[g.index][name] for g in self.members])
+
+    def _joined(self, tensors: list[Tensor]) -> Tensor:
+        if len(tensors) == 1:
+            return tensors[0]
+        rows = [ops.reshape(x, [-1, self.part.size]) for x in tensors]
+        return ops.concatenate([ops.cast(x, self.part.dtype) for x in rows])
+
+
+def bundles(gradients: list[Gradient]) -> Iterator[Bundle]:
+    """Yield the gradients in their order, with those bundled that can be."""
+
+    def kind(g: Gradient) -> Any:
+        is_bundled = g.part.is_bundled and g.rows is None
+        return (g.part.size, g.part.dtype) if is_bundled else g.index
+
+    return (Bundle([*each]) for _, each in itertools.groupby(gradients, kind))
+
+
+def part_of(
+    variables: list[Variable], positions: list[int], decays: bool, is_divisible: bool
+) -> Part:
+    first = variables[positions[0]]
+    is_bundled = is_divisible and len(positions) == 1 and ops.is_worth_bundling(first)
+    shape, dtype = tuple(first.shape), arithmetic_type(first)
+    return Part(tuple(positions), shape, dtype, decays, is_divisible, is_bundled)
+
+
+def in_bundling_order(parts: list[Part]) -> list[Part]:
+    """Return the parts with those of one size side by side, and stacks last."""
+    return sorted(parts, key=lambda p: (p.is_stack, p.size * p.is_bundled))
+
+
 def arithmetic_type(variable: Variable) -> str:
     is_double = keras.backend.standardize_dtype(variable.dtype) == "float64"
     return "float64" if is_double else "float32"
@@ -113,13 +166,10 @@ def divide(
     stacks = [each for each in alike.values() if len(each) >= _FEWEST_TO_STACK]
     stacked = {i for each in stacks for i in each}
 
-    def part(positions: list[int]) -> Part:
-        i, first = positions[0], variables[positions[0]]
-        shape, dtype = tuple(first.shape), arithmetic_type(first)
-        return Part(tuple(positions), shape, dtype, decays[i], is_divisible)
-
     singles = [[i] for i in range(len(variables)) if i not in stacked]
-    return [part(positions) for positions in singles + stacks]
+    return in_bundling_order(
+        [part_of(variables, p, decays[p[0]], is_divisible) for p in singles + stacks]
+    )
 
 
 def squared_norms(gradients: list[Gradient], dtype: Any, scale: Any = None) -> Tensor:
@@ -130,4 +180,4 @@ def squared_norms(gradients: list[Gradient], dtype: Any, scale: Any = None) -> T
         g = g if scale is None else g * ops.cast(scale, g.dtype)
         return ops.cast(gradient.part.squared_norms(g), dtype)
 
-    return ops.concatenate([of(gradient) for gradient in gradients])
+    return ops.concatenate([of(bundle.gradient()) for bundle in bundles(gradients)])

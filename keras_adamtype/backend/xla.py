@@ -6,6 +6,7 @@ keeps the operands in cache, and ordering the write after the read avoids the co
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from keras_adamtype.backend.types import Group, Measure, Tensor
@@ -47,7 +48,8 @@ def reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Te
     return merge(total, reduce(size - rest, rest)) if rest else total
 
 
-def after(ops: Any, non_negative: Tensor, x: Tensor) -> Tensor:
-    """Return `x`, but not before `non_negative` has been computed."""
+def after(ops: Any, result: Tensor) -> Callable[[Tensor], Tensor]:
+    """Return an identity that waits until all of `result` has been computed."""
     # XLA drops its own optimization barrier before it decides on copies.
-    return ops.where(non_negative < 0, ops.zeros_like(x), x)
+    is_never = ops.sum(ops.abs(result)) < 0
+    return lambda x: ops.where(is_never, 0.0, x)

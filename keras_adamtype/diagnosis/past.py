@@ -43,7 +43,8 @@ class Past:
     @cached_property
     def kernels(self) -> np.ndarray:
         """Which variables have a size to hold a step against: not biases, not zeros."""
-        usable = (self.first.first_weight > 0) & ~self.first.was_constant
+        usable = ~self.first.was_constant | (self.setup.sizes == 1)
+        usable &= self.first.first_weight > 0
         usable &= self.late.has_gradient
         kernels = usable & self.setup.is_kernel
         return kernels if kernels.any() else usable
@@ -93,8 +94,15 @@ class Past:
 
     def typical(self, values: np.ndarray) -> float:
         """Return the median over the kernels, or NaN."""
-        known = values[self.kernels & ~np.isnan(values)]
-        return float(np.median(known)) if known.size else math.nan
+        return float(self.typical_by_row(values[None])[0])
+
+    def typical_by_row(self, values: np.ndarray) -> np.ndarray:
+        # By hand, as `nanmedian` is slow.
+        rows = np.sort(values[:, self.kernels], 1)
+        if not rows.size:
+            return np.full(len(rows), math.nan)
+        count, each = (~np.isnan(rows)).sum(1), np.arange(len(rows))
+        return np.asarray(rows[each, (count - 1) // 2] + rows[each, count // 2]) / 2
 
     def relative(self, values: np.ndarray) -> np.ndarray:
         """Return sizes as shares of each variable's first size."""

@@ -13,6 +13,7 @@ from keras_adamtype.monitor.watches import OurWatch, Watch
 from keras_adamtype.optimizers.conversion import is_convertible
 
 _SAMPLED_TARGETS = 200_000
+_OUTLIER = 20  # times the distance from the median that 99% of targets are within
 _CROSS_ENTROPIES = (
     "sparse_categorical_crossentropy",
     "categorical_crossentropy",
@@ -74,6 +75,8 @@ def describe_task(model: Any, arguments: dict[str, Any]) -> Task:
         constant = math.log(classes) if classes else None
     # With targets in range, only an added loss can make it negative.
     is_suspect = name in _CROSS_ENTROPIES and (y is None or constant is None)
+    if constant and not math.isfinite(constant):
+        constant = None
     return Task(None, constant, is_suspect, has_penalty)
 
 
@@ -117,12 +120,24 @@ def _sample(y: Any) -> np.ndarray | None:
     return np.asarray(y, "float64")
 
 
+def _without_outliers(y: np.ndarray) -> np.ndarray:
+    """Drop rows, such as a sentinel's, beside which any loss would look good."""
+    finite = y[np.isfinite(y).reshape(len(y), -1).all(1)]
+    if not len(finite):
+        return y
+    distances = np.abs(finite - np.median(finite, 0)).reshape(len(finite), -1).max(1)
+    limit = _OUTLIER * np.quantile(distances, 0.99)
+    return finite[distances <= limit] if limit else finite
+
+
 def _constant_loss(name: str, y: np.ndarray, loss: Any) -> float | None:
     """Return the loss of the best guess that ignores the inputs."""
 
     def entropy(p: np.ndarray) -> np.ndarray:
         return -p * np.log(p.clip(1e-30))
 
+    if name not in _CROSS_ENTROPIES:
+        y = _without_outliers(y)
     match name:
         case "mean_squared_error":
             return float(y.var(0).mean())

@@ -106,7 +106,11 @@ class Recorder:
         last = records.get(max(records, default=0), {})
         if isinstance(watch, StockWatch):
             rate = last.get("rate", -1) if step in records else -1
-            watch.go_on_from(last.get("terms") or no_terms(), rate)
+            if watch.evidence is None and watch.trace.count():
+                # A custom loop tells where it began only after its first update.
+                watch.add_earlier(last.get("terms") or no_terms())
+            else:
+                watch.go_on_from(last.get("terms") or no_terms(), rate)
             self._last = self._charted = None
         now = watch.read().terms if watch.optimizer.built else None
         # A folder may hold another run, whose sums need not lead up to ours.
@@ -144,8 +148,13 @@ class Recorder:
         if watch.evidence:
             self._trace_pacer.set_period(watch.evidence.period)
         if step > before and not (watch.evidence and watch.evidence.end == step):
-            with self._failsafe("look for findings"):
-                raise RuntimeError(_UNTRACKED)
+            self._complain("look for findings", _UNTRACKED)
+
+    def _complain(self, activity: str, reason: str) -> None:
+        # An earlier fault is the likelier reason, and has been told.
+        if not self._failsafe.has_warned:
+            with self._failsafe(activity):
+                raise RuntimeError(reason)
 
     def record(self, is_final: bool = False) -> None:
         """Log a point, unless there has been no change since the last one."""
@@ -161,7 +170,8 @@ class Recorder:
         self._examine(step)
         now = self.watch.read()
         if last and step > last.step and now.terms["steps"] == last.terms["steps"]:
-            raise RuntimeError(f"{_UNTRACKED} Or give it `track_terms=True`.")
+            self._complain("log a point", _UNTRACKED)
+            return
         if not (now.terms["steps"] or is_stuck):
             return
         if is_stuck or not (last and now.is_same_as(last)):

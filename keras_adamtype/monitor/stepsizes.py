@@ -9,7 +9,13 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Part, arithmetic_type
+from keras_adamtype.backend.parts import (
+    Gradient,
+    Part,
+    bundles,
+    in_bundling_order,
+    part_of,
+)
 from keras_adamtype.backend.types import Group, Store, Tensor
 from keras_adamtype.monitor.watches import Watch
 from keras_adamtype.optimizers.algorithm import Stepsize, Stepsizes
@@ -61,16 +67,14 @@ class _Reader:
     def __init__(self, watch: Watch) -> None:
         rule, self._store, self._names = watch.rule, watch.store, watch.names()
         variables = watch.variables
-        sizes = {i: math.prod(v.shape) for i, v in enumerate(variables)}
-        self._sizes = sizes = {
-            i: n for i, n in sizes.items() if n and self._store[i + 1]
-        }
-        dtypes = [arithmetic_type(v) for v in variables]
+        found = [
+            part_of(variables, [i], False, bool(rule.elementwise))
+            for i, group in enumerate(self._store[1:])
+            if group
+        ]
+        self._parts = parts = in_bundling_order([p for p in found if p.size])
         self._runner = ops.Runner(
-            lambda store, _: (
-                [{} for _ in store],
-                _measure(rule, store, sizes, dtypes),
-            ),
+            lambda store, _: ([{} for _ in store], _measure(rule, store, parts)),
             self._store,
             "auto" if rule.jit_compile else False,
             watch.strategy,
@@ -78,13 +82,13 @@ class _Reader:
 
     def read(self, is_wanted: np.ndarray) -> Spreads:
         figures, samples = map(keras.ops.convert_to_numpy, self._runner.read())
-        spreads, start = Spreads(), 0
-        for (i, size), row in zip(self._sizes.items(), figures.tolist(), strict=True):
+        spreads, start = {}, 0
+        for part, row in zip(self._parts, figures.tolist(), strict=True):
             epsilon_count, weight_sq, update_sq, smallest, negated_largest = row
-            end = start + min(size, SAMPLE_SIZE)
+            i, end = part.positions[0], start + min(part.size, SAMPLE_SIZE)
             if is_wanted[i]:
-                spreads[self._names[i]] = Spread(
-                    size,
+                spreads[i] = Spread(
+                    part.size,
                     smallest,
                     -negated_largest,
                     epsilon_count,
@@ -93,26 +97,30 @@ class _Reader:
                     math.sqrt(update_sq) if "momentum" in self._store[i + 1] else None,
                 )
             start = end
-        return spreads
+        return Spreads({self._names[i]: spreads[i] for i in sorted(spreads)})
 
 
-def _measure(rule: Rule, store: Store, sizes: dict[int, int], dtypes: list[str]) -> Any:
+def _measure(rule: Rule, store: Store, parts: list[Part]) -> Any:
     shared = store[0]
     t = shared["calls"] // (rule.gradient_accumulation_steps or 1)
     stepsizes, figures, samples = Stepsizes(rule, shared, t), [], []
-    for i, size in sizes.items():
-        wanted = ("weight", "momentum", *rule.coordinate_state)
-        group = {name: x for name, x in store[i + 1].items() if name in wanted}
-        part = Part((i,), (size,), dtypes[i], is_divisible=bool(rule.elementwise))
+    wanted = ("weight", "momentum", *rule.coordinate_state)
+    for bundle in bundles([Gradient(p, p.positions[0] + 1, None) for p in parts]):
+        part, stored = bundle.part, store[bundle.members[0].index]
+        group = {name: bundle.state(store, name) for name in wanted if name in stored}
         stepsize = stepsizes(part)
         figures.append(ops.cast(_figures(stepsize, part, group), shared["rate"].dtype))
         samples.append(ops.cast(_sample(stepsize, part, group), shared["rate"].dtype))
-    return ops.stack(figures), ops.concatenate(samples)
+    return ops.concatenate(figures), ops.concatenate(samples)
 
 
 def _sample(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
     indices = _sample_indices(part.size)
-    if not part.is_divisible:
+    if part.is_stack:
+        indices = (
+            indices + part.size * np.arange(len(part.positions))[:, None]
+        ).ravel()
+    if part.is_stack or not part.is_divisible:
         return ops.take(_per_coordinate(stepsize, group)[0], indices)
     sampled = {name: ops.take(x, indices) for name, x in group.items()}
     return _per_coordinate(stepsize, sampled)[0]
@@ -137,7 +145,7 @@ def _figures(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
         defined = ops.where(denominator == 0, math.inf, e)
         return [is_epsilon, x * x, update * update], [defined, -e]
 
-    return ops.concatenate([x[0] for x in part.reduce(measure, group)])
+    return ops.concatenate(part.reduce(measure, group), 1)
 
 
 @functools.cache

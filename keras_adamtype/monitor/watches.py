@@ -214,6 +214,12 @@ class StockWatch(Watch):
         for name, value in self._starting_values().items() if self._shared else ():
             self._shared[name].assign(value)
 
+    def add_earlier(self, terms: Terms) -> None:
+        """Add the sums of the updates before those that have been measured."""
+        self._start = terms, -1.0
+        limbs = self._shared["term_sums"]
+        limbs.assign(limbs.numpy() + self._starting_values()["term_sums"])
+
     @contextlib.contextmanager
     def tracking(self, failsafe: Failsafe) -> Iterator[None]:
         def hear(pairs: list[Any], learning_rate: Any) -> None:

@@ -116,10 +116,17 @@ class Stepsizes:
         return floored
 
 
-def mover(now: Stepsize, before: Stepsize | None, rates: Group, decays: bool) -> Move:
+def mover(
+    now: Stepsize,
+    before: Stepsize | None,
+    rates: Group,
+    decays: bool,
+    skips: Tensor | None,
+) -> Move:
     """Return the step, as a function from a block's old values to its new ones.
 
     `before` is given for a rule that normalizes the gradient before it averages.
+    Where the guard `skips`, all stays as it was.
     """
     rule, dtype = now.rule, now.rate.dtype
     beta_1 = ops.cast(rates["beta_1"], dtype) if "beta_1" in rates else rule.beta_1
@@ -133,7 +140,8 @@ def mover(now: Stepsize, before: Stepsize | None, rates: Group, decays: bool) ->
         decay = ops.cast(rates["learning_rate"], dtype) * rule.weight_decay
 
     def move(block: Group) -> Group:
-        new = now.advance(block)
+        block, held = guard.holder(skips, block)
+        new = held(now.advance(block))
         if before is None:
             e, g = now.evaluate(new)[0], block["gradient"]
         else:
@@ -145,14 +153,15 @@ def mover(now: Stepsize, before: Stepsize | None, rates: Group, decays: bool) ->
             e, g = now.rate, rule.normalized_gradient(both, block["gradient"], now.t)
         m = g
         if "momentum" in block:
-            m = new["momentum"] = ops.move_towards_(block["momentum"], g, share)
+            new |= held({"momentum": ops.move_towards_(block["momentum"], g, share)})
+            m = new["momentum"]
             if rule.nesterov:
                 m = kept * m + share * g
         x = ops.cast(block["weight"], dtype)
         if decays:
             x = ops.subtract_product_(x, decay, x)
         x = ops.subtract_product_(x, e, m)
-        return {**new, "weight": ops.cast(x, block["weight"].dtype)}
+        return new | held({"weight": ops.cast(x, block["weight"].dtype)})
 
     return move
 

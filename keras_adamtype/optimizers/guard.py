@@ -3,11 +3,13 @@
 It sees only each variable's gradient norm. `docs/guard.md` has the rules in words.
 """
 
+import functools
 import math
+from collections.abc import Callable
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Gradient
-from keras_adamtype.backend.types import Group, Move, Tensor
+from keras_adamtype.backend.types import Group, Tensor
 from keras_adamtype.optimizers import clipping
 from keras_adamtype.optimizers.norms import Norms
 from keras_adamtype.optimizers.rule import Rule
@@ -124,11 +126,16 @@ def unless(skips: Tensor, old: Group, new: Group) -> Group:
     }
 
 
-def moving_unless(skips: Tensor, move: Move) -> Move:
-    # A select fuses into the step, where a branch would have XLA copy the state.
-    return lambda block: unless(
-        skips, block, move({name: ops.unaliased(x) for name, x in block.items()})
-    )
+def holder(skips: Tensor | None, old: Group) -> tuple[Group, Callable[[Group], Group]]:
+    """Return a block that may be overwritten, and what undoes a skipped change to it.
+
+    Each new value must pass through that before the next is made from it, or XLA copies
+    the old ones. A branch would have it copy them too.
+    """
+    if skips is None:
+        return old, lambda new: new
+    block = {name: ops.unaliased(x) for name, x in old.items()}
+    return block, functools.partial(unless, skips, old)
 
 
 def _counts(shared: Group) -> Group:

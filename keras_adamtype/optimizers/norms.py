@@ -15,7 +15,9 @@ class Norms:
     """Costs one pass over the gradients, and only once it is asked."""
 
     def __init__(self, gradients: list[Gradient], dtype: Any) -> None:
-        self._gradients = [Gradient(g.part, g.index, g.value) for g in gradients]
+        self._gradients = [
+            Gradient(g.part, g.index, g.value, g.rows) for g in gradients
+        ]
         self._dtype = dtype
         self._squares: Tensor | None = None
 

@@ -7,7 +7,7 @@ import dataclasses
 from typing import Any
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Gradient, Part
+from keras_adamtype.backend.parts import Gradient, Part, bundles
 from keras_adamtype.backend.types import Group, Move, Store, Tensor
 from keras_adamtype.optimizers import algorithm, clipping, guard
 from keras_adamtype.optimizers.algorithm import Stepsizes
@@ -66,9 +66,8 @@ class Update:
             group, part, stepsize = store[g.index], g.part, now(g.part)
             if (kind := (stepsize, part.decays)) not in moves:
                 previous = before(part) if rule.normalizes_first else None
-                move = algorithm.mover(stepsize, previous, rates, part.decays)
-                moves[kind] = (
-                    move if skips is None else guard.moving_unless(skips, move)
+                moves[kind] = algorithm.mover(
+                    stepsize, previous, rates, part.decays, skips
                 )
             if part.is_stack and rule.guard and (now.are_floored or before.are_floored):
                 # A block of a stack would not line up with its floors.
@@ -99,18 +98,19 @@ class Update:
         new = algorithm.advance_scalars(rule, old, rates, norms, t) | screened
         if rule.guard:
             new |= guard.floor_scalar(rule, new, t)
+        bundled = [*bundles(gradients)] if "term_sums" in old else []
         if trace.is_on(old):
-            weights = trace.sample_weights(store, gradients)
-            new["rate"] = ops.after(ops.sum(ops.abs(weights)), new["rate"])
+            weights = trace.sample_weights(store, bundled)
+            new["rate"] = ops.after(weights)(new["rate"])
         now, before = Stepsizes(rule, new, t), Stepsizes(rule, old, t - 1)
         if "term_sums" not in old:
             return new, now, before
 
-        seen = [dataclasses.replace(g) for g in gradients]
+        seen = [bundle.gradient() for bundle in bundled]
         if rule.coordinate_state:
-            measured = measuring.by_coordinate(now, before, store, gradients)
+            measured = measuring.by_coordinate(now, before, store, bundled, seen)
         else:
-            measured = measuring.by_norm(now, before, norms.each_sq(), gradients)
+            measured = measuring.by_norm(now, before, norms.each_sq(), seen)
         raw_squares = squares = measured.column("grad_norm_sq")
         if raw_norms is not norms and raw_norms.are_known:
             # Clipping by the global norm spreads a NaN to every variable.

@@ -15,6 +15,7 @@ Fill = Callable[[EventWriter], None]
 # Seconds. A local write is waited for, so that a killed run leaves all that it logged.
 _PATIENCE, _PATIENCE_AT_CLOSE = 0.5, 10.0
 _BACKLOG = 32
+THREAD = "keras_adamtype log"
 
 
 class EventLog:
@@ -53,7 +54,7 @@ class EventLog:
     def _submit(self, task: Callable[[], None]) -> None:
         if not self._thread:
             # A daemon, so that a stalled write cannot keep the process alive.
-            self._thread = threading.Thread(target=self._work, daemon=True)
+            self._thread = threading.Thread(target=self._work, name=THREAD, daemon=True)
             self._thread.start()
         self._done = done = threading.Event()
 

@@ -21,13 +21,19 @@ class Failsafe:
         self._owner = owner
         self._seen: set[tuple[str, type]] = set()
 
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._seen)
+
     @contextlib.contextmanager
     def __call__(self, activity: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if (activity, type(error)) not in self._seen:
-                self._seen.add((activity, type(error)))
+            kinds = {(activity, type(error)), (str(error), type(error))}
+            is_new = self._seen.isdisjoint(kinds)
+            self._seen |= kinds
+            if is_new:
                 warn(
                     f"{self._owner} could not {activity}; training goes on. "
                     f"{type(error).__name__}: {error}"

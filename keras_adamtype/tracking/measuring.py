@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Gradient, Part
+from keras_adamtype.backend.parts import Bundle, Gradient, Part
 from keras_adamtype.backend.types import Group, Measure, Store, Tensor
 from keras_adamtype.tracking.signals import SUMMED, Coordinates, integrands
 
@@ -35,21 +35,26 @@ class Measured(NamedTuple):
 
 
 def by_coordinate(
-    now: Stepsizes, before: Stepsizes, store: Store, gradients: list[Gradient]
+    now: Stepsizes,
+    before: Stepsizes,
+    store: Store,
+    bundles: list[Bundle],
+    joined: list[Gradient],
 ) -> Measured:
     """Take a pass over the state, which the update must not have overwritten yet."""
     dtype, sums, minima = store[0]["rate"].dtype, [], []
-    for gradient in gradients:
-        part, group = gradient.part, store[gradient.index]
-        stepsize = now(part)
-        state = {name: group[name] for name in stepsize.state_names}
+    for bundle, gradient in zip(bundles, joined, strict=True):
+        part, stepsize = bundle.part, now(bundle.part)
+        state = {name: bundle.state(store, name) for name in stepsize.state_names}
         measure = _measurer(stepsize, before(part))
         total, least = part.reduce(measure, {**state, "gradient": gradient.value})
-        gradient.value = ops.after(total[0, -1], gradient.value)
+        wait = ops.after(total)
+        for member in bundle.members:
+            member.value = wait(member.value)
         sums.append(ops.cast(total, dtype))
         minima.append(ops.cast(least, dtype))
     return Measured(
-        positions(gradients), ops.concatenate(sums), ops.concatenate(minima)[:, 0]
+        positions(joined), ops.concatenate(sums), ops.concatenate(minima)[:, 0]
     )
 
 

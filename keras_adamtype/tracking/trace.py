@@ -13,7 +13,7 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Gradient
+from keras_adamtype.backend.parts import Bundle, Gradient, Part
 from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.backend.types import Group, Store, Tensor
 from keras_adamtype.records.updates import Updates
@@ -100,8 +100,10 @@ def is_on(shared: Group) -> bool:
     return "trace_clock" in shared
 
 
-def sample_weights(store: Store, gradients: list[Gradient]) -> Tensor:
-    return _joined([ops.take(store[g.index]["weight"], _indices(g)) for g in gradients])
+def sample_weights(store: Store, bundles: list[Bundle]) -> Tensor:
+    return _joined(
+        [ops.take(b.state(store, "weight"), _indices(b.part)) for b in bundles]
+    )
 
 
 def add_update(
@@ -152,7 +154,7 @@ def _joined(samples: list[Tensor]) -> Tensor:
 
 
 def _sample(gradient: Gradient) -> Tensor:
-    indices, part = _indices(gradient), gradient.part
+    indices, part = _indices(gradient.part), gradient.part
     if gradient.rows is None:
         return ops.take(gradient.value, indices)
     width = part.size // part.shape[0]
@@ -161,8 +163,8 @@ def _sample(gradient: Gradient) -> Tensor:
     )[None]
 
 
-def _indices(gradient: Gradient) -> np.ndarray:
-    return _flat_indices(gradient.part.size, len(gradient.part.positions))
+def _indices(part: Part) -> np.ndarray:
+    return _flat_indices(part.size, len(part.positions))
 
 
 @functools.cache

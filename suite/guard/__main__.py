@@ -66,7 +66,9 @@ def bad_batches(name, contenders):
     columns = []
     for contender in contenders:
         final = train(name, contender, cases, n).final.mean(1)
-        ratios = np.nan_to_num(final[1:] / final[0], nan=np.inf).reshape(len(FAULTS), -1)
+        ratios = np.nan_to_num(final[1:] / final[0], nan=np.inf).reshape(
+            len(FAULTS), -1
+        )
         columns.append([*ratios[:, :-1].max(1), ratios[:, -1].max()])
     return [
         [f"{name}: {title}", *(f"{x[i]:.2f}" if x[i] < 1e9 else "NaN" for x in columns)]
@@ -86,7 +88,9 @@ def healthy(name, contenders):
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m suite.guard", description=__doc__)
     parser.add_argument("--studies", nargs="+", choices=PROBLEMS, default=PROBLEMS)
-    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument(
+        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS
+    )
     parser.add_argument("--tuning", action="store_true", help="the other problems")
     args = parser.parse_args()
     for study in args.studies:

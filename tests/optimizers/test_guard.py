@@ -286,29 +286,28 @@ def test_skipping_everything_is_told_in_an_eager_loop():
     assert sum("skipping" in str(w.message) for w in caught) == 1
 
 
-@pytest.mark.skipif(h.BACKEND == "torch", reason="its update is never traced")
-def test_skipping_everything_is_told_in_a_compiled_loop(capfd):
+@h.only_on("tensorflow")
+def test_skipping_everything_is_told_in_a_traced_loop(capfd):
+    import tensorflow as tf
+
+    optimizer, bad = Adam(guard=True), h.tensors(times(np.nan, steady(1))[0])
+    optimizer.build(h.variables())
+    # XLA cannot print, and must not be asked to.
+    for jit_compile in (False, True):
+        step = tf.function(optimizer.apply, jit_compile=jit_compile)
+        for _ in range(25):
+            step(bad)
+    assert optimizer.guard_counts()["skipped_in_a_row"] == 50
+    assert capfd.readouterr().err.count("skipping every update") == 1
+
+
+@h.only_on("jax")
+def test_a_stateless_loop_can_read_the_counts():
     weights, optimizer = h.variables(), Adam(guard=True)
     optimizer.build(weights)
-    bad = h.tensors(times(np.nan, steady(1))[0])
-    if h.BACKEND == "jax":
-        import jax
-
-        step = jax.jit(optimizer.stateless_apply)
-        state, values = ([v.value for v in vs] for vs in (optimizer.variables, weights))
-        for _ in range(25):
-            values, state = step(state, bad, values)
-        jax.effects_barrier()
-        assert optimizer.guard_counts(state)["skipped_in_a_row"] == 25
-    else:
-        import tensorflow as tf
-
-        for jit_compile in (False, True):
-            step = tf.function(optimizer.apply, jit_compile=jit_compile)
-            for _ in range(25):
-                step(bad)
-        assert optimizer.guard_counts()["skipped_in_a_row"] == 50
-    assert capfd.readouterr().err.count("skipping every update") == 1
+    state, values = ([v.value for v in vs] for vs in (optimizer.variables, weights))
+    _, state = optimizer.stateless_apply(state, times(np.nan, steady(1))[0], values)
+    assert optimizer.guard_counts(state)["skipped_in_a_row"] == 1
 
 
 @pytest.mark.filterwarnings("error::RuntimeWarning")

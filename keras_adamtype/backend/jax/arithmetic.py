@@ -74,7 +74,7 @@ def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
 
 
 def take_rows(x: Tensor, indices: Any) -> Tensor:
-    return x[indices]
+    return x[np.asarray(indices)]
 
 
 def unaliased(x: Tensor) -> Tensor:
@@ -120,9 +120,9 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     return jax.lax.platform_dependent(group, cpu=in_loop, default=whole)
 
 
-def after(non_negative: Tensor, x: Tensor) -> Tensor:
+def after(result: Tensor) -> Callable[[Tensor], Tensor]:
     # Elsewhere XLA fuses the reductions into the update, which an order would prevent.
-    return xla.after(_ops, non_negative, x) if jax.default_backend() == "cpu" else x
+    return xla.after(_ops, result) if jax.default_backend() == "cpu" else unaliased
 
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
@@ -134,9 +134,4 @@ def known(predicate: Tensor) -> bool | None:
 
 
 def print_if(predicate: Tensor, message: str) -> None:
-    def show(is_due: Any) -> None:
-        # Under `vmap` both branches run.
-        if is_due:
-            print(message, file=sys.stderr)
-
-    cond(predicate, lambda: jax.debug.callback(show, predicate), lambda: None)
+    """Nothing: a host callback, even one that never runs, slows a step manyfold."""

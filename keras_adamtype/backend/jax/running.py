@@ -1,6 +1,7 @@
 """The update is one jitted function, inlined into the caller's if it has one."""
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -44,6 +45,11 @@ def is_chief(strategy: None) -> bool:
 def is_worth_stacking(variable: Variable) -> bool:
     # Inside a jitted step, an array costs next to nothing to pass.
     return False
+
+
+def is_worth_bundling(variable: Variable) -> bool:
+    # Flattening a sharded array would gather it.
+    return jax.device_count() == 1 and math.prod(variable.shape) <= 2**14
 
 
 class Runner:

@@ -1,9 +1,8 @@
 """Operations on TensorFlow tensors."""
 
 import contextvars
-import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -36,7 +35,10 @@ stack = tf.stack
 sum = tf.reduce_sum
 take_rows = tf.gather
 zeros_like = tf.zeros_like
-concatenate = functools.partial(tf.concat, axis=0)
+
+
+def concatenate(tensors: Sequence[Tensor], axis: int = 0) -> Tensor:
+    return tf.concat(tensors, axis)
 
 
 def cast(x: Tensor, dtype: Any) -> Tensor:
@@ -130,8 +132,8 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     return reduce(_ops, measure, group)
 
 
-def after(non_negative: Tensor, x: Tensor) -> Tensor:
-    return xla.after(_ops, non_negative, x) if tracing_for_xla_cpu.get() else x
+def after(result: Tensor) -> Callable[[Tensor], Tensor]:
+    return xla.after(_ops, result) if tracing_for_xla_cpu.get() else unaliased
 
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:

@@ -108,6 +108,9 @@ def is_worth_stacking(variable: Variable) -> bool:
     return is_local and _is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
 
 
+is_worth_bundling = is_worth_stacking
+
+
 def _dense_for(group: Group, gradient: Any) -> Tensor:
     if isinstance(gradient, tf.IndexedSlices):
         # Hand-made slices may lack their dense shape.

@@ -150,8 +150,8 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     return torch.stack(sums).sum(0), torch.stack(minima).amin(0)
 
 
-def after(non_negative: Tensor, x: Tensor) -> Tensor:
-    return x
+def after(result: Tensor) -> Callable[[Tensor], Tensor]:
+    return lambda x: x
 
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:

@@ -44,6 +44,10 @@ def is_worth_stacking(variable: Variable) -> bool:
     return math.prod(variable.shape) <= 2**15 and not shards.is_sharded(variable.value)
 
 
+def is_worth_bundling(variable: Variable) -> bool:
+    return is_worth_stacking(variable)
+
+
 class Runner:
     """Runs a program on a store of variables, and writes back what it returns."""
 

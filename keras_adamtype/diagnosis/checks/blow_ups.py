@@ -9,11 +9,13 @@ from keras_adamtype.diagnosis import advice
 from keras_adamtype.diagnosis.advice import percent
 from keras_adamtype.diagnosis.finding import CAUSES, KINDS, Finding
 from keras_adamtype.diagnosis.past import Past, level
+from keras_adamtype.records.updates import Window
 
 # rate_too_high
 _WRECKING_DISTANCE = 3.0  # within one window, in sizes of the kernels
 _WRECKING_STEP = 0.03
-_KEPT_UP = 0.3  # of the loss of a constant guess
+# Of the loss of a constant guess. Some tasks, such as text, cannot get far below it.
+_KEPT_UP, _KEPT_FAR_UP, _UNLEARNT = 0.3, 0.85, 0.95
 _EXPLOSION, _RISEN = 100.0, 1.5  # times the first loss or gradient
 _STILL_ALIVE = 0.2  # of the coordinates that got a gradient at first
 # gradient_spike
@@ -72,7 +74,10 @@ def non_finite(past: Past, earlier: list[Finding]) -> Finding | None:
 
 def rate_too_high(past: Past, earlier: list[Finding]) -> Finding | None:
     """Steps that are large beside the weights, and a loss that is the worse for it."""
-    onset = _explosion(past) if past.broken_at is not None else _wreck(past)
+    if past.broken_at is not None:
+        onset = _explosion(past)
+    elif (onset := _wreck(past)) is None:
+        onset = _relapse(past)
     if onset is None or any(
         f.kind in ("unbounded_loss", "runaway_stepsize") for f in earlier
     ):
@@ -105,17 +110,20 @@ def rate_too_high(past: Past, earlier: list[Finding]) -> Finding | None:
         message += f", and the loss stays up at {past.late_loss:.3g}."
     else:
         message += "."
-    todo = f"Start again with learning_rate={suggested:g} (now {rate:.3g})."
-    if not past.setup.is_adaptive and suggested < 1e-4:
-        todo += (
-            " It must be so low because inputs or targets are large: scale them to "
-            "about 1 and a usual rate will do."
+    figures = {"update_to_weight": share, "learning_rate": rate}
+    if suggested is None:
+        todo = (
+            f"The loss was {past.first_loss:.3g} before any step, so the data is far "
+            "too large: standardize the inputs, and any numeric targets."
         )
-    figures = {
-        "update_to_weight": share,
-        "learning_rate": rate,
-        "suggested_learning_rate": suggested,
-    }
+    else:
+        figures["suggested_learning_rate"] = suggested
+        todo = f"Start again with learning_rate={suggested:g} (now {rate:.3g})."
+        if not past.setup.is_adaptive and suggested < 1e-4:
+            todo += (
+                " It must be so low because inputs or targets are large: scale them to "
+                "about 1 and a usual rate will do."
+            )
     return Finding(
         "rate_too_high", int(past.updates[onset]), layers, message, todo, figures
     )
@@ -142,18 +150,10 @@ def _explosion(past: Past) -> int | None:
 
 def _wreck(past: Past) -> int | None:
     """Return where the steps first were violent, if the run is the worse for it."""
-    position, size, distance = 0, past.first.first_weight, 0 * past.first.distance
-    for window in past.windows:
-        step = past.typical(np.fmax(window.step, window.first_step) / size)
-        if (
-            step > _WRECKING_STEP
-            or past.typical((window.distance - distance) / size) > 1
-        ):
-            break
-        position, distance = position + len(window), window.distance
-        size = np.fmax(window.weight, past.first.first_weight)
-    else:
+    if not (violent := _first_violent_window(past)):
         return None
+    window, size, distance = violent
+    position = int(np.searchsorted(past.updates, window.start + 1))
     soon = next((w for w in past.full if w.end - window.start >= 100), None)
     if soon is None:
         return None
@@ -163,9 +163,11 @@ def _wreck(past: Past) -> int | None:
     is_dead = past.typical(past.late.dead_share) == 1
     peak = np.nanmax(past.loss[position:][:100], initial=0)
     has_risen = peak > _RISEN * past.first_loss > 0
-    if not (moved > _WRECKING_DISTANCE or (moved > 1 and (has_died or has_risen))):
+    has_suffered = (moved > 1 and (has_died or has_risen)) or (is_dead and has_risen)
+    if not (moved > _WRECKING_DISTANCE or has_suffered):
         return None
-    is_kept_up = past.loss_left > _KEPT_UP
+    is_plain = has_died or moved > 3 * _WRECKING_DISTANCE
+    is_kept_up = past.loss_left > (_KEPT_UP if is_plain else _KEPT_FAR_UP)
     if not past.task.constant_loss:
         # The loss may have any floor, so the weights must bear it out.
         is_kept_up = is_kept_up or (moved > _WRECKING_DISTANCE and has_died)
@@ -177,6 +179,35 @@ def _wreck(past: Past) -> int | None:
     steps = past.step[position:][: len(window)]
     onset = position + int(np.argmax(steps > _WRECKING_STEP * past.size)) - 1
     return onset if onset > _NEIGHBOURS else 0
+
+
+def _relapse(past: Past) -> int | None:
+    """Return where large steps began to undo all that had been learnt."""
+    guess = past.task.constant_loss
+    if not (guess and past.has_had_time and past.loss_left > _UNLEARNT):
+        return None
+    best = min(past.full, key=lambda window: level(window.loss))
+    steps = past.relative(np.array([w.step for w in past.full if w.end >= best.end]))
+    is_relapse = (
+        level(best.loss) < _KEPT_FAR_UP * guess
+        and past.typical_by_row(steps).max() > _WRECKING_STEP / 2
+        and past.late.start > best.end
+        and level(past.full[-2].loss) > _UNLEARNT * guess
+    )
+    return int(np.searchsorted(past.updates, best.end)) if is_relapse else None
+
+
+def _first_violent_window(past: Past) -> tuple[Window, np.ndarray, np.ndarray] | None:
+    """Return it, with the weights' sizes and distances before it."""
+    windows, first = past.windows, past.first.first_weight
+    sizes = np.fmax([first, *(w.weight for w in windows[:-1])], first)
+    distances = np.array([0 * first, *(w.distance for w in windows)])
+    steps = np.fmax([w.step for w in windows], [w.first_step for w in windows])
+    is_violent = (past.typical_by_row(steps / sizes) > _WRECKING_STEP) | (
+        past.typical_by_row(np.diff(distances, axis=0) / sizes) > 1
+    )
+    i = int(is_violent.argmax())
+    return (windows[i], sizes[i], distances[i]) if is_violent[i] else None
 
 
 def _spikes(past: Past) -> Iterator[tuple[int, float]]:
@@ -230,9 +261,15 @@ def _harm(past: Past, at: int) -> str | None:
         (_HARM - 1) * abs(old), np.nanstd(past.loss[before])
     ):
         return f"the loss went from {old:.3g} to {new:.3g}"
+    earlier = [w for w in past.full if w.end < past.updates[at]]
+    later = [w for w in past.full if w.start >= past.updates[after][0]]
     slowdown = np.median(past.step[after]) / np.median(past.step[before])
+    if earlier and later:
+        # Units that were off for that batch go on learning, and so hide the others.
+        each = later[0].step / earlier[-1].step
+        slowdown = np.fmin(slowdown, np.nanmin(each, initial=math.inf))
     if slowdown < _FROZEN and not past.loss_left < _KEPT_UP:
-        return f"the steps since are {percent(slowdown)} of what they were"
+        return f"steps have since shrunk to {percent(slowdown)} of what they were"
     return None
 
 
@@ -284,6 +321,8 @@ def runaway_stepsize(past: Past, earlier: list[Finding]) -> Finding | None:
         or len(windows) < 8
         or past.broken_at is not None
     ):
+        return None
+    if not past.gradient.max() > _RUNAWAY * past.late.gradient_norm.min():
         return None
     gradient = np.array([np.median(w.gradient_norm) for w in windows])
     stepsize = np.array([np.median(w.step_norm / w.rate) for w in windows]) / gradient

@@ -282,6 +282,11 @@ def _is_crawling(past: Past) -> bool:
     guess = past.task.constant_loss
     if guess and fall > 0 and past.late_loss - fall * to_go > 1.3 * guess:
         return reach < _LONG_WAY
+    if guess and past.is_fresh and past.loss_left > _NO_BETTER:
+        # Even a constant guess has taken it long to learn.
+        early = next(w for w in past.full if 4 * (w.end - past.start) >= done)
+        if level(early.loss) > max(guess, past.late_loss) / _NO_BETTER:
+            return reach < _LONG_WAY
     if not guess and past.typical(late.step) * (
         done + to_go
     ) > _SHORT_WAY * past.typical(past.first.first_weight):

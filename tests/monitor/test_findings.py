@@ -1,0 +1,210 @@
+"""Small runs with a known cause, through `fit`."""
+
+import dataclasses
+import json
+import warnings
+
+import keras
+import numpy as np
+import pytest
+from keras import layers, ops
+
+import keras_adamtype
+from keras_adamtype import ConvergenceMonitor, TrainingWarning, cli
+from tests import helpers as h
+from tests.logs import Logs
+
+pytestmark = pytest.mark.filterwarnings("error:.*could not")
+ROWS = 600 * 32
+# Ours and Keras' take turns by back end, which halves the time.
+family = keras_adamtype if h.BACKEND == "jax" else keras.optimizers
+
+
+def adam(rate=1e-3, **options):
+    optimizer = keras.optimizers.Adam(rate, **options)
+    return keras_adamtype.from_keras(optimizer) if h.BACKEND == "jax" else optimizer
+
+
+def table(rows=ROWS):
+    x = np.random.default_rng(0).normal(size=(rows, 8)).astype("float32")
+    return x, (x[:, 0] - 2 * x[:, 1] + x[:, 2] * x[:, 3])[:, None]
+
+
+def network(outputs=1, activation=None, **options):
+    keras.utils.set_random_seed(0)
+    return keras.Sequential(
+        [
+            keras.Input((8,)),
+            layers.Dense(32, "relu", name="hidden", **options),
+            layers.Dense(outputs, activation, name="out", **options),
+        ],
+        name="net",
+    )
+
+
+@pytest.fixture
+def watch(tmp_path):
+    def run(model, optimizer, loss, x, y, compiled=None, **options):
+        model.compile(optimizer, loss, **compiled or {})
+        monitor = ConvergenceMonitor(tmp_path, **{"verbose": False, **options})
+        model.fit(x, y, 32, verbose=0, shuffle=False, callbacks=[monitor])
+        return monitor.diagnosis.findings
+
+    return run
+
+
+def kinds(findings):
+    return [finding.kind for finding in findings]
+
+
+def test_large_inputs_make_the_rate_too_high_and_the_suggested_one_works(watch):
+    x = np.random.default_rng(0).uniform(0, 300, (ROWS, 1)).astype("float32")
+
+    def run(rate):
+        keras.utils.set_random_seed(0)
+        model = keras.Sequential([keras.Input((1,)), layers.Dense(1)])
+        return watch(model, family.SGD(rate), "mse", x, 3 * x), model
+
+    findings, _ = run(1e-3)
+    assert kinds(findings) == ["rate_too_high", "non_finite"]
+    findings, model = run(findings[0].figures["suggested_learning_rate"])
+    assert findings == []
+    assert model.evaluate(x, 3 * x, ROWS, verbose=0) < 1e-3
+
+
+def test_classes_written_as_1_and_2(watch):
+    x, y = table()
+    model = network(activation="sigmoid")
+    (finding,) = watch(model, adam(), "binary_crossentropy", x, (y > 0) + 1.0)
+    assert finding.kind == "unbounded_loss"
+    assert "labels' range" in finding.advice
+
+
+def test_a_root_at_zero(watch):
+    def distance(y, output):
+        return ops.sqrt(ops.sum(ops.square(y - output), -1))
+
+    x, y = table()
+    x[249 * 32 + 5] = y[249 * 32 + 5] = 0
+    (finding,) = watch(network(use_bias=False), adam(3e-3), distance, x, y)
+    assert (finding.kind, finding.step) == ("non_finite", 250)
+    assert "loss itself was finite" in finding.message
+    assert "square root" in finding.advice
+    assert "rate" not in finding.advice
+
+
+def test_a_column_of_nan(watch):
+    x, y = table()
+    x[:, 7] = np.nan
+    (finding,) = watch(network(), adam(3e-3), "mse", x, y, stop_on=["non_finite"])
+    assert (finding.kind, finding.step) == ("non_finite", 1)
+    assert "inputs" in finding.advice
+    assert "rate" not in finding.advice
+
+
+def test_a_penalty_that_crushes_the_kernels(watch):
+    x, y = table()
+    model = network(activation="sigmoid", kernel_regularizer=keras.regularizers.L2(1.0))
+    (finding,) = watch(model, adam(1e-2), "binary_crossentropy", x, (y > 0) * 1.0)
+    assert finding.kind == "not_learning"
+    assert sorted(finding.layers) == ["net/hidden/kernel", "net/out/kernel"]
+    assert "penalty" in finding.advice
+
+
+def test_a_likelihood_below_zero_is_healthy(watch):
+    def gaussian(y, output):
+        mean, log_sigma = output[:, :1], output[:, 1:]
+        return log_sigma + 0.5 * ops.square((y - mean) * ops.exp(-log_sigma))
+
+    x, _ = table()
+    y = 0.3 * x[:, :1] + np.random.default_rng(1).normal(0, 0.05, (ROWS, 1))
+    model = network(2)
+    with warnings.catch_warnings(action="error", category=TrainingWarning):
+        assert watch(model, adam(3e-3), gaussian, x, y, verbose=True) == []
+    assert model.evaluate(x, y, ROWS, verbose=0) < -2
+
+
+SETUPS = {
+    "steps_per_execution": (adam, {"steps_per_execution": 7}, 1),
+    "accumulation": (lambda: adam(gradient_accumulation_steps=2), {}, 2),
+    "loss_scale": (lambda: keras.optimizers.LossScaleOptimizer(adam(), 4.0), {}, 1),
+}
+
+
+@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.skipif(h.IS_OLD_KERAS and h.BACKEND == "torch", reason="too old")
+def test_a_spike_is_laid_to_its_update(name, watch):
+    make, compiled, period = SETUPS[name]
+    x, y = table(period * 200 * 32)
+    y[(period * 37 - 1) * 32] = 1e9
+    (finding,) = watch(network(), make(), "mse", x, y, compiled, update_freq=1000)
+    assert (finding.kind, finding.step) == ("gradient_spike", 37)
+
+
+def test_advice_for_an_optimizer_that_cannot_be_guarded_is_one_it_takes(watch):
+    x, y = table(200 * 32)
+    y[37 * 32] = 1e9
+    (finding,) = watch(network(), keras.optimizers.Nadam(), "mse", x, y)
+    assert "global_clipnorm=" in finding.advice
+    assert "from_keras" not in finding.advice
+
+
+class Reader(keras.callbacks.Callback):
+    def __init__(self, monitor):
+        super().__init__()
+        self.monitor, self.seen = monitor, []
+
+    def on_epoch_end(self, epoch, logs=None):
+        self.seen.append(kinds(self.monitor.diagnosis.findings))
+
+
+def test_a_finding_is_told_once_and_alike_everywhere(tmp_path, capsys):
+    model, monitor = network(), ConvergenceMonitor(tmp_path)
+    model.compile(adam(1e-6), "mse")
+    reader = Reader(monitor)
+    with pytest.warns(TrainingWarning, match="Learning rate too low") as caught:
+        model.fit(*table(3200), 32, 4, verbose=0, callbacks=[monitor, reader])
+    assert sum(w.category is TrainingWarning for w in caught) == 1
+    assert reader.seen == [[], *[["rate_too_low"]] * 3]
+    (finding,) = monitor.diagnosis.findings
+    printed = f"ConvergenceMonitor: 1 problem in 400 updates.\n{finding}\n"
+    assert capsys.readouterr().out == printed
+    assert finding.heading in Logs(tmp_path).last("0 Findings").decode()
+    cli.main(["report", str(tmp_path), "--json"])
+    (run,) = json.loads(capsys.readouterr().out)
+    assert run["diagnosis"]["findings"] == [dataclasses.asdict(finding)]
+
+
+def test_stop_on_ends_the_fit(watch):
+    x, y = table()
+    x[32 * 3], model = np.nan, network()
+    watch(model, adam(), "mse", x, y, stop_on="non_finite")
+    assert h.numpy(model.optimizer.iterations) < 30
+
+
+@pytest.mark.parametrize("with_loss", [False, True])
+def test_a_custom_loop_needs_the_loss_only_for_some_kinds(with_loss, tmp_path):
+    (x,), optimizer = h.variables([(3, 4)]), family.SGD(0.1)
+    with ConvergenceMonitor(tmp_path, optimizer=optimizer, verbose=False) as monitor:
+        for _ in range(50):
+            loss = -ops.sum(x * x) / 2
+            optimizer.apply([-ops.convert_to_tensor(x)], [x])
+            monitor.step(loss=loss if with_loss else None)
+    assert kinds(monitor.diagnosis.findings) == ["unbounded_loss"] * with_loss
+
+
+def test_the_first_charts_are_those_of_the_updates(tmp_path):
+    (x,), optimizer = h.variables([(4, 8)]), family.SGD(0.01)
+    gradient = np.repeat([[2.0], [0.0], [0.0], [0.0]], 8, 1)
+    with ConvergenceMonitor(tmp_path, optimizer=optimizer, verbose=False):
+        h.train(optimizer, [x], [[gradient]] * 4)
+        before = h.flat([x])
+        h.train(optimizer, [x], [[gradient]])
+    logs, norm = Logs(tmp_path), np.linalg.norm(gradient)
+    expected = {
+        f"1 Gradient norm/{x.path}": norm,
+        f"2 Update over weight/{x.path}": 0.01 * norm / np.linalg.norm(before),
+        f"3 Share of zero gradients/{x.path}": 0.75,
+    }
+    assert {tag: logs.last(tag) for tag in expected} == pytest.approx(expected, 1e-4)
+    assert all(map(logs.description, expected))
