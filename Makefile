@@ -15,13 +15,20 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 # The longest first, so that both jobs end together.
 SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
 
-.PHONY: bench demo test test-floors lint $(BACKENDS:%=test-%) $(SUITES)
+.PHONY: bench suite guard-study demo test test-floors lint $(BACKENDS:%=test-%) $(SUITES)
 
-demo: $(VENV)/.installed
-	$(BIN)/python examples/mnist.py
+# With FULL=1, the paper's four runs on all of MNIST.
+demo: $(VENV)/.installed$(if $(FULL),-dev)
+	$(BIN)/python examples/$(if $(FULL),chen_mnist.py --full,demo.py)
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
+
+suite: $(VENV)/.installed-dev
+	$(BIN)/python -m suite $(ARGS)
+
+guard-study: $(VENV)/.installed-dev
+	$(BIN)/python -m suite.guard $(ARGS)
 
 test: lint
 	$(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)

@@ -7,7 +7,18 @@ import os
 from benchmarks.timing import in_new_process
 
 BACKENDS = ("tensorflow", "jax", "torch")
-SUITES = ("amsgrad", "rules", "guard", "memory", "scaling", "fit", "probe", "monitor")
+SUITES = (
+    "amsgrad",
+    "rules",
+    "guard",
+    "memory",
+    "scaling",
+    "first_call",
+    "fit",
+    "probe",
+    "monitor",
+    "long_run",
+)
 
 
 def main() -> None:
@@ -23,6 +34,8 @@ def main() -> None:
         print(f"\n## {backend}", flush=True)
         os.environ["KERAS_BACKEND"] = backend
         for suite in args.suites:
+            if suite == "long_run" and backend != args.backends[0]:
+                continue
             in_new_process(f"benchmarks.{suite}", "main", args.seconds)
 
 

@@ -4,7 +4,7 @@ import toy  # isort: skip (it chooses the back end)
 import figures
 import jax.numpy as jnp
 
-from keras_adamtype import Adam, AMSGrad, diagnose
+from keras_adamtype import ADOPT, Adam, AMSGrad, diagnose
 
 
 def gradient(x, t, key):
@@ -16,7 +16,7 @@ def compare() -> dict[str, toy.Runs]:
     options = {"beta_1": 0, "beta_2": 0.1, "epsilon": 1e-30, "track_terms": True}
     return {
         rule.__name__: toy.run(rule(0.1, **options), gradient, 1, 11_000)
-        for rule in (Adam, AMSGrad)
+        for rule in (Adam, AMSGrad, ADOPT)
     }
 
 

@@ -70,6 +70,12 @@ def load(args: argparse.Namespace) -> tuple[mnist_data.Split, mnist_data.Split]:
     return train, test
 
 
+def print_tensorboard_command(log_dir: Path) -> None:
+    tensorboard = Path(sys.executable).with_name("tensorboard")
+    command = shlex.join([str(tensorboard), "--logdir", str(log_dir)])
+    print(f"\nTo see the charts, run:\n  {command}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
@@ -110,9 +116,7 @@ def main() -> None:
     )
     if args.probe:
         print(f"AssumptionProbe: {callbacks[-1].estimate}")
-    tensorboard = Path(sys.executable).with_name("tensorboard")
-    command = shlex.join([str(tensorboard), "--logdir", str(args.log_dir)])
-    print(f"\nTo see the charts, run:\n  {command}")
+    print_tensorboard_command(args.log_dir)
 
 
 if __name__ == "__main__":

@@ -24,11 +24,16 @@ from keras_adamtype.records.reading import read_records
 from keras_adamtype.records.terms import leads_up_to, no_terms
 
 # A larger model has its variables charted less often, so that a point stays cheap.
-_ALWAYS_CHARTED, _CHARTED_PER_POINT = 50, 12
+_ALWAYS_CHARTED, _CHARTED_PER_POINT = 50, 8
 _UNTRACKED = (
     "The training step was compiled before monitoring began, so its updates cannot be "
     "seen. Call it first inside the `with` block."
 )
+
+
+def points_per_layer_chart(variable_count: int) -> int:
+    is_small = variable_count <= _ALWAYS_CHARTED
+    return 1 if is_small else variable_count // _CHARTED_PER_POINT
 
 
 class Recorder:
@@ -217,9 +222,7 @@ class Recorder:
             if not self._points:
                 self._log.write(0, charts.add_layout)
             self._log.write(now.step, fill, replaces_later=True)
-        count = len(now.layers)
-        stride = count // _CHARTED_PER_POINT if count > _ALWAYS_CHARTED else 1
-        if is_final or self._points % stride == 0:
+        if is_final or self._points % points_per_layer_chart(len(now.layers)) == 0:
             self._log_layers(now, spreads)
         self._points += 1
 

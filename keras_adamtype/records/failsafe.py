@@ -8,7 +8,8 @@ from collections.abc import Iterator
 
 def warn(message: str, category: type[RuntimeWarning] = RuntimeWarning) -> None:
     try:
-        warnings.warn(message, category, stacklevel=2)
+        # No line of the user's is to blame, and one of ours would only distract.
+        warnings.warn_explicit(message, category, "keras_adamtype", 0)
     except RuntimeWarning:
         # Under `-W error` the warning itself would end the run.
         print(message, file=sys.stderr)

@@ -10,6 +10,7 @@ from keras_adamtype.records.events import RECORD_FORMAT
 from keras_adamtype.records.folders import Folder, event_files
 from keras_adamtype.records.framing import unframed
 
+_LONGEST_START = 64  # bytes
 Records = dict[int, dict[str, Any]]
 
 
@@ -21,7 +22,7 @@ def read_records(folder: Folder, tag: str) -> Records:
     """Return a folder's records by step, less those that a resumed run replaced."""
     records: Records = {}
     for path in event_files(folder):
-        for event in _events(path):
+        for event in _events(path, tag):
             if event.session_log.status == event_pb2.SessionLog.START:
                 records = {s: r for s, r in records.items() if s < event.step}
             for value in event.summary.value:
@@ -30,9 +31,12 @@ def read_records(folder: Folder, tag: str) -> Records:
     return records
 
 
-def _events(path: Folder) -> Iterator[Any]:
+def _events(path: Folder, tag: str) -> Iterator[Any]:
+    """Yield the events that may hold `tag` or start a session: most are only charts."""
     with path.open("rb") as file:
-        yield from map(event_pb2.Event.FromString, unframed(file))
+        for data in unframed(file):
+            if len(data) < _LONGEST_START or tag.encode() in data:
+                yield event_pb2.Event.FromString(data)
 
 
 def _parse(content: bytes, path: Folder) -> dict[str, Any]:

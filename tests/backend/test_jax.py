@@ -40,9 +40,11 @@ def test_the_guard_lowers_for_accelerators():
 def test_data_and_model_parallelism_equal_one_device():
     output = h.run_python(
         h.ROOT / "tests/scripts/jax_devices.py",
-        "AMSGrad",
+        "Adam",
         "AdaGradNorm",
+        "keras",
         JAX_NUM_CPU_DEVICES="4",
     )
-    # The 3×4 kernel is split in two, and so are its m, v and v̂.
-    assert output.splitlines() == ["AMSGrad 3 [(3, 2)]", "AdaGradNorm 0 []"]
+    # The 3×4 kernel is split in two, and so are its m and v.
+    expected = ["Adam 2 [(3, 2)]", "AdaGradNorm 0 []", "keras 2 [(3, 2)]"]
+    assert output.splitlines() == expected

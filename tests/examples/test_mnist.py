@@ -1,5 +1,6 @@
 import sys
 
+import demo
 import keras
 import mnist
 import mnist_data
@@ -32,6 +33,17 @@ def test_example_says_it_uses_a_sample_and_logs(tmp_path, monkeypatch, capsys):
     assert "--logdir" in output
     (run,) = tmp_path.iterdir()
     assert Logs(run).steps() == [50, 100]
+
+
+@pytest.mark.filterwarnings("ignore:Learning rate too high")
+def test_the_demo_shows_a_trained_network_and_a_finding(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["demo.py", "--log-dir", str(tmp_path)])
+    demo.main()
+    healthy, broken = capsys.readouterr().out.split("The broken run")
+    assert "No problem found" in healthy
+    assert "Test accuracy: 9" in healthy
+    assert "Learning rate too high, from update 1." in broken
+    assert "--logdir" in broken
 
 
 @pytest.mark.parametrize(

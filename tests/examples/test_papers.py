@@ -80,6 +80,9 @@ def test_figure_6():
     assert chen_oscillation.late_ratio(runs["Adam"]) == pytest.approx(0.2004, abs=5e-5)
     assert abs(runs["AMSGrad"].x[0, -1, 0]) < 1e-6
     assert chen_oscillation.late_ratio(runs["AMSGrad"]) == 0
+    # It drifts as Adam does until its clipping lets the rare large gradient through.
+    assert runs["ADOPT"].x.max() == pytest.approx(62, abs=1)
+    assert np.abs(runs["ADOPT"].x[0, -100:]).max() < 3
 
 
 @pytest.mark.parametrize("corollary", chen_rates.COROLLARIES)

@@ -15,16 +15,24 @@ from tests import helpers as h
 from tests.logs import Logs
 
 distribution = keras.distribution
-TAGS = ["effective_stepsize/median", "layer_stepsize_max/net/hidden/kernel"]
+TAGS = [
+    "2 Update over weight/net/hidden/kernel",
+    "effective_stepsize/median",
+    "layer_stepsize_max/net/hidden/kernel",
+]
 
 
 def train(rule, strategy):
     distribution.set_distribution(strategy)
-    model = h.small_model(h.make(rule, track_terms=False, global_clipnorm=0.5))
+    if rule == "keras":
+        optimizer = keras.optimizers.Adam(0.05)
+    else:
+        optimizer = h.make(rule, False, global_clipnorm=0.5, guard=rule == "Adam")
+    model = h.small_model(optimizer)
     with tempfile.TemporaryDirectory() as folder:
-        h.fit(model, ConvergenceMonitor(folder, 3, verbose=False))
+        h.fit(model, monitor := ConvergenceMonitor(folder, 3, verbose=False))
         logged = [Logs(folder).last(tag) for tag in TAGS]
-    terms = model.optimizer.terms().values()
+    terms = monitor.history[-1].values()
     return model, [*h.flat(model.weights), *terms, *logged]
 
 

@@ -27,6 +27,7 @@ _FROZEN = 0.05  # of the steps before it
 _FAR_BELOW = 30.0  # times the size and the noise of the first losses
 # runaway_stepsize
 _RUNAWAY = 1000.0
+_EARLY_WINDOWS = 8
 
 
 def non_finite(past: Past, earlier: list[Finding]) -> Finding | None:
@@ -318,7 +319,7 @@ def runaway_stepsize(past: Past, earlier: list[Finding]) -> Finding | None:
     if (
         not setup.forgets
         or setup.is_guarded
-        or len(windows) < 8
+        or len(windows) < _EARLY_WINDOWS
         or past.broken_at is not None
     ):
         return None
@@ -326,7 +327,8 @@ def runaway_stepsize(past: Past, earlier: list[Finding]) -> Finding | None:
         return None
     gradient = np.array([np.median(w.gradient_norm) for w in windows])
     stepsize = np.array([np.median(w.step_norm / w.rate) for w in windows]) / gradient
-    calm = int(np.argmax(gradient))
+    # Early on, since a later peak of the gradient holds the stepsize unusually low.
+    calm = int(np.argmax(gradient[:_EARLY_WINDOWS]))
     growth, fall = stepsize[-1] / stepsize[calm], gradient[calm] / gradient[-1]
     if not (
         _RUNAWAY < growth < math.inf and fall > _RUNAWAY and stepsize[-1] > stepsize[-3]

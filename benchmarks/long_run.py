@@ -1,0 +1,81 @@
+"""A synthetic run of a million updates and 2,000 variables. It needs no training."""
+
+import dataclasses
+import pickle
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.timing import print_table
+from keras_adamtype.diagnosis.evidence import Evidence, Setup, Task
+from keras_adamtype.diagnosis.findings import examine
+from keras_adamtype.diagnosis.history import History
+from keras_adamtype.monitor import charts
+from keras_adamtype.monitor.recorder import points_per_layer_chart
+from keras_adamtype.monitor.stepsizes import Spread, Spreads
+from keras_adamtype.monitor.tally import Tally
+from keras_adamtype.records.events import TERMS_RECORD, EventWriter
+from keras_adamtype.records.terms import KEYS
+from keras_adamtype.records.updates import Updates, summarize
+from keras_adamtype.report.runs import find_runs
+
+VARIABLES, PERIOD, MEASURED = 2000, 100, (10**4, 10**5, 10**6)
+NAMES = [f"layer_{i}/kernel" for i in range(VARIABLES)]
+
+
+def some_updates() -> Updates:
+    def noise(size, *shape):
+        return np.random.default_rng(0).uniform(size / 2, size, shape).astype("float32")
+
+    by_update = [noise(size, PERIOD) for size in (1e-3, 0.1)]
+    by_variable = [noise(size, PERIOD, VARIABLES) for size in (1, 1e-3)]
+    sampled = [noise(size, VARIABLES, 128) for size in (1, 100, 100, 100, 1, 0.5)]
+    return Updates(0, *by_update, *by_variable, *sampled)
+
+
+def main(seconds: float) -> None:
+    ones, updates = np.ones(VARIABLES), some_updates()
+    setup = Setup(NAMES, 4096 * ones, ones > 0, ones < 0)
+    evidence, history, tally = Evidence(setup, Task(), 0), History(), Tally()
+    window, rows = summarize(updates, setup.sizes), []
+    tally.add(updates)
+    spread = Spread(4096, 0.5, 1.0, 0, updates.weight[0], 1.0, 1e-3)
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        writer = EventWriter(folder, 1)
+        for point, step in enumerate(range(PERIOD, MEASURED[-1] + 1, PERIOD)):
+            terms = dict.fromkeys(KEYS, step)
+            is_charted = point % points_per_layer_chart(VARIABLES) == 0
+            layers = dict.fromkeys(NAMES, terms)
+            if step in MEASURED:
+                start = time.perf_counter()
+                evidence.add(dataclasses.replace(updates, start=step - PERIOD))
+                examine(evidence, [])
+                history.add(terms, layers)
+                history.diagnose()
+                rows.append([f"{step:,}", f"{1e3 * (time.perf_counter() - start):.0f}"])
+                rows[-1] += [len(evidence.windows), len(history.points)]
+            else:
+                evidence.add_window(dataclasses.replace(window, start=step - PERIOD))
+                history.add(terms, layers)
+            charts.add_terms(writer, terms, dict.fromkeys(KEYS, step - PERIOD), True)
+            record = {"optimizer": "Adam", "terms": terms, "layers": {}}
+            writer.record(TERMS_RECORD, record)
+            writer.commit(step)
+            if is_charted:
+                charts.add_overview(writer, NAMES, tally.means(setup.sizes))
+                charts.add_layers(writer, Spreads.fromkeys(NAMES, spread), layers, {})
+                writer.commit(step)
+            if step in MEASURED:
+                start = time.perf_counter()
+                (run,) = find_runs(folder)
+                assert run.step == step
+                rows[-1].append(f"{time.perf_counter() - start:.1f}")
+                size = sum(path.stat().st_size for path in folder.iterdir())
+                rows[-1].append(f"{size / 1e6:.0f}")
+        writer.close()
+    header = ["updates", "ms to judge", "windows", "points", "report, s", "log, MB"]
+    each = len(pickle.dumps(window)) / 1e6
+    print_table(f"2,000 variables; a window takes {each:.2f} MB", header, rows)

@@ -1,0 +1,53 @@
+"""Between its looks, the monitor takes nothing from the device."""
+
+import threading
+
+import keras
+import pytest
+
+from keras_adamtype import Adam, ConvergenceMonitor, cyclic_batches
+from keras_adamtype.backend.active import ops
+from tests import helpers as h
+
+# Every way in which a tensor's value reaches Python.
+TRANSFERS = "numpy _numpy item tolist __array__ __float__ __int__ __index__ __bool__"
+
+
+class Counter(keras.callbacks.Callback):
+    """Notes after which batches the training thread made a transfer."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.batch, self.batches = 0, set()
+        for owner in (type(keras.ops.ones(1)), keras.Variable, ops.Buffer):
+            for name in TRANSFERS.split():
+                if hasattr(owner, name):
+                    monkeypatch.setattr(owner, name, self.counted(getattr(owner, name)))
+
+    def counted(self, method):
+        def call(*arguments, **keywords):
+            if threading.current_thread() is threading.main_thread():
+                self.batches.add(self.batch)
+            return method(*arguments, **keywords)
+
+        return call
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.batch = batch
+
+
+@pytest.mark.parametrize("make", [Adam, keras.optimizers.Adam], ids=["ours", "keras"])
+def test_a_step_between_looks_transfers_nothing(make, tmp_path, monkeypatch):
+    counter = Counter(monkeypatch)
+    monitor = ConvergenceMonitor(tmp_path, verbose=False)
+    model, data = h.small_model(make()), cyclic_batches(*h.regression_data(310), 1)
+    model.fit(data, verbose=0, callbacks=[counter, monitor])
+    assert counter.batches - {0, 1, 309} == {25, 50, 75, 100, 200, 300}
+
+
+@pytest.mark.skipif(
+    h.BACKEND == "tensorflow", reason="Keras has no such dispatch there"
+)
+def test_keras_keeps_its_asynchronous_dispatch(tmp_path):
+    callbacks = keras.callbacks.CallbackList([ConvergenceMonitor(tmp_path)])
+    assert callbacks._async_train
