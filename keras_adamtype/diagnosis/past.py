@@ -12,7 +12,7 @@ from keras_adamtype.records.updates import Window
 # A window shorter than this is too noisy for a verdict.
 _FEWEST_UPDATES = 20
 # Slowness is judged after this share of the run, within these counts of updates.
-_PATIENCE, _LEAST_PATIENCE, _MOST_PATIENCE, _BLIND_PATIENCE = 0.4, 150, 4000, 500
+_PATIENCE, LEAST_PATIENCE, _MOST_PATIENCE, _BLIND_PATIENCE = 0.4, 150, 4000, 500
 
 
 class Past:
@@ -68,7 +68,7 @@ class Past:
         if last is None:
             return self.end - self.start >= _BLIND_PATIENCE
         wanted = np.clip(
-            _PATIENCE * (last - self.start), _LEAST_PATIENCE, _MOST_PATIENCE
+            _PATIENCE * (last - self.start), LEAST_PATIENCE, _MOST_PATIENCE
         )
         return bool(self.end - self.start >= wanted)
 

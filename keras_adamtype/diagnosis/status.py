@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 from keras_adamtype.diagnosis.finding import Finding
 from keras_adamtype.diagnosis.growth import Run, Window, per_doubling, ratio
+from keras_adamtype.diagnosis.past import LEAST_PATIENCE
 from keras_adamtype.records.terms import KEYS, Terms
 
 MIN_STEPS = 50
@@ -83,6 +84,8 @@ class Diagnosis:
             f"{count} problem{'s' * (count > 1)}" if count else "No problem found"
         )
         text = f"{problems} in {self.examined:,} update{'s' * (self.examined != 1)}."
+        if not count and self.examined < LEAST_PATIENCE:
+            text += " That is too few to judge progress."
         done = ", ".join(f"{what} {n:,}" for what, n in self.guard.items() if n)
         return f"{text} The guard {done}." if done else text
 

@@ -225,7 +225,7 @@ def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
             parts += [f"**{each.heading}** {escape(each.message)}", escape(each.advice)]
         if not diagnosis.findings:
             parts.append(diagnosis.note)
-        writer.text("0 Findings", "\n\n".join(parts), "What is wrong, and what to do.")
+        writer.text("Findings", "\n\n".join(parts), "What is wrong, and what to do.")
     parts = [f"**{diagnosis.status}**. {diagnosis.message}", diagnosis.advice]
     if diagnosis.layers:
         shares = {escape(k): f"{share:.0%}" for k, share in diagnosis.layers.items()}

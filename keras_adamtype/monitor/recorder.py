@@ -66,6 +66,7 @@ class Recorder:
         self._charted: Reading | None = None
         self._step = self._points = 0
         self._logged_verdict: Any = None
+        self._verdict_step: int | None = None
 
     @property
     def has_news(self) -> bool:
@@ -271,8 +272,9 @@ class Recorder:
         is_new = verdict != self._logged_verdict and (
             self._points or diagnosis.findings
         )
-        if self._log and (is_new or (is_final and self._points)):
-            self._logged_verdict = verdict
+        is_stale = is_final and self._points and self._step != self._verdict_step
+        if self._log and (is_new or is_stale):
+            self._logged_verdict, self._verdict_step = verdict, self._step
             self._log.write(
                 self._step, lambda writer: charts.add_diagnosis(writer, diagnosis)
             )

@@ -189,6 +189,12 @@ class StockWatch(Watch):
 
     @property
     def store(self) -> Store:
+        if self.cache.get("store_of") is not self._rule:
+            self.cache.update(store=self._find_store(), store_of=self._rule)
+        store: Store = self.cache["store"]
+        return store
+
+    def _find_store(self) -> Store:
         self._make_sums()
         state = (
             *self._rule.coordinate_state,

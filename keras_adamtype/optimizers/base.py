@@ -277,11 +277,12 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
 
     def get_config(self) -> dict[str, Any]:
         config: dict[str, Any] = super().get_config()
-        for name in arguments.parameters(type(self)):
+        parameters = arguments.parameters(type(self))
+        for name in parameters:
             if name not in config:
                 config[name] = getattr(self, name)
         for name in ("nesterov", "guard"):
-            if not config[name]:
+            if not (config[name] or parameters[name].default):
                 # A subclass written before these existed may not take them.
                 del config[name]
         if callable(config.get("beta_1")):

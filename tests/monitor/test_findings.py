@@ -124,6 +124,44 @@ def test_a_likelihood_below_zero_is_healthy(watch):
     assert model.evaluate(x, y, ROWS, verbose=0) < -2
 
 
+def test_a_stack_of_sigmoids(watch):
+    keras.utils.set_random_seed(0)
+    stack = [layers.Dense(8, "sigmoid") for _ in range(9)]
+    model = keras.Sequential([keras.Input((8,)), *stack, layers.Dense(1)])
+    (finding,) = watch(model, family.SGD(0.01), "mse", *table(200 * 32))
+    assert finding.kind == "vanishing_gradient"
+    assert finding.layers[0] == stack[0].kernel.path
+
+
+@pytest.mark.skipif(h.IS_OLD_KERAS, reason="it cannot read bfloat16")
+def test_weights_in_16_bits(watch):
+    model = network(dtype="bfloat16")
+    (finding,) = watch(model, family.SGD(1e-4), "mse", *table(200 * 32))
+    assert finding.kind == "lost_in_rounding"
+
+
+def test_a_tiny_loss(watch):
+    def tiny(y, output):
+        return 1e-12 * ops.square(y - output)
+
+    (finding,) = watch(network(), adam(3e-3), tiny, *table(200 * 32))
+    assert finding.kind == "epsilon_too_large"
+    assert finding.figures["suggested_epsilon"] < 1e-13
+
+
+@pytest.mark.parametrize("guard", [False, True])
+def test_the_guard_is_advised_only_while_it_is_off(guard, tmp_path):
+    weights, signs = h.variables([(2, 2)]), np.random.default_rng(0).choice
+    optimizer = keras_adamtype.RMSProp(1e-3, 0.9, guard=guard)
+    with ConvergenceMonitor(tmp_path, optimizer=optimizer, verbose=False) as monitor:
+        for t in range(600):
+            h.train(optimizer, weights, [[0.98**t * signs([-1, 1], (2, 2))]])
+            monitor.step()
+    findings = monitor.diagnosis.findings
+    assert kinds(findings) == ["runaway_stepsize"] * (not guard)
+    assert all("`guard=True`" in finding.advice for finding in findings)
+
+
 SETUPS = {
     "steps_per_execution": (adam, {"steps_per_execution": 7}, 1),
     "accumulation": (lambda: adam(gradient_accumulation_steps=2), {}, 2),
@@ -169,7 +207,9 @@ def test_a_finding_is_told_once_and_alike_everywhere(tmp_path, capsys):
     (finding,) = monitor.diagnosis.findings
     printed = f"ConvergenceMonitor: 1 problem in 400 updates.\n{finding}\n"
     assert capsys.readouterr().out == printed
-    assert finding.heading in Logs(tmp_path).last("0 Findings").decode()
+    logs = Logs(tmp_path)
+    assert finding.heading in logs.last("Findings").decode()
+    assert logs.steps("Findings").count(400) == 1
     cli.main(["report", str(tmp_path), "--json"])
     (run,) = json.loads(capsys.readouterr().out)
     assert run["diagnosis"]["findings"] == [dataclasses.asdict(finding)]

@@ -319,5 +319,6 @@ def test_the_monitor_reports_what_it_did(tmp_path, capsys):
     logs = Logs(tmp_path)
     assert logs.steps("guard/skipped") == [5, 10, 14]
     assert [logs.last(f"guard/{k}") for k in monitor.diagnosis.guard] == [2, 2, 0]
-    expected = "No problem found in 14 updates. The guard skipped 2, clipped 2."
-    assert expected in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "No problem found in 14 updates." in printed
+    assert "The guard skipped 2, clipped 2." in printed
