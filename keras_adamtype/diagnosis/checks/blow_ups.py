@@ -26,7 +26,7 @@ _FROZEN = 0.05  # of the steps before it
 # unbounded_loss
 _FAR_BELOW = 30.0  # times the size and the noise of the first losses
 # runaway_stepsize
-_RUNAWAY = 1000.0
+_RUNAWAY, _COLLAPSE = 1000.0, 100.0
 _EARLY_WINDOWS = 8
 
 
@@ -230,7 +230,7 @@ def gradient_spike(past: Past, earlier: list[Finding]) -> Finding | None:
     ):
         return None
     for at, times in _spikes(past):
-        if harm := _harm(past, at):
+        if not _is_rebound(past, at) and (harm := _harm(past, at)):
             step, window = int(past.updates[at]), past.window_of(at)
             layers = past.ranked(window.peak_gradient, window.has_gradient)
             message = (
@@ -246,6 +246,16 @@ def gradient_spike(past: Past, earlier: list[Finding]) -> Finding | None:
                 "gradient_spike", step, layers, message, todo, {"times": times}
             )
     return None
+
+
+def _is_rebound(past: Past, at: int) -> bool:
+    """Whether a spike only undoes a collapse of the gradient: no batch is to blame."""
+    before = past.gradient[:at]
+    has_collapsed = (
+        np.median(before[-_NEIGHBOURS:]) < np.median(before[:100]) / _COLLAPSE
+    )
+    is_ordinary = past.gradient[at] < _SPIKE * before.max()
+    return bool(past.setup.forgets and has_collapsed and is_ordinary)
 
 
 def _harm(past: Past, at: int) -> str | None:
@@ -330,16 +340,19 @@ def runaway_stepsize(past: Past, earlier: list[Finding]) -> Finding | None:
     # Early on, since a later peak of the gradient holds the stepsize unusually low.
     calm = int(np.argmax(gradient[:_EARLY_WINDOWS]))
     growth, fall = stepsize[-1] / stepsize[calm], gradient[calm] / gradient[-1]
-    if not (
-        _RUNAWAY < growth < math.inf and fall > _RUNAWAY and stepsize[-1] > stepsize[-3]
-    ):
-        return None
+    is_running = _RUNAWAY < growth < math.inf and fall > _RUNAWAY
+    if not (is_running and stepsize[-1] > stepsize[-3]):
+        rebounds = (at for at, _ in _spikes(past) if _is_rebound(past, at))
+        if not any(_harm(past, at) for at in rebounds):
+            return None
+        growth = np.nanmax(stepsize) / stepsize[calm]
+        fall = gradient[calm] / gradient.min()
     onset = windows[int(np.argmax(stepsize > 10 * stepsize[calm]))]
     layers = past.ranked(past.late.step / past.late.active_gradient)
     message = (
         f"The gradient has shrunk {fall:,.0f}-fold, and the optimizer has raised its "
-        f"stepsize {growth:,.0f}-fold to make up for it. If that goes on, the loss may "
-        "suddenly explode."
+        f"stepsize {growth:,.0f}-fold to make up for it. That is when a loss suddenly "
+        "explodes."
     )
     floor = gradient[calm] / _RUNAWAY / math.sqrt(setup.sizes.sum())
     epsilon = advice.rounded(floor**2 if setup.is_epsilon_squared else floor)

@@ -14,11 +14,8 @@ from keras_adamtype.records.updates import Window
 _NO_BETTER, _HARDLY_BETTER, _MUCH_LEFT, _SOLVED = 0.95, 0.8, 0.5, 0.05
 # Gradients that agree this much from batch to batch still have somewhere to go.
 _AGREEMENT = 0.05
-_STILL, _SHORT_WAY, _LONG_WAY = (
-    0.1,
-    0.3,
-    1.5,
-)  # over the whole run, in sizes of the kernels
+# Over the whole run, in sizes of the kernels
+_STILL, _SHORT_WAY, _LONG_WAY = 0.1, 0.3, 1.5
 _VANISHED = 1e-3  # of the last kernel's gradient
 _UNDER_EPSILON = 10.0
 _ROUNDED_AWAY = 0.7
@@ -212,14 +209,12 @@ def not_learning(past: Past, earlier: list[Finding]) -> Finding | None:
         w for w in past.full if w.end >= past.late.end - (past.end - past.start) / 3
     )
     is_level = abs(level(recent.loss) - past.late_loss) < 0.1 * abs(past.late_loss)
-    is_crushed = 2 * shrunk.sum() >= past.kernels.sum() > 0 and (
-        task.has_penalty or setup.weight_decay
-    )
+    is_crushed = _is_crushed(past)
     if task.constant_loss:
         is_bad = past.loss_left > _NO_BETTER and (is_crushed or past.loss_left < 1.3)
         guess = f"no better than the {task.constant_loss:.3g} of a constant guess"
     else:
-        is_bad = bool(is_crushed) and past.typical(size) < _SHRUNK / 4
+        is_bad = is_crushed and past.typical(size) < _SHRUNK / 4
         guess = "and has stopped falling"
     if not (is_bad and (is_level or is_crushed)):
         return None
@@ -248,6 +243,13 @@ def not_learning(past: Past, earlier: list[Finding]) -> Finding | None:
     return Finding("not_learning", past.start + 1, layers, message, todo, figures)
 
 
+def _is_crushed(past: Past) -> bool:
+    """Whether a penalty or weight decay has shrunk half the kernels to nothing."""
+    shrunk = past.kernels & (past.relative(past.late.weight) < _SHRUNK)
+    has_pull = past.task.has_penalty or past.setup.weight_decay
+    return bool(has_pull and 2 * shrunk.sum() >= past.kernels.sum() > 0)
+
+
 def _wants_to_move(past: Past, much_left: float = _MUCH_LEFT) -> bool:
     """Whether the loss leaves much to gain, and batches agree on a direction."""
     agreement = np.nanmax(past.late.agreement[past.kernels], initial=0)
@@ -272,6 +274,8 @@ def _is_crawling(past: Past) -> bool:
     """Whether at this pace the run will end near where it began."""
     if not (past.has_had_time and _wants_to_move(past)) or past.is_warming_up:
         return False
+    if _is_crushed(past) or not past.kernels.any():
+        return False
     done, late = past.late.end - past.start, past.late
     to_go = max(past.task.last_update - late.end, 0) if past.task.last_update else done
     distance = past.typical(past.relative(late.distance))
@@ -287,9 +291,13 @@ def _is_crawling(past: Past) -> bool:
         early = next(w for w in past.full if 4 * (w.end - past.start) >= done)
         if level(early.loss) > max(guess, past.late_loss) / _NO_BETTER:
             return reach < _LONG_WAY
-    if not guess and past.typical(late.step) * (
-        done + to_go
-    ) > _SHORT_WAY * past.typical(past.first.first_weight):
+    if guess and past.loss_left < _NO_BETTER:
+        has_one_gone_far = past.relative(late.distance)[past.kernels].max() > 1
+        if has_one_gone_far or past.late_loss - fall * to_go < _MUCH_LEFT * guess:
+            return False
+    # A schedule may have shrunk the latest steps, as it should.
+    step = past.typical(past.relative(np.fmax(late.step, half_way.step)))
+    if not guess and step * (done + to_go) > _SHORT_WAY:
         return False
     return reach < _SHORT_WAY
 
