@@ -46,7 +46,6 @@ def test_the_run_is_the_users(name, tmp_path):
     h.fit(plain, epochs=2)
     h.fit(watched, monitor, epochs=2)
     actual, expected = (h.flat(m.weights) for m in (watched, plain))
-    print("APART", name, np.abs(actual - expected).max())
     # XLA may fuse a multiplication and an addition in only one of two programs.
     atol = 2e-7 if h.BACKEND == "jax" else 0
     np.testing.assert_allclose(actual, expected, rtol=0, atol=atol)
