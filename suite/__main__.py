@@ -16,13 +16,17 @@ HELD_OUT = (
     "long_run wide_gan"
 )
 OPTIMIZERS = "Adam RMSProp HeavyBall keras.Adam keras.RMSprop keras.SGD"
+# The others take half as long again.
+USUAL = "Adam keras.Adam keras.RMSprop keras.SGD"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m suite", description=__doc__)
     parser.add_argument("--families", nargs="+", default=HELD_OUT.split())
     parser.add_argument("--tuning", action="store_true", help="the other families")
-    parser.add_argument("--optimizers", nargs="+", default=OPTIMIZERS.split())
+    parser.add_argument(
+        "--optimizers", nargs="+", choices=OPTIMIZERS.split(), default=USUAL.split()
+    )
     parser.add_argument("--cache", type=Path, default=Path(".suite"))
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--replay", action="store_true", help="train nothing")

@@ -255,7 +255,7 @@ def _wants_to_move(past: Past, much_left: float = _MUCH_LEFT) -> bool:
     agreement = np.nanmax(past.late.agreement[past.kernels], initial=0)
     if not past.task.constant_loss:
         is_solved = past.loss_left < _SOLVED
-        return bool(past.is_fresh and agreement > 2 * _AGREEMENT and not is_solved)
+        return bool(past.is_fresh and agreement > _AGREEMENT and not is_solved)
     if (
         past.is_fresh
         and past.loss_left > _HARDLY_BETTER
