@@ -42,7 +42,7 @@ def test_a_step_between_looks_transfers_nothing(make, tmp_path, monkeypatch):
     monitor = ConvergenceMonitor(tmp_path, verbose=False)
     model, data = h.small_model(make()), cyclic_batches(*h.regression_data(310), 1)
     model.fit(data, verbose=0, callbacks=[counter, monitor])
-    assert counter.batches - {0, 1, 309} == {25, 50, 75, 100, 200, 300}
+    assert counter.batches - {0, 1, 309} == {25, 50, 75, 100, 125, 200, 300}
 
 
 @pytest.mark.skipif(
