@@ -15,7 +15,7 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 # The longest first, so that both jobs end together.
 SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
 
-.PHONY: bench suite guard-study demo test test-floors lint $(BACKENDS:%=test-%) $(SUITES)
+.PHONY: bench suite guard-study demo test test-all test-floors lint $(BACKENDS:%=test-%) $(SUITES)
 
 # With FULL=1, the paper's four runs on all of MNIST.
 demo: $(VENV)/.installed$(if $(FULL),-dev)
@@ -32,6 +32,9 @@ guard-study: $(VENV)/.installed-dev
 
 test: lint
 	$(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)
+
+test-all:
+	EVERY_RULE=1 $(MAKE) test
 
 $(BACKENDS:%=test-%): test-%: quick-xla-% default-xla-%
 

@@ -37,7 +37,12 @@ RULES = {
 
 _STATELESS = {}
 
-every_rule = pytest.mark.parametrize("rule", RULES)
+# XLA takes seconds for each, so there `make test` takes one rule of each structure. The
+# reference matrix always has all.
+_SOME = ["HeavyBall", "AdaGrad", "AMSGrad", "ADOPT", "AdaGradNorm"]
+every_rule = pytest.mark.parametrize(
+    "rule", RULES if BACKEND == "torch" or os.environ.get("EVERY_RULE") else _SOME
+)
 
 
 def only_on(backend):

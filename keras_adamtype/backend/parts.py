@@ -7,10 +7,8 @@ through a large one in blocks, or through some rows only. `Part` hides all three
 To be measured, and not written, small variables of one size are bundled likewise.
 """
 
-import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,14 +121,19 @@ class Bundle:
         return ops.concatenate([ops.cast(x, self.part.dtype) for x in rows])
 
 
-def bundles(gradients: list[Gradient]) -> Iterator[Bundle]:
-    """Yield the gradients in their order, with those bundled that can be."""
-
-    def kind(g: Gradient) -> Any:
+def bundles(gradients: list[Gradient]) -> list[Bundle]:
+    """Return the gradients in their order, with those bundled that can be."""
+    # By hand, as `torch.compile` cannot trace `itertools.groupby`.
+    groups: list[list[Gradient]] = []
+    last = None
+    for g in gradients:
         is_bundled = g.part.is_bundled and g.rows is None
-        return (g.part.size, g.part.dtype) if is_bundled else g.index
-
-    return (Bundle([*each]) for _, each in itertools.groupby(gradients, kind))
+        kind = (g.part.size, g.part.dtype) if is_bundled else None
+        if kind is None or kind != last:
+            groups.append([])
+        groups[-1].append(g)
+        last = kind
+    return [Bundle(group) for group in groups]
 
 
 def part_of(

@@ -98,7 +98,7 @@ class Update:
         new = algorithm.advance_scalars(rule, old, rates, norms, t) | screened
         if rule.guard:
             new |= guard.floor_scalar(rule, new, t)
-        bundled = [*bundles(gradients)] if "term_sums" in old else []
+        bundled = bundles(gradients) if "term_sums" in old else []
         if trace.is_on(old):
             weights = trace.sample_weights(store, bundled)
             new["rate"] = ops.after(weights)(new["rate"])

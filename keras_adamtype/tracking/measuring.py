@@ -62,7 +62,8 @@ def by_norm(
     now: Stepsizes, before: Stepsizes, norms_sq: Tensor, gradients: list[Gradient]
 ) -> Measured:
     """With one stepsize for all, a variable counts as `size` average coordinates."""
-    widest = max((g.part for g in gradients), key=lambda part: part.dtype)
+    by_type = {g.part.dtype: g.part for g in gradients}
+    widest = by_type.get("float64", gradients[0].part)
     e, change, defined = _compare(now(widest), before(widest), {}, {})
     sizes = [g.part.size for g in gradients for _ in g.part.positions]
     counts = ops.constant_like(sizes, norms_sq)

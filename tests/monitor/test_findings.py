@@ -72,6 +72,7 @@ def test_large_inputs_make_the_rate_too_high_and_the_suggested_one_works(watch):
     assert model.evaluate(x, 3 * x, ROWS, verbose=0) < 1e-3
 
 
+@pytest.mark.skipif(h.BACKEND == "torch", reason="PyTorch refuses such labels itself")
 def test_classes_written_as_1_and_2(watch):
     x, y = table()
     model = network(activation="sigmoid")
