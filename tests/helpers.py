@@ -37,12 +37,13 @@ RULES = {
 
 _STATELESS = {}
 
-# XLA takes seconds for each, so there `make test` takes one rule of each structure. The
-# reference matrix always has all.
-_SOME = ["HeavyBall", "AdaGrad", "AMSGrad", "ADOPT", "AdaGradNorm"]
-every_rule = pytest.mark.parametrize(
-    "rule", RULES if BACKEND == "torch" or os.environ.get("EVERY_RULE") else _SOME
+# XLA takes seconds for each, so there `make test` takes one rule of each structure.
+SOME_RULES = (
+    [*RULES]
+    if BACKEND == "torch" or os.environ.get("EVERY_RULE")
+    else ["HeavyBall", "AdaGrad", "AMSGrad", "ADOPT", "AdaGradNorm"]
 )
+every_rule = pytest.mark.parametrize("rule", SOME_RULES)
 
 
 def only_on(backend):

@@ -38,7 +38,13 @@ def accepts(rule, options):
 
 @pytest.mark.parametrize(
     ("rule", "variant"),
-    [(r, v) for r in h.RULES for v in VARIANTS if accepts(r, VARIANTS[v])],
+    [
+        (r, v)
+        for r in h.RULES
+        for v in VARIANTS
+        if accepts(r, VARIANTS[v])
+        and (h.BACKEND == "jax" or r in h.SOME_RULES or v == "plain")
+    ],
 )
 @pytest.mark.default_xla
 def test_matches_reference(rule, variant):
