@@ -47,7 +47,7 @@ def compare(build, steps: int, seconds: float) -> list[str]:
 
 def main(seconds: float) -> None:
     # At its defaults the monitor logs a point every 100 steps.
-    cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 1000}
+    cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 500}
     header = ["", "Keras, ms a step", "Keras, watched", "ours", "ours, monitored"]
     rows = [compare(build, steps, 6 * seconds) for build, steps in cases.items()]
     print_table("model.fit with Adam, over Keras' with no monitor", header, rows)

@@ -1,5 +1,6 @@
 """Between its looks, the monitor takes nothing from the device."""
 
+import collections
 import threading
 
 import keras
@@ -14,11 +15,11 @@ TRANSFERS = "numpy _numpy item tolist __array__ __float__ __int__ __index__ __bo
 
 
 class Counter(keras.callbacks.Callback):
-    """Notes after which batches the training thread made a transfer."""
+    """Counts the training thread's transfers at each batch."""
 
     def __init__(self, monkeypatch):
         super().__init__()
-        self.batch, self.batches = 0, set()
+        self.batch, self.batches = 0, collections.Counter()
         for owner in (type(keras.ops.ones(1)), keras.Variable, ops.Buffer):
             for name in TRANSFERS.split():
                 if hasattr(owner, name):
@@ -27,7 +28,7 @@ class Counter(keras.callbacks.Callback):
     def counted(self, method):
         def call(*arguments, **keywords):
             if threading.current_thread() is threading.main_thread():
-                self.batches.add(self.batch)
+                self.batches[self.batch] += 1
             return method(*arguments, **keywords)
 
         return call
@@ -42,7 +43,11 @@ def test_a_step_between_looks_transfers_nothing(make, tmp_path, monkeypatch):
     monitor = ConvergenceMonitor(tmp_path, verbose=False)
     model, data = h.small_model(make()), cyclic_batches(*h.regression_data(310), 1)
     model.fit(data, verbose=0, callbacks=[counter, monitor])
-    assert counter.batches - {0, 1, 309} == {25, 50, 75, 100, 125, 200, 300}
+    watched, counter.batches = counter.batches, collections.Counter()
+    # On TensorFlow, Keras itself reads the logs at every batch.
+    model.fit(data, verbose=0, callbacks=[counter])
+    added = (watched - counter.batches).keys()
+    assert added - {0, 1, 309} == {25, 50, 75, 100, 125, 200, 300}
 
 
 @pytest.mark.skipif(
