@@ -56,6 +56,9 @@ class SavedState:
     def restore(self, optimizer: Any) -> None:
         shapes = [tuple(v.shape) for v in optimizer.variables]
         values = self._fitted(optimizer)
+        if len(values) < len(shapes) and not values[0] and _is_unused(optimizer):
+            # Saved before its first update, so there is no state to lose.
+            return
         if not self.is_for(optimizer) or shapes != [x.shape for x in values]:
             owner = (
                 "another kind of optimizer, other settings or other variables"
@@ -112,3 +115,7 @@ def _rule_by_name(saved_name: str, optimizer: Any) -> str | None:
 def _fixed_learning_rate(optimizer: Any) -> float | None:
     fixed = keras_private.has_fixed_learning_rate(optimizer)
     return float(optimizer.learning_rate.numpy()) if fixed else None
+
+
+def _is_unused(optimizer: Any) -> bool:
+    return not ops.run_once(keras_private.batch_counter(optimizer).numpy)

@@ -130,6 +130,7 @@ def test_a_released_file_is_known_by_its_optimizers_name(rule):
 
 @pytest.mark.parametrize("is_built", [False, True])
 @pytest.mark.parametrize("by", ["var_names", "var_list"])
+@pytest.mark.filterwarnings("error:.*starts afresh")
 def test_exclusions_from_weight_decay_are_saved(by, is_built, tmp_path):
     model = h.small_model(h.make("AMSGrad", weight_decay=0.5))
     excluded = ["bias"] if by == "var_names" else model.weights[2:]
