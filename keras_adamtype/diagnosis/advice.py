@@ -22,7 +22,7 @@ def lower_rate(past: Past, rate: float) -> float | None:
     elif growth := _steady_growth(past):
         # On a parabola each step multiplies the gradient by rate·curvature − 1.
         wanted = 0.5 * rate / (1 + growth)
-    elif past.first_loss > _OUT_OF_SCALE * (past.task.constant_loss or math.inf):
+    elif past.first_loss > _OUT_OF_SCALE * (past.guess or math.inf):
         return None
     else:
         wanted = _plain_rate(past)

@@ -39,6 +39,7 @@ class Task:
     constant_loss: float | None = None  # of the best constant guess, or above that
     is_cross_entropy: bool = False  # so it cannot be negative
     has_penalty: bool = False
+    lowest_loss: float = 0.0  # of predictions that equal the targets
 
 
 class Evidence:

@@ -16,7 +16,10 @@ _PATIENCE, LEAST_PATIENCE, _MOST_PATIENCE, _BLIND_PATIENCE = 0.4, 150, 4000, 500
 
 
 class Past:
-    """A run up to its first NaN, after which there is nothing more to learn."""
+    """A run up to its first NaN, after which there is nothing more to learn.
+
+    Its losses, and the constant `guess`'s, count from the lowest that there can be.
+    """
 
     def __init__(self, evidence: Evidence) -> None:
         self.setup, self.task = evidence.setup, evidence.task
@@ -27,6 +30,10 @@ class Past:
             np.concatenate([getattr(w, name) for w in windows]).astype("float64")
             for name in ("rate", "loss", "gradient_norm", "step_norm")
         )
+        self.loss -= self.task.lowest_loss
+        self.guess = None
+        if self.task.constant_loss is not None:
+            self.guess = self.task.constant_loss - self.task.lowest_loss
         if self.setup.is_loss_scaled or self.setup.is_guarded:
             # The loss of a batch that was skipped.
             self.loss[np.isinf(self.loss) & np.isfinite(self.gradient)] = math.nan
@@ -84,13 +91,20 @@ class Past:
 
     @cached_property
     def late_loss(self) -> float:
-        return level(self.late.loss)
+        return self.loss_in(self.late)
 
     @cached_property
     def loss_left(self) -> float:
         """The loss as a share of a constant guess's, or else of the first; or NaN."""
-        whole = self.task.constant_loss or self.first_loss
+        whole = self.guess or self.first_loss
         return self.late_loss / whole if whole > 0 and self.late_loss >= 0 else math.nan
+
+    def loss_in(self, window: Window) -> float:
+        return level(window.loss) - self.task.lowest_loss
+
+    def as_logged(self, loss: float) -> float:
+        """Return one of these losses as the user saw it."""
+        return loss + self.task.lowest_loss
 
     def typical(self, values: np.ndarray) -> float:
         """Return the median over the kernels, or NaN."""

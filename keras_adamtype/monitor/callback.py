@@ -13,8 +13,8 @@ from keras_adamtype.diagnosis.evidence import Task
 from keras_adamtype.diagnosis.finding import KINDS, TrainingWarning
 from keras_adamtype.diagnosis.status import Diagnosis, diagnose
 from keras_adamtype.monitor.charts import describe_fault
-from keras_adamtype.monitor.describing import describe_task
 from keras_adamtype.monitor.run import Run
+from keras_adamtype.monitor.targets import describe_task
 from keras_adamtype.monitor.watches import Watch
 from keras_adamtype.records.failsafe import warn
 from keras_adamtype.records.terms import Terms

@@ -94,6 +94,17 @@ def test_a_root_at_zero(watch):
     assert "rate" not in finding.advice
 
 
+def test_a_nan_input_that_the_activation_hides_from_the_loss(watch):
+    x, y = table(64 * 32)
+    x[40 * 32, 7] = np.nan
+    model = network()
+    model.layers[0].activation = lambda v: ops.where(v > 0, v, 0)
+    (finding,) = watch(model, adam(3e-3), "mse", x, y)
+    assert (finding.kind, finding.step) == ("non_finite", 41)
+    assert finding.figures["loss_was_finite"]
+    assert finding.advice.startswith("Check the inputs of update 41")
+
+
 def test_a_column_of_nan(watch):
     x, y = table()
     x[:, 7] = np.nan

@@ -48,10 +48,18 @@ def non_finite(past: Past, earlier: list[Finding]) -> Finding | None:
         todo = "Cure that first."
     elif math.isfinite(past.loss[at]):
         message += " The loss itself was finite."
-        todo = (
-            "Look for a square root, a norm or a logarithm taken at 0, in the loss or "
-            "a layer, and add a small constant such as 1e-7 inside it."
+        root = (
+            "for a square root, a norm or a logarithm taken at 0, in the loss or a "
+            "layer, and add a small constant such as 1e-7 inside it."
         )
+        todo = f"Look {root}"
+        # On some devices ReLU turns a NaN into 0, which spares all the layers after it.
+        are_spared = np.isfinite(window.peak_gradient[past.setup.is_kernel])
+        if are_spared.size and are_spared[-1]:
+            todo = (
+                f"Check the inputs of update {step:,} with `np.isfinite`: a ReLU can "
+                f"hide a NaN from the loss. If they are clean, look {root}"
+            )
     elif step == 1:
         message += " No step had been taken, so the learning rate is not the cause."
         todo = (
@@ -106,16 +114,18 @@ def rate_too_high(past: Past, earlier: list[Finding]) -> Finding | None:
     )
     peak = np.nanmax(past.loss[: past.broken_at], initial=-math.inf)
     if peak > 3 * past.first_loss > 0:
-        message += f", and the loss rose from {past.first_loss:.3g} to {peak:.3g}."
+        first, peak = past.as_logged(past.first_loss), past.as_logged(peak)
+        message += f", and the loss rose from {first:.3g} to {peak:.3g}."
     elif math.isfinite(past.late_loss):
-        message += f", and the loss stays up at {past.late_loss:.3g}."
+        message += f", and the loss stays up at {past.as_logged(past.late_loss):.3g}."
     else:
         message += "."
     figures = {"update_to_weight": share, "learning_rate": rate}
     if suggested is None:
         todo = (
-            f"The loss was {past.first_loss:.3g} before any step, so the data is far "
-            "too large: standardize the inputs, and any numeric targets."
+            f"The loss was {past.as_logged(past.first_loss):.3g} before any step, so "
+            "the data is far too large: standardize the inputs, and any numeric "
+            "targets."
         )
     else:
         figures["suggested_learning_rate"] = suggested
@@ -169,7 +179,7 @@ def _wreck(past: Past) -> int | None:
         return None
     is_plain = has_died or moved > 3 * _WRECKING_DISTANCE
     is_kept_up = past.loss_left > (_KEPT_UP if is_plain else _KEPT_FAR_UP)
-    if not past.task.constant_loss:
+    if not past.guess:
         # The loss may have any floor, so the weights must bear it out.
         is_kept_up = is_kept_up or (moved > _WRECKING_DISTANCE and has_died)
     is_hopeless = past.loss_left > _EXPLOSION or (
@@ -184,16 +194,16 @@ def _wreck(past: Past) -> int | None:
 
 def _relapse(past: Past) -> int | None:
     """Return where large steps began to undo all that had been learnt."""
-    guess = past.task.constant_loss
+    guess = past.guess
     if not (guess and past.has_had_time and past.loss_left > _UNLEARNT):
         return None
-    best = min(past.full, key=lambda window: level(window.loss))
+    best = min(past.full, key=past.loss_in)
     steps = past.relative(np.array([w.step for w in past.full if w.end >= best.end]))
     is_relapse = (
-        level(best.loss) < _KEPT_FAR_UP * guess
+        past.loss_in(best) < _KEPT_FAR_UP * guess
         and past.typical_by_row(steps).max() > _WRECKING_STEP / 2
         and past.late.start > best.end
-        and level(past.full[-2].loss) > _UNLEARNT * guess
+        and past.loss_in(past.full[-2]) > _UNLEARNT * guess
     )
     return int(np.searchsorted(past.updates, best.end)) if is_relapse else None
 
@@ -271,6 +281,7 @@ def _harm(past: Past, at: int) -> str | None:
     if math.isfinite(old) and new - old > max(
         (_HARM - 1) * abs(old), np.nanstd(past.loss[before])
     ):
+        old, new = past.as_logged(old), past.as_logged(new)
         return f"the loss went from {old:.3g} to {new:.3g}"
     earlier = [w for w in past.full if w.end < past.updates[at]]
     later = [w for w in past.full if w.start >= past.updates[after][0]]

@@ -7,7 +7,7 @@ import numpy as np
 from keras_adamtype.diagnosis import advice
 from keras_adamtype.diagnosis.advice import percent
 from keras_adamtype.diagnosis.finding import Finding
-from keras_adamtype.diagnosis.past import Past, level
+from keras_adamtype.diagnosis.past import Past
 from keras_adamtype.records.updates import Window
 
 # As shares of the loss of a constant guess
@@ -74,7 +74,7 @@ def vanishing_gradient(past: Past, earlier: list[Finding]) -> Finding | None:
     stand_still = past.relative(past.late.distance)[kernels[0]] < _STILL
     whole = past.late_loss / past.loss_left
     if past.loss_left < _MUCH_LEFT or not (
-        stand_still or level(past.half_way.loss) > 0.9 * whole
+        stand_still or past.loss_in(past.half_way) > 0.9 * whole
     ):
         return None
     layers, share = past.ranked(-shares, faint), float(shares[faint].min())
@@ -208,9 +208,9 @@ def not_learning(past: Past, earlier: list[Finding]) -> Finding | None:
     recent = next(
         w for w in past.full if w.end >= past.late.end - (past.end - past.start) / 3
     )
-    is_level = abs(level(recent.loss) - past.late_loss) < 0.1 * abs(past.late_loss)
+    is_level = abs(past.loss_in(recent) - past.late_loss) < 0.1 * abs(past.late_loss)
     is_crushed = _is_crushed(past)
-    if task.constant_loss:
+    if past.guess:
         is_bad = past.loss_left > _NO_BETTER and (is_crushed or past.loss_left < 1.3)
         guess = f"no better than the {task.constant_loss:.3g} of a constant guess"
     else:
@@ -218,10 +218,10 @@ def not_learning(past: Past, earlier: list[Finding]) -> Finding | None:
         guess = "and has stopped falling"
     if not (is_bad and (is_level or is_crushed)):
         return None
-    message = f"The loss is {past.late_loss:.3g}, {guess}"
-    figures = {"loss": past.late_loss} | (
-        {"constant_loss": task.constant_loss} if task.constant_loss else {}
-    )
+    message = f"The loss is {past.as_logged(past.late_loss):.3g}, {guess}"
+    figures = {"loss": past.as_logged(past.late_loss)}
+    if task.constant_loss is not None:
+        figures["constant_loss"] = task.constant_loss
     if is_crushed:
         layers = past.ranked(-size, shrunk)
         message += (
@@ -253,7 +253,7 @@ def _is_crushed(past: Past) -> bool:
 def _wants_to_move(past: Past, much_left: float = _MUCH_LEFT) -> bool:
     """Whether the loss leaves much to gain, and batches agree on a direction."""
     agreement = np.nanmax(past.late.agreement[past.kernels], initial=0)
-    if not past.task.constant_loss:
+    if not past.guess:
         is_solved = past.loss_left < _SOLVED
         return bool(past.is_fresh and agreement > _AGREEMENT and not is_solved)
     if (
@@ -282,14 +282,14 @@ def _is_crawling(past: Past) -> bool:
     # As if every further step went the same way, and the loss fell no more slowly.
     reach = distance + to_go * past.typical(past.relative(late.step))
     half_way = past.half_way
-    fall = (level(half_way.loss) - past.late_loss) / max(late.end - half_way.end, 1)
-    guess = past.task.constant_loss
+    fall = (past.loss_in(half_way) - past.late_loss) / max(late.end - half_way.end, 1)
+    guess = past.guess
     if guess and fall > 0 and past.late_loss - fall * to_go > 1.3 * guess:
         return reach < _LONG_WAY
     if guess and past.is_fresh and past.loss_left > _NO_BETTER:
         # Even a constant guess has taken it long to learn.
         early = next(w for w in past.full if 4 * (w.end - past.start) >= done)
-        if level(early.loss) > max(guess, past.late_loss) / _NO_BETTER:
+        if past.loss_in(early) > max(guess, past.late_loss) / _NO_BETTER:
             return reach < _LONG_WAY
     if guess and past.loss_left < _NO_BETTER:
         has_one_gone_far = past.relative(late.distance)[past.kernels].max() > 1
