@@ -10,10 +10,14 @@ from pathlib import Path
 
 from suite import scoring
 
-TUNING = "mlp large_targets cnn gru deep_and_narrow recommender likelihood gan"
+TUNING = (
+    "mlp large_targets cnn gru deep_and_narrow recommender likelihood gan transformer "
+    "autoencoder batch_norm fine_tuning lstm bag_of_words residual cosine long_run "
+    "wide_gan"
+)
 HELD_OUT = (
-    "transformer autoencoder batch_norm fine_tuning lstm bag_of_words residual cosine "
-    "long_run wide_gan"
+    "convolution_1d simple_rnn row_attention denoiser two_towers deep_selu counts "
+    "margin frozen_body narrow_gan"
 )
 OPTIMIZERS = "Adam RMSProp HeavyBall keras.Adam keras.RMSprop keras.SGD"
 # The others take half as long again.

@@ -82,7 +82,8 @@ def follow(runs: list[Run]) -> None:
 
 def _reference(untrained: Run) -> float:
     """Return the loss of a model that has learnt nothing from its inputs."""
-    return min(untrained.loss, untrained.task.constant_loss or untrained.loss)
+    guess = untrained.task.constant_loss
+    return untrained.loss if guess is None else min(untrained.loss, guess)
 
 
 def _rates(family: str, optimizer: str) -> list[float]:

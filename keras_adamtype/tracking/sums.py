@@ -72,10 +72,11 @@ def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
 def _add(limbs: Tensor, carry: Tensor) -> Tensor:
     """Add `carry` to a sum by Knuth's error-free two-sum, limb by limb."""
     result: list[Any] = []
-    for k in range(LIMBS):
-        total = limbs[k] + carry
-        taken = total - limbs[k]
-        lost = (limbs[k] - (total - taken)) + (carry - taken)
+    for k in range(LIMBS - 1):
+        limb = limbs[k]
+        total = limb + carry
+        taken = total - limb
+        lost = (limb - (total - taken)) + (carry - taken)
         carry = ops.where(~ops.is_finite(total), 0.0, lost)
         result.append(total)
-    return ops.stack(result)
+    return ops.stack([*result, limbs[-1] + carry])

@@ -1,6 +1,7 @@
 """Eager operations on PyTorch tensors, in cache-sized blocks."""
 
 import builtins
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,17 +19,16 @@ from keras_adamtype.backend.types import (
 # PyTorch gives each thread at least 2**15 elements. Temporaries no larger than that
 # stay in cache, and the allocator reuses their memory.
 _BLOCK = 2**15 * builtins.max(2, torch.get_num_threads())
+_FEW = 1024
 
 abs = torch.abs
 concatenate = torch.cat
 exp = torch.exp
 expm1 = torch.expm1
-is_finite = torch.isfinite
 log = torch.log
 minimum = torch.minimum
 move_towards = torch.lerp
 reshape = torch.reshape
-sqrt = torch.sqrt
 stack = torch.stack
 unaliased = torch.clone
 where = torch.where
@@ -42,6 +42,18 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
 
 def constant_like(values: Any, like: Tensor) -> Tensor:
     return torch.tensor(values, dtype=like.dtype, device=like.device)
+
+
+def is_finite(x: Tensor) -> Tensor:
+    # Half the operations of `torch.isfinite`.
+    return x.abs() < math.inf
+
+
+def sqrt(x: Tensor) -> Tensor:
+    # MKL's root is several times slower on zeros, which every dead unit leaves in v.
+    if x.numel() > _FEW and x.is_cpu and not torch.compiler.is_compiling():
+        return x.rsqrt().reciprocal_()
+    return x.sqrt()
 
 
 def maximum(x: Tensor, y: Any) -> Tensor:
