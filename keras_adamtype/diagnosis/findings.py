@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from keras_adamtype.diagnosis.checks import blow_ups, stalls
+from keras_adamtype.diagnosis.checks import blow_ups, high_rate, spikes, stalls
 from keras_adamtype.diagnosis.evidence import Evidence
 from keras_adamtype.diagnosis.finding import CAUSES, KINDS, Finding
 from keras_adamtype.diagnosis.past import Past
@@ -14,15 +14,15 @@ Check = Callable[[Past, list[Finding]], Finding | None]
 # Events, which stay true once found. Each check sees what those before it found.
 _EVENTS: list[Check] = [
     blow_ups.unbounded_loss,
-    blow_ups.gradient_spike,
-    blow_ups.rate_too_high,
+    spikes.gradient_spike,
+    high_rate.rate_too_high,
     blow_ups.non_finite,
 ]
 # Reasons for slow progress, which may pass. The first that applies explains the rest.
 _STALLS: list[Check] = [
+    stalls.lost_in_rounding,
     stalls.no_gradient,
     stalls.vanishing_gradient,
-    stalls.lost_in_rounding,
     stalls.epsilon_too_large,
     stalls.rate_too_low,
     stalls.not_learning,
@@ -54,7 +54,7 @@ def examine(evidence: Evidence, earlier: list[Finding]) -> list[Finding]:
     else:
         run(_STALLS, first_only=True)
     if not found:
-        run([blow_ups.runaway_stepsize])
+        run([spikes.runaway_stepsize])
     return in_order(found)
 
 

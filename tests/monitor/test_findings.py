@@ -123,6 +123,34 @@ def test_a_penalty_that_crushes_the_kernels(watch):
     assert "penalty" in finding.advice
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_a_loss_whose_lowest_is_not_zero(watch, is_shuffled):
+    x, _ = table()
+    y = np.random.default_rng(1).poisson(8 * np.exp(0.5 * x[:, :1])).astype("float32")
+    y = y[::-1].copy() if is_shuffled else y
+    findings = watch(network(activation="softplus"), adam(1e-2), "poisson", x, y)
+    assert kinds(findings) == ["not_learning"] * is_shuffled
+    for finding in findings:
+        guess = np.mean(y.mean() - y * np.log(y.mean()))
+        assert finding.figures["loss"] == pytest.approx(guess, rel=0.05)
+
+
+@pytest.mark.parametrize("is_outlier", [False, True])
+def test_a_spike_is_blamed_on_the_batch_only_if_its_loss_stood_out(watch, is_outlier):
+    def loss(y, output):
+        # The second column scales the gradient, and leaves the loss as it is.
+        held = ops.stop_gradient(output)
+        return ops.square(held + y[:, 1:] * (output - held) - y[:, :1])[:, 0]
+
+    x, y = table()
+    y = np.hstack([y, np.ones_like(y)])
+    y[163 * 32, int(not is_outlier)] = 1e5
+    finding, *_ = watch(network(), family.SGD(0.03), loss, x, y)
+    assert (finding.kind, finding.step) == ("gradient_spike", 164)
+    assert ("outlier" in finding.advice) == is_outlier
+    assert "guard=True" in finding.advice
+
+
 def test_a_likelihood_below_zero_is_healthy(watch):
     def gaussian(y, output):
         mean, log_sigma = output[:, :1], output[:, 1:]

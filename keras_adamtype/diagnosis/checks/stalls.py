@@ -16,6 +16,7 @@ _NO_BETTER, _HARDLY_BETTER, _MUCH_LEFT, _SOLVED = 0.95, 0.8, 0.5, 0.05
 _AGREEMENT = 0.05
 # Over the whole run, in sizes of the kernels
 _STILL, _SHORT_WAY, _LONG_WAY = 0.1, 0.3, 1.5
+_CREEP = 1e-4  # a step, in the same
 _VANISHED = 1e-3  # of the last kernel's gradient
 _UNDER_EPSILON = 10.0
 _ROUNDED_AWAY = 0.7
@@ -297,6 +298,8 @@ def _is_crawling(past: Past) -> bool:
             return False
     # A schedule may have shrunk the latest steps, as it should.
     step = past.typical(past.relative(np.fmax(late.step, half_way.step)))
+    if guess and step < _CREEP and past.is_fresh:
+        return reach < _LONG_WAY
     if not guess and step * (done + to_go) > _SHORT_WAY:
         return False
     return reach < _SHORT_WAY
