@@ -15,13 +15,14 @@ from suite.scoring import print_table
 
 # By study: the problems that the constants were chosen on, then the others.
 PROBLEMS = {
-    "memorizing": ("mlp deep_and_narrow", "fine_tuning long_run bag_of_words"),
+    "memorizing": ("mlp deep_and_narrow", "fine_tuning long_run bag_of_words frozen_body row_attention margin two_towers"),
     "rates": ("gru", "transformer"),
     "bad_batches": ("mlp large_targets", "residual fine_tuning"),
     "healthy": (
         "mlp large_targets cnn deep_and_narrow recommender likelihood",
         "transformer autoencoder batch_norm fine_tuning lstm bag_of_words residual "
-        "cosine long_run",
+        "cosine long_run convolution_1d simple_rnn row_attention denoiser two_towers "
+        "deep_selu counts margin frozen_body",
     ),
 }
 FAULTS = {
