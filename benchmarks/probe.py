@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from collections import Counter
 
 from benchmarks import models
 from benchmarks.fit import EpochClock
@@ -13,15 +14,14 @@ STEPS = 2400
 
 def main(seconds: float) -> None:
     model, data, batch_size = models.cnn(AMSGrad(), STEPS)
-    clock, probing = EpochClock(), 0.0
+    clock, spent = EpochClock(), Counter()
 
     # Timed from inside one run, which no drift in the machine's speed can bias.
     def timed(hook):
         def call(*arguments, **keywords):
-            nonlocal probing
             start = time.perf_counter()
             hook(*arguments, **keywords)
-            probing += time.perf_counter() - start
+            spent[hook.__name__] += time.perf_counter() - start
 
         return call
 
@@ -31,6 +31,8 @@ def main(seconds: float) -> None:
             setattr(probe, name, timed(getattr(probe, name)))
         callbacks = [ConvergenceMonitor(folder, verbose=False), probe, clock]
         model.fit(*data, batch_size, verbose=0, callbacks=callbacks)
-        training = clock.elapsed - probing
+    probing = spent.total()
+    # The clock has stopped by the end of training.
+    training = clock.elapsed - probing + spent["on_train_end"]
     row = [f"{training:.1f}", f"{probing:.1f}", f"{probing / training:.1%}"]
     print_table("The probe on the CNN", ["training, s", "probe, s", "added"], [row])

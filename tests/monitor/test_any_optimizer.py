@@ -41,6 +41,8 @@ EVERY = {
 @pytest.mark.default_xla
 @pytest.mark.parametrize("name", EVERY)
 def test_the_run_is_the_users(name, tmp_path):
+    if name == "Muon" and h.IS_OLD_KERAS:
+        pytest.skip("Keras' own Muon fails there on TensorFlow, watched or not")
     plain, watched = (h.small_model(EVERY[name]()) for _ in range(2))
     monitor = ConvergenceMonitor(tmp_path, 4)
     h.fit(plain, epochs=2)
@@ -217,7 +219,7 @@ class TwoPlayers(keras.Model):
     def train_step(self, data):
         self.first.apply([ops.ones((2, 2))])
         self.second.apply([ops.full((2, 2), 3.0)])
-        return {}
+        return {"loss": ops.zeros(())}
 
 
 @pytest.mark.skipif(h.BACKEND == "jax", reason="its `fit` carries only one optimizer")

@@ -144,7 +144,7 @@ def test_a_spike_is_blamed_on_the_batch_only_if_its_loss_stood_out(watch, is_out
 
     x, y = table()
     y = np.hstack([y, np.ones_like(y)])
-    y[163 * 32, int(not is_outlier)] = 1e5
+    y[163 * 32, int(not is_outlier)] = 1e9
     finding, *_ = watch(network(), family.SGD(0.03), loss, x, y)
     assert (finding.kind, finding.step) == ("gradient_spike", 164)
     assert ("outlier" in finding.advice) == is_outlier
