@@ -4,12 +4,21 @@ import tempfile
 import time
 from collections import Counter
 
+import keras
+
 from benchmarks import models
 from benchmarks.fit import EpochClock
 from benchmarks.timing import print_table
 from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
 
 STEPS = 2400
+
+
+class Waiter(keras.callbacks.Callback):
+    """Or the probe would be billed for the steps that are still queued."""
+
+    def on_train_batch_end(self, batch, logs=None) -> None:
+        float(logs["loss"])
 
 
 def main(seconds: float) -> None:
@@ -29,7 +38,7 @@ def main(seconds: float) -> None:
         probe = AssumptionProbe(*data, batch_size, folder)
         for name in ("on_train_batch_begin", "on_epoch_end", "on_train_end"):
             setattr(probe, name, timed(getattr(probe, name)))
-        callbacks = [ConvergenceMonitor(folder, verbose=False), probe, clock]
+        callbacks = [ConvergenceMonitor(folder, verbose=False), probe, clock, Waiter()]
         model.fit(*data, batch_size, verbose=0, callbacks=callbacks)
     probing = spent.total()
     # The clock has stopped by the end of training.

@@ -28,7 +28,7 @@ def is_traced(gradient: Any) -> bool:
 
 
 def run_once(action: Callable[[], Any]) -> Any:
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         return action()
 
 

@@ -15,6 +15,7 @@ from keras_adamtype.backend.types import (
     Program,
     Stacks,
     Store,
+    Tensor,
     Variable,
 )
 
@@ -92,10 +93,9 @@ class Runner:
     @torch.compiler.disable
     def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
         count = len(self._store) - 1
-        values = [None if g is None else dense(g) for g in gradients[:count]]
         values = [
-            g if g is None else shards.laid_out_like(g, group["weight"].value)
-            for g, group in zip(values, self._store[1:], strict=True)
+            g if g is None else self._placed(dense(g), group["weight"])
+            for g, group in zip(gradients[:count], self._store[1:], strict=True)
         ]
         values += [
             torch.stack([shards.whole(dense(g)) for g in each])
@@ -103,3 +103,9 @@ class Runner:
         ]
         rates = {name: keras.ops.convert_to_tensor(x) for name, x in rates.items()}
         self.read((values, [None] * len(values), rates))
+
+    def _placed(self, gradient: Tensor, weight: Variable) -> Tensor:
+        # Reading a variable's value costs as much as a small operation.
+        if not self._is_sharded:
+            return shards.whole(gradient)
+        return shards.laid_out_like(gradient, weight.value)
