@@ -15,7 +15,10 @@ from suite.scoring import print_table
 
 # By study: the problems that the constants were chosen on, then the others.
 PROBLEMS = {
-    "memorizing": ("mlp deep_and_narrow", "fine_tuning long_run bag_of_words frozen_body row_attention margin two_towers"),
+    "memorizing": (
+        "mlp deep_and_narrow",
+        "fine_tuning long_run bag_of_words frozen_body row_attention margin two_towers",
+    ),
     "rates": ("gru", "transformer"),
     "bad_batches": ("mlp large_targets", "residual fine_tuning"),
     "healthy": (

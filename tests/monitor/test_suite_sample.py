@@ -1,4 +1,4 @@
-"""A few of the suite's runs, live, on a family that the thresholds never saw."""
+"""A few of the suite's runs, live."""
 
 import functools
 
