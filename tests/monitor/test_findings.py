@@ -288,3 +288,15 @@ def test_the_first_charts_are_those_of_the_updates(tmp_path):
     }
     assert {tag: logs.last(tag) for tag in expected} == pytest.approx(expected, 1e-4)
     assert all(map(logs.description, expected))
+
+
+def test_small_weights_in_a_dataset_do_not_make_a_smoothed_loss_negative(tmp_path):
+    x, y = table(200 * 32)
+    y, weights = np.eye(2, dtype="float32")[(y[:, 0] > 0) * 1], np.full(32, 0.1, "f")
+    model = network(2, "softmax")
+    model.compile(adam(1e-2), keras.losses.CategoricalCrossentropy(label_smoothing=0.2))
+    batches = ((x[i : i + 32], y[i : i + 32], weights) for i in range(0, len(x), 32))
+    monitor = ConvergenceMonitor(tmp_path, verbose=False)
+    model.fit(batches, steps_per_epoch=150, verbose=0, callbacks=[monitor])
+    assert monitor.diagnosis.examined == 150
+    assert monitor.diagnosis.findings == []

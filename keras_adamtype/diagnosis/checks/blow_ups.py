@@ -63,7 +63,8 @@ def non_finite(past: Past, earlier: list[Finding]) -> Finding | None:
 
 
 def unbounded_loss(past: Past, earlier: list[Finding]) -> Finding | None:
-    loss = past.loss[: past.broken_at]
+    # Weights that a dataset hides can take a sound loss under its lowest, but not 0.
+    loss = past.loss[: past.broken_at] + past.task.lowest_loss
     known = loss[np.isfinite(loss)]
     if not known.size:
         return None
