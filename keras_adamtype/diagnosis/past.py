@@ -62,6 +62,11 @@ class Past:
         return math.sqrt(np.nansum(self.first.first_weight**2 * self.setup.sizes))
 
     @cached_property
+    def first_step(self) -> float:
+        """The share of their size by which the first update changed the kernels."""
+        return self.typical(self.relative(self.first.first_step))
+
+    @cached_property
     def is_fresh(self) -> bool:
         """Whether the model is newly initialized, and so has all to learn."""
         vectors = ~self.setup.is_kernel & (self.setup.sizes > 1)

@@ -103,6 +103,15 @@ def _entropy(p: np.ndarray) -> np.ndarray:
     return -p * np.log(p.clip(1e-30))
 
 
+def _class_entropy(y: np.ndarray) -> float:
+    """Rows need not sum to 1."""
+    return float(np.mean(_entropy(y).sum(-1) - _entropy(y.sum(-1))))
+
+
+def _bit_entropy(y: np.ndarray) -> float:
+    return float(np.mean(_entropy(y) + _entropy(1 - y)))
+
+
 def _smoothed(y: np.ndarray, classes: int, loss: Any) -> np.ndarray:
     share: float = getattr(loss, "label_smoothing", 0.0)
     return y * (1 - share) + share / classes
@@ -136,12 +145,8 @@ def _span(name: str, y: np.ndarray, loss: Any) -> tuple[float, float] | None:
             return 0, _entropy(np.unique(y, return_counts=True)[1] / y.size).sum()
         case "categorical_crossentropy" if y.min() >= 0:
             rows = _smoothed(y.reshape(-1, y.shape[-1]), y.shape[-1], loss)
-            both = (
-                _entropy(x).sum(-1) - _entropy(x.sum(-1)) for x in (rows, rows.mean(0))
-            )
-            return np.mean(next(both)), next(both)
+            return _class_entropy(rows), _class_entropy(rows.mean(0))
         case "binary_crossentropy" if 0 <= y.min() <= y.max() <= 1:
             y = _smoothed(y, 2, loss)
-            both = (_entropy(x) + _entropy(1 - x) for x in (y, y.mean(0)))
-            return next(both).mean(), next(both).mean()
+            return _bit_entropy(y), _bit_entropy(y.mean(0))
     return None

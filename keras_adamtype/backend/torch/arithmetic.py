@@ -19,7 +19,8 @@ from keras_adamtype.backend.types import (
 # PyTorch gives each thread at least 2**15 elements. Temporaries no larger than that
 # stay in cache, and the allocator reuses their memory.
 _BLOCK = 2**15 * builtins.max(2, torch.get_num_threads())
-_FEW = 1024
+# Up to this size, a second operation costs more than a slow root.
+_SMALL_ROOT = 1024
 
 abs = torch.abs
 concatenate = torch.cat
@@ -51,7 +52,7 @@ def is_finite(x: Tensor) -> Tensor:
 
 def sqrt(x: Tensor) -> Tensor:
     # MKL's root is several times slower on zeros, which every dead unit leaves in v.
-    if x.numel() > _FEW and x.is_cpu and not torch.compiler.is_compiling():
+    if x.numel() > _SMALL_ROOT and x.is_cpu and not torch.compiler.is_compiling():
         return x.rsqrt().reciprocal_()
     return x.sqrt()
 

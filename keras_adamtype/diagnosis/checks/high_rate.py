@@ -87,8 +87,7 @@ def _explosion(past: Past) -> int | None:
         if len(gradient) < 2 * NEIGHBOURS
         else np.median(gradient[:NEIGHBOURS])
     )
-    first_step = past.typical(past.relative(past.first.first_step))
-    if len(gradient) < NEIGHBOURS and first_step > 10 * _WRECKING_STEP:
+    if len(gradient) < NEIGHBOURS and past.first_step > 10 * _WRECKING_STEP:
         return 0
     if not gradient[-10:].max() > _EXPLOSION * usual:
         return None

@@ -21,7 +21,7 @@ _EARLY_WINDOWS = 8
 
 def spikes(past: Past) -> Iterator[tuple[int, float]]:
     """Yield where a gradient dwarfs those before it, after an ordinary step."""
-    if past.typical(past.relative(past.first.first_step)) > 1:
+    if past.first_step > 1:
         # The first step has wrecked the weights, and any gradient may follow.
         return
     gradient = past.gradient[: past.broken_at]
@@ -63,9 +63,9 @@ def _spike_advice(past: Past, at: int, times: float) -> str:
         todo = "Lower the rate threefold" if past.setup.is_guarded else f"Use {cure}"
         return f"{todo}: that batch's loss was ordinary, so the model met a cliff."
     todo = "Look for an outlier in that batch's inputs or targets."
-    return todo + f" To ride out such batches, use {cure}." * (
-        not past.setup.is_guarded
-    )
+    if not past.setup.is_guarded:
+        todo += f" To ride out such batches, use {cure}."
+    return todo
 
 
 def _is_rebound(past: Past, at: int) -> bool:
