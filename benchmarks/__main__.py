@@ -4,7 +4,7 @@ import argparse
 import importlib.util
 import os
 
-from benchmarks.timing import in_new_process
+from benchmarks.running import in_new_process
 
 BACKENDS = ("tensorflow", "jax", "torch")
 SUITES = (

@@ -2,7 +2,8 @@
 
 from benchmarks import shapes
 from benchmarks.contenders import BACKEND, OPTIMIZERS, amsgrads, backend
-from benchmarks.timing import Step, interleave, print_table
+from benchmarks.running import print_table
+from keras_adamtype.selftest.timing import Step, interleave
 
 # It reads the gradient, and reads and writes the weights, m, v and v̂.
 PASSES = 9

@@ -6,8 +6,8 @@ from collections.abc import Callable
 import keras
 
 from benchmarks.shapes import Shapes
-from benchmarks.timing import Step
 from keras_adamtype import AMSGrad
+from keras_adamtype.selftest.timing import Step
 
 BACKEND = keras.backend.backend()
 backend = importlib.import_module(f"benchmarks.backends.{BACKEND}")
@@ -16,6 +16,7 @@ OPTIMIZERS = {
     "Keras": lambda: keras.optimizers.Adam(amsgrad=True),
     "ours": AMSGrad,
     "ours, tracked": lambda: AMSGrad(track_terms=True),
+    "ours, bfloat16 state": lambda: AMSGrad(state_dtype="bfloat16"),
 }
 # `torch.compile` takes minutes on many variables, so these run on few.
 COMPILED = {

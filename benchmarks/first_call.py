@@ -4,7 +4,8 @@ import numpy as np
 
 from benchmarks import shapes
 from benchmarks.contenders import BACKEND
-from benchmarks.timing import in_new_process, print_table, with_quartiles
+from benchmarks.running import in_new_process, print_table
+from keras_adamtype.selftest.timing import with_quartiles
 
 TRIALS = [
     ("ours", shapes.SMALL),

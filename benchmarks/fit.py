@@ -6,8 +6,17 @@ import time
 import keras
 
 from benchmarks import models
-from benchmarks.timing import Step, interleave, print_table
+from benchmarks.running import print_table
 from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype.selftest.timing import Step, interleave
+
+# The optimizer, and the monitor's options if there is one.
+CONTENDERS = {
+    "Keras, watched": (keras.optimizers.Adam, {}),
+    "ours": (Adam, None),
+    "ours, monitored": (Adam, {}),
+    "terms=False": (Adam, {"terms": False}),
+}
 
 
 class EpochClock(keras.callbacks.Callback):
@@ -33,14 +42,14 @@ def fitter(build, steps: int, optimizer, *callbacks) -> Step:
 
 def compare(build, steps: int, seconds: float) -> list[str]:
     clock, theirs = EpochClock(), keras.optimizers.Adam
-    with tempfile.TemporaryDirectory() as a, tempfile.TemporaryDirectory() as b:
-        contenders = {
-            "Keras": [theirs()],
-            "Keras, watched": [theirs(), ConvergenceMonitor(a, verbose=False)],
-            "ours": [Adam()],
-            "ours, monitored": [Adam(), ConvergenceMonitor(b, verbose=False)],
-        }
-        fits = {k: fitter(build, steps, *x, clock) for k, x in contenders.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        fits = {"Keras": fitter(build, steps, theirs(), clock)}
+        for index, (name, (optimizer, options)) in enumerate(CONTENDERS.items()):
+            callbacks = [clock]
+            if options is not None:
+                log_dir = f"{folder}/{index}"
+                callbacks += [ConvergenceMonitor(log_dir, verbose=False, **options)]
+            fits[name] = fitter(build, steps, optimizer(), *callbacks)
         peer, *others = interleave(fits, seconds, clock=lambda: clock.elapsed).values()
     return [build.__name__, peer.milliseconds(steps), *(t.over(peer) for t in others)]
 
@@ -48,6 +57,6 @@ def compare(build, steps: int, seconds: float) -> list[str]:
 def main(seconds: float) -> None:
     # At its defaults the monitor logs a point every 100 steps.
     cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 500}
-    header = ["", "Keras, ms a step", "Keras, watched", "ours", "ours, monitored"]
     rows = [compare(build, steps, 6 * seconds) for build, steps in cases.items()]
+    header = ["", "Keras, ms a step", *CONTENDERS]
     print_table("model.fit with Adam, over Keras' with no monitor", header, rows)

@@ -2,8 +2,9 @@
 
 from benchmarks import shapes
 from benchmarks.contenders import backend
-from benchmarks.timing import interleave, print_table
+from benchmarks.running import print_table
 from keras_adamtype import Adam
+from keras_adamtype.selftest.timing import interleave
 
 CASES = {"25M": shapes.LARGE, "CNN": shapes.CNN, "small tensors": shapes.SMALL}
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.timing import print_table
+from benchmarks.running import print_table
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.facts.journal import Journal
 from keras_adamtype.facts.optimizer import Optimizer

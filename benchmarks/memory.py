@@ -6,7 +6,7 @@ import time
 
 from benchmarks import shapes
 from benchmarks.contenders import amsgrads, backend
-from benchmarks.timing import in_new_process, print_table
+from benchmarks.running import in_new_process, print_table
 
 
 def peak() -> int:

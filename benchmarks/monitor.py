@@ -9,8 +9,9 @@ import numpy as np
 
 from benchmarks import shapes
 from benchmarks.contenders import backend
-from benchmarks.timing import print_table, with_quartiles
+from benchmarks.running import print_table
 from keras_adamtype import AMSGrad, ConvergenceMonitor
+from keras_adamtype.selftest.timing import with_quartiles
 
 CASES = [
     ("CNN", shapes.CNN, 50),

@@ -8,7 +8,7 @@ import keras
 
 from benchmarks import models
 from benchmarks.fit import EpochClock
-from benchmarks.timing import print_table
+from benchmarks.running import print_table
 from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
 
 STEPS = 2400

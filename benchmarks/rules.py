@@ -5,7 +5,8 @@ from keras import optimizers as builtin
 import keras_adamtype as ours
 from benchmarks import shapes
 from benchmarks.contenders import BACKEND, backend
-from benchmarks.timing import interleave, print_table
+from benchmarks.running import print_table
+from keras_adamtype.selftest.timing import interleave
 
 PAIRS = {
     "SGD": (ours.SGD, builtin.SGD),

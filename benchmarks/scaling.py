@@ -2,7 +2,8 @@
 
 from benchmarks import shapes
 from benchmarks.contenders import amsgrads, backend
-from benchmarks.timing import in_new_process, interleave, print_table
+from benchmarks.running import in_new_process, print_table
+from keras_adamtype.selftest.timing import interleave
 
 CASES = {
     "25M to 250M parameters": (shapes.LARGE, [(20480, 2048)] * 6),

@@ -1,4 +1,4 @@
-"""The `keras-adamtype` command. It loads no back end."""
+"""The `keras-adamtype` command. Only `selftest` loads a back end."""
 
 import argparse
 import contextlib
@@ -12,7 +12,12 @@ from keras_adamtype.report.runs import find_runs, in_order
 
 def main(arguments: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="keras-adamtype")
-    report = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    selftest = commands.add_parser(
+        "selftest", help="check and time the optimizers on this machine's device"
+    )
+    selftest.add_argument("--rules", nargs="+", metavar="RULE", help="only these")
+    report = commands.add_parser(
         "report", help="compare runs from their TensorBoard logs"
     )
     report.add_argument(
@@ -24,6 +29,13 @@ def main(arguments: list[str] | None = None) -> int:
     )
     report.add_argument("--plot", type=Path, metavar="FILE", help="draw the runs")
     args = parser.parse_args(arguments)
+    if args.command == "selftest":
+        from keras_adamtype.selftest import command
+
+        if unknown := set(args.rules or ()) - set(command.RULES):
+            known = ", ".join(command.RULES)
+            selftest.error(f"--rules takes any of {known}. Received: {min(unknown)}")
+        return command.run(args.rules or [*command.RULES])
     if args.plot and not importlib.util.find_spec("matplotlib"):
         report.error("--plot needs matplotlib: pip install matplotlib")
 

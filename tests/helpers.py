@@ -1,5 +1,7 @@
 import functools
+import json
 import os
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,31 +11,12 @@ import numpy as np
 import pytest
 
 import keras_adamtype
-from tests.reference import Reference
+from keras_adamtype.selftest.reference import RULES, Reference
 
 BACKEND = keras.backend.backend()
 IS_OLD_KERAS = tuple(map(int, keras.__version__.split(".")[:2])) < (3, 16)
 ROOT = Path(__file__).parents[1]
 SHAPES = [(3, 4), (5,), ()]
-
-_ADAM = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 1e-3}
-# No value is a default, so an argument that is ignored shows.
-RULES = {
-    "SGD": {},
-    "HeavyBall": {"beta_1": 0.8},
-    "AdaGrad": {"epsilon": 1e-3},
-    "AdaGradMomentum": {"beta_1": 0.8, "epsilon": 1e-3},
-    "RMSProp": {"beta_2": 0.9, "epsilon": 1e-3},
-    "Adam": {**_ADAM, "bias_correction": False},
-    "AMSGrad": {**_ADAM, "bias_correction": False},
-    "Padam": {**_ADAM, "power": 0.2},
-    "NosAdam": {"beta_1": 0.8, "gamma": 0.5, "epsilon": 1e-3},
-    "Adamax": _ADAM,
-    "ADOPT": {**_ADAM, "epsilon": 0.1},
-    "AdaGradNorm": {"b0": 0.7},
-    "NormalizedSGD": {"gamma": 0.7},
-    "ClippedSGD": {"gamma": 3.0},
-}
 
 _STATELESS = {}
 
@@ -179,6 +162,23 @@ def start_python(*arguments, **environment):
         stderr=subprocess.PIPE,
         text=True,
     )
+
+
+def free_ports(count):
+    servers = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
+    for server in servers:
+        server.close()
+    return addresses
+
+
+def last_lines(workers):
+    """Return the JSON that each process prints last."""
+    try:
+        return [json.loads(finish(each).splitlines()[-1]) for each in workers]
+    finally:
+        for each in workers:
+            each.kill()
 
 
 def finish(process, status=0):

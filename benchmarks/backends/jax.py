@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import keras
 
 from benchmarks.shapes import arrays
+from keras_adamtype.backend.active import ops
 
 _latest = [None]
 
@@ -30,19 +31,20 @@ def _loop(function, carry, shapes):
 
 def update(optimizer, shapes):
     weights = [keras.Variable(x) for x in _tensors(shapes, 0)]
-    optimizer.build(weights)
+    apply = ops.updater(optimizer, weights, _tensors(shapes, 1))
 
-    def apply(carry, gradients):
-        return optimizer.stateless_apply(carry[1], gradients, carry[0])
+    def step():
+        _latest[0] = apply()
 
-    carry = [v.value for v in weights], [v.value for v in optimizer.variables]
-    return _loop(apply, carry, shapes)
+    return step
 
 
-def optax_amsgrad(shapes):
+def optax_amsgrad(shapes, mu_dtype=None):
     import optax
 
-    rule = optax.amsgrad(1e-3, bias_correction_mu=False, bias_correction_nu=False)
+    rule = optax.amsgrad(
+        1e-3, mu_dtype=mu_dtype, bias_correction_mu=False, bias_correction_nu=False
+    )
 
     def apply(carry, gradients):
         updates, state = rule.update(gradients, carry[1])
@@ -52,7 +54,14 @@ def optax_amsgrad(shapes):
     return _loop(apply, (weights, rule.init(weights)), shapes)
 
 
-PEERS = {"Optax": optax_amsgrad} if importlib.util.find_spec("optax") else {}
+PEERS = (
+    {
+        "Optax": optax_amsgrad,
+        "Optax, mu_dtype": lambda shapes: optax_amsgrad(shapes, jnp.bfloat16),
+    }
+    if importlib.util.find_spec("optax")
+    else {}
+)
 
 
 def stream(shapes):

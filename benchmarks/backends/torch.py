@@ -2,6 +2,7 @@ import keras
 import torch
 
 from benchmarks.shapes import arrays
+from keras_adamtype.backend.active import ops
 
 
 def wait():
@@ -15,9 +16,7 @@ def _tensors(shapes, seed):
 
 def update(optimizer, shapes):
     weights = [keras.Variable(x) for x in _tensors(shapes, 0)]
-    gradients = _tensors(shapes, 1)
-    optimizer.build(weights)
-    return torch.no_grad()(lambda: optimizer.apply(gradients, weights))
+    return ops.updater(optimizer, weights, _tensors(shapes, 1))
 
 
 def fused_optimizer(shapes):

@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 from keras_adamtype.backend.types import Group, Variable
 
@@ -53,6 +54,19 @@ def strategy_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
     """Return the scope in which the optimizer was made."""
     found = strategy(optimizer)
     return found.scope() if found else contextlib.nullcontext()
+
+
+def beside_the_counter(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which new variables go to the optimizer's own device."""
+    found, counter = strategy(optimizer), batch_counter(optimizer).value
+    if found is None or counter._distribute_strategy is not None:
+        return contextlib.nullcontext()
+    scope: contextlib.AbstractContextManager[Any] = keras.device(counter.device)
+    return scope
+
+
+def is_stateless() -> bool:
+    return bool(in_stateless_scope())
 
 
 def decays(optimizer: Any, variable: Variable) -> bool:

@@ -1,14 +1,15 @@
-"""The units that an update works on: one variable, or a stack of small alike ones.
+"""The units that an update works on: one variable, or a stack of small ones.
 
 A small variable costs more to hand to a kernel than to update, so a back end may ask
-for those of one shape as a single tensor, with a new first axis. It may also work
-through a large one in blocks, or through some rows only. `Part` hides all three.
+for several as a single tensor, which holds their coordinates end to end. It may also
+work through a large one in blocks, or through some rows only. `Part` hides all three.
 
 To be measured, and not written, small variables of one size are bundled likewise.
 """
 
+import collections
 import math
-from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,12 +20,14 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Group, Measure, Move, Store, Tensor, Variable
 
 _FEWEST_TO_STACK = 3
+# Bounds the copies that stacking makes.
+_LARGEST_STACK = 2**22
 
 
 @dataclass(frozen=True)
 class Part:
     positions: tuple[int, ...]  # among the model's variables
-    shape: tuple[int, ...]  # of each
+    sizes: tuple[int, ...]  # of each, with equal ones side by side
     dtype: str  # of the arithmetic
     decays: bool = False
     is_divisible: bool = True  # False if the rule must see the variable as it is
@@ -32,7 +35,8 @@ class Part:
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """That of its first variable."""
+        return self.sizes[0]
 
     @property
     def is_stack(self) -> bool:
@@ -47,13 +51,20 @@ class Part:
     def squared_norms(self, x: Tensor) -> Tensor:
         """Return one squared norm per variable."""
         if self.is_stack:
-            return ops.sum(self._rows(x * x), 1)
+            return self._by_variable(ops.sum, [x * x])[:, 0]
         return ops.squared_norm(x)[None]
 
     def scale(self, x: Tensor, factors: Tensor) -> Tensor:
         """Return `x` times one factor per variable."""
-        shape = [-1] + [1] * len(self.shape) if self.is_stack else []
-        return x * ops.reshape(ops.cast(factors, x.dtype), shape)
+        factors = ops.cast(factors, x.dtype)
+        if not self.is_stack:
+            return x * factors[0]
+        scaled, start = [], 0
+        for rows in self._by_size(ops.reshape(x, [1, -1])):
+            end = start + rows.shape[1]
+            scaled.append(ops.reshape(rows * factors[start:end, None], [-1]))
+            start = end
+        return ops.reshape(joined(scaled), x.shape)
 
     def map(self, move: Move, group: Group, gradient: Tensor, rows: Any) -> Group:
         """Return what `move` changes in `group`, given a gradient for its `rows`."""
@@ -71,14 +82,33 @@ class Part:
                 else xla.reduce_whole(ops, measure, group)
             )
             return sums[None], minima[None]
-        to_add, to_minimize = measure({k: self._rows(x) for k, x in group.items()})
+        to_add, to_minimize = measure(group)
         return (
-            ops.stack([ops.sum(x, 1) for x in to_add], 1),
-            ops.stack([ops.min(x, 1) for x in to_minimize], 1),
+            self._by_variable(ops.sum, [*map(xla.product, to_add)]),
+            self._by_variable(ops.min, to_minimize),
         )
 
-    def _rows(self, x: Tensor) -> Tensor:
-        return ops.reshape(x, [len(self.positions), self.size])
+    def _by_variable(self, reduce: Callable[..., Tensor], each: list[Tensor]) -> Tensor:
+        """Return a column for each tensor, by few reductions for many variables."""
+        if self.sizes[0] == self.sizes[-1]:
+            shape = [len(self.sizes), self.size]
+            return ops.stack([reduce(ops.reshape(x, shape), 1) for x in each], 1)
+        together = ops.stack(each) if len(each) > 1 else each[0][None]
+        found = [reduce(rows, 2) for rows in self._by_size(together)]
+        return ops.transpose(ops.concatenate(found, 1))
+
+    def _by_size(self, x: Tensor) -> list[Tensor]:
+        """Cut rows of all coordinates into (rows, variables, size), for each size."""
+        counts = {size: self.sizes.count(size) for size in dict.fromkeys(self.sizes)}
+        pieces = ops.split(x, [size * n for size, n in counts.items()], 1)
+        return [
+            ops.reshape(piece, [-1, n, size])
+            for piece, (size, n) in zip(pieces, counts.items(), strict=True)
+        ]
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    return ops.concatenate(tensors) if len(tensors) > 1 else tensors[0]
 
 
 @dataclass
@@ -99,7 +129,7 @@ class Bundle:
         self.part = first
         if len(members) > 1:
             positions = tuple(i for g in members for i in g.part.positions)
-            self.part = Part(positions, (first.size,), first.dtype)
+            self.part = Part(positions, first.sizes * len(members), first.dtype)
 
     def gradient(self) -> Gradient:
         value, first = self._joined([g.value for g in self.members]), self.members[0]
@@ -135,8 +165,9 @@ def part_of(
 ) -> Part:
     first = variables[positions[0]]
     is_bundled = is_divisible and len(positions) == 1 and ops.is_worth_bundling(first)
-    shape, dtype = tuple(first.shape), arithmetic_type(first)
-    return Part(tuple(positions), shape, dtype, decays, is_divisible, is_bundled)
+    sizes = tuple(math.prod(variables[i].shape) for i in positions)
+    dtype = arithmetic_type(first)
+    return Part(tuple(positions), sizes, dtype, decays, is_divisible, is_bundled)
 
 
 def in_bundling_order(parts: list[Part]) -> list[Part]:
@@ -156,10 +187,16 @@ def divide(
     is_divisible: bool,
 ) -> list[Part]:
     """Return the parts, stacks last. A variable that misses its gradient is alone."""
-    alike: dict[Any, list[int]] = defaultdict(list)
-    for i, v in enumerate(variables):
-        if is_divisible and not missing[i] and ops.is_worth_stacking(v):
-            alike[tuple(v.shape), str(v.dtype), decays[i]].append(i)
+    sizes = [math.prod(v.shape) for v in variables]
+    alike: dict[Any, list[int]] = collections.defaultdict(list)
+    totals = collections.Counter[Any]()
+    for i in sorted(range(len(variables)), key=sizes.__getitem__):
+        if not (is_divisible and sizes[i]) or missing[i]:
+            continue
+        if (key := ops.stacking_key(variables[i])) is not None:
+            kind = key, str(variables[i].dtype), decays[i]
+            totals[kind] += sizes[i]
+            alike[kind, totals[kind] // _LARGEST_STACK].append(i)
     stacks = [each for each in alike.values() if len(each) >= _FEWEST_TO_STACK]
     stacked = {i for each in stacks for i in each}
 
@@ -177,4 +214,4 @@ def squared_norms(gradients: list[Gradient], dtype: Any, scale: Any = None) -> T
         g = g if scale is None else g * ops.cast(scale, g.dtype)
         return ops.cast(gradient.part.squared_norms(g), dtype)
 
-    return ops.concatenate([of(bundle.gradient()) for bundle in bundles(gradients)])
+    return joined([of(bundle.gradient()) for bundle in bundles(gradients)])

@@ -1,6 +1,6 @@
 """What the rest of the package may ask of a back end."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
@@ -12,6 +12,7 @@ from keras_adamtype.backend.types import (
     Measure,
     Move,
     Program,
+    Sparse,
     Stacks,
     Store,
     Tensor,
@@ -25,12 +26,14 @@ Step = Callable[..., Any]
 class Runner(Protocol):
     """Runs a program on a store of variables, and writes back what it returns."""
 
-    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+    def update(
+        self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
+    ) -> None:
         """Call the program with `(gradients, rows, rates)`, summed over replicas.
 
         There is one gradient, or None, per group after the shared one, then a list of
-        them per stack. Where `by_rows`, a sparse gradient may arrive as some rows and
-        their indices. Otherwise it is dense, and its entry in `rows` is None.
+        them per stack. Where `sparse` allows, one may arrive as some rows and their
+        indices. Otherwise it is dense, and its entry in `rows` is None.
         """
 
     def read(self, inputs: Any = None) -> Any:
@@ -51,6 +54,7 @@ class Backend(Protocol):
 
     # Element by element
     def abs(self, x: Tensor, /) -> Tensor: ...
+    def bitcast(self, x: Tensor, dtype: str, /) -> Tensor: ...
     def cast(self, x: Tensor, dtype: Any, /) -> Tensor: ...
     def exp(self, x: Tensor, /) -> Tensor: ...
     def expm1(self, x: Tensor, /) -> Tensor: ...
@@ -63,18 +67,25 @@ class Backend(Protocol):
     def sqrt(self, x: Tensor, /) -> Tensor: ...
     def subtract_product_(self, x: Tensor, a: Tensor, b: Tensor, /) -> Tensor: ...
     def where(self, condition: Tensor, x: Any, y: Tensor, /) -> Tensor: ...
+    def zero_if_nan(self, x: Tensor, /) -> Tensor: ...
 
     # Making and arranging tensors
     def concatenate(self, tensors: Sequence[Tensor], axis: int = 0, /) -> Tensor: ...
     def constant_like(self, values: Any, like: Tensor, /) -> Tensor: ...
+    def coordinates(self, like: Tensor, /) -> Tensor:
+        """Return each one's place in the flattened tensor, as int32."""
+
     def dense(self, gradient: Any, /) -> Tensor: ...
     def put_row_(self, x: Tensor, position: Tensor, row: Tensor, /) -> Tensor: ...
     def reshape(self, x: Tensor, shape: Sequence[int], /) -> Tensor: ...
+    def split(self, x: Tensor, sizes: list[int], axis: int, /) -> Sequence[Tensor]: ...
     def stack(self, tensors: Sequence[Tensor], axis: int = 0, /) -> Tensor: ...
     def take_from_rows(
         self, values: Tensor, rows: Tensor, wanted_rows: Any, columns: Any, /
     ) -> Tensor: ...
     def take_rows(self, x: Tensor, indices: Any, /) -> Tensor: ...
+    def transpose(self, x: Tensor, /) -> Tensor: ...
+    def unstack(self, x: Tensor, axis: int = 0, /) -> Sequence[Tensor]: ...
     def zeros_like(self, x: Tensor, /) -> Tensor: ...
     def unaliased(self, x: Tensor, /) -> Tensor:
         """Return `x` such that writing to one leaves the other alone."""
@@ -89,7 +100,9 @@ class Backend(Protocol):
     def sum(self, x: Tensor, axis: int = ..., /) -> Tensor: ...
 
     # Passes over a variable and its state
-    def is_worth_stacking(self, variable: Variable, /) -> bool: ...
+    def stacking_key(self, variable: Variable, /) -> Hashable | None:
+        """Variables with one key are worth stacking, and those with None are not."""
+
     def is_worth_bundling(self, variable: Variable, /) -> bool: ...
     def map_blocks(self, move: Move, group: Group, /) -> Group:
         """Return what `move` changes, less what has been written in place."""
@@ -114,6 +127,9 @@ class Backend(Protocol):
     def known(self, predicate: Tensor, /) -> bool | None:
         """Return the value where the update runs eagerly, and else None."""
 
+    def known_freely(self, predicate: Tensor, /) -> bool | None:
+        """Likewise, but None too where the host would wait for a device."""
+
     def print_if(self, predicate: Tensor, message: str, /) -> None:
         """Print to stderr from a traced step, unless its compiler cannot."""
 
@@ -132,7 +148,7 @@ class Backend(Protocol):
         """Return the train function of a `step` that writes to `buffers`."""
 
     def Buffer(
-        self, initial: np.ndarray, strategy: Any, per_replica: bool = False
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> Buffer: ...
 
     # Around a training step
@@ -167,9 +183,32 @@ class Backend(Protocol):
     def gradient_function(
         self, loss: Loss, model: Any, /
     ) -> Callable[[list[Tensor], Any], list[Tensor]]: ...
+    def highest(self, values: np.ndarray, strategy: Any, /) -> np.ndarray:
+        """Return the maximum over all processes, each of which must call this."""
+
+    def to_host(self, x: Any, /) -> np.ndarray:
+        """Return a copy of all of it. If processes share it, each must call this."""
+
+    def may_compile(self, model: Any, /) -> bool:
+        """Whether the monitor's own passes over this model may use XLA."""
+
+    def hearing_gradients(
+        self, optimizer: Any, hear: Callable[[list[Any], Any], None], /
+    ) -> AbstractContextManager[None]:
+        """Before each step, give `hear` the summed pairs and the rate."""
+
     def is_chief(self, strategy: Any, /) -> bool: ...
+    def device_name(self, x: Tensor, /) -> str: ...
     def is_traced(self, gradient: Any, /) -> bool:
         """Whether the caller compiles this update into a step of its own."""
+
+    def updater(
+        self, optimizer: Any, weights: list[Variable], gradients: list[Tensor], /
+    ) -> Callable[[], Any]:
+        """Return a call of `apply`, run as `fit` runs it. It may use the variables up.
+
+        The call returns a value of which reading waits for the update.
+        """
 
     def outside_trace(self) -> AbstractContextManager[Any]: ...
     def run_once(self, action: Callable[[], T], /) -> T:

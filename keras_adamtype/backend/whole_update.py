@@ -1,6 +1,7 @@
 """Makes Keras hand an optimizer all gradients at once, through its private hook."""
 
-from collections.abc import Iterable
+import contextlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
@@ -19,6 +20,8 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     end: summing replicas, accumulation, clipping, weight decay and averaging.
     """
 
+    _is_adding_bfloat16: bool = False
+
     def __init__(self, learning_rate: Any, **kwargs: Any) -> None:
         if keras.config.floatx() in HALF_PRECISION and not callable(learning_rate):
             # Keras would round the rate to floatx. A callable makes it leave the
@@ -36,11 +39,22 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     def add_variable(
         self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any
     ) -> Variable:
-        if keras.backend.standardize_dtype(dtype) in HALF_PRECISION:
+        if self._is_adding_bfloat16:
+            dtype = "bfloat16"
+        elif keras.backend.standardize_dtype(dtype) in HALF_PRECISION:
             dtype = "float32"
         # Before 3.16, Keras does not lift state out of a step that builds it.
         with ops.outside_trace():
             return super().add_variable(shape, initializer, dtype, **kwargs)
+
+    @contextlib.contextmanager
+    def _storing_as(self, dtype: str) -> Iterator[None]:
+        """`add_variable_from_reference`, which places a variable, takes no type."""
+        self._is_adding_bfloat16 = dtype == "bfloat16"
+        try:
+            yield
+        finally:
+            self._is_adding_bfloat16 = False
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
         require_training()

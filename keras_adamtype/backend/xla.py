@@ -9,16 +9,19 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_adamtype.backend.types import Group, Measure, Tensor
+from keras_adamtype.backend.types import Group, Measure, Summand, Tensor
 
 BLOCK = 2**19
 
 
+def product(x: Summand) -> Tensor:
+    return x[0] * x[1] if isinstance(x, tuple) else x
+
+
 def reduce_whole(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     sums, minima = measure(group)
-    return ops.stack([ops.sum(x) for x in sums]), ops.stack(
-        [ops.min(x) for x in minima]
-    )
+    sums = [ops.sum(product(x)) for x in sums]
+    return ops.stack(sums), ops.stack([ops.min(x) for x in minima])
 
 
 def reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:

@@ -4,9 +4,9 @@ import hashlib
 import math
 from typing import Any
 
-import keras
 import numpy as np
 
+from keras_adamtype.backend.active import ops
 from keras_adamtype.records.folders import Place
 from keras_adamtype.records.lineage import Origin
 
@@ -20,7 +20,7 @@ def mark_of(variables: list[Any]) -> str | None:
     kernels = [v for v in kernels if math.prod(v.shape) <= _LARGEST_MARKED_KERNEL]
     digest = hashlib.sha256()
     for variable in by_size[:_MARKED_VARIABLES] + kernels:
-        values = np.asarray(keras.ops.convert_to_numpy(variable), "float32")
+        values = np.asarray(ops.to_host(variable), "float32")
         # Back ends differ in the bits of a NaN.
         digest.update(np.nan_to_num(values).tobytes())
     return digest.hexdigest()[:16] if variables else None

@@ -34,7 +34,7 @@ class Forward:
         def run() -> Any:
             tensors = [*map(keras.ops.convert_to_tensor, values)]
             return _mapped(
-                keras.ops.convert_to_numpy,
+                ops.to_host,
                 self._function(tensors, as_tensors(tuple(batch))),
             )
 

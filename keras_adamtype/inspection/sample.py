@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
+from keras_adamtype.backend.active import ops
+
 
 class Batch(NamedTuple):
     x: Any
@@ -23,7 +25,7 @@ def as_array(values: Any) -> Any:
     if values is None:
         return None
     is_tensor = keras.ops.is_tensor(values)
-    array = np.asarray(keras.ops.convert_to_numpy(values) if is_tensor else values)
+    array = np.asarray(ops.to_host(values) if is_tensor else values)
     if hasattr(values, "iloc") and array.ndim == 1:
         array = array[:, None]
     if array.dtype.kind in "OSU":

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
 from keras_adamtype.backend.listening import LossTap
 from keras_adamtype.backend.train_function import Instrument, instrumented, peeking
@@ -30,8 +31,10 @@ class Watched:
 class Attachment:
     """Watches `optimizer`, or else all of the model's."""
 
-    def __init__(self, optimizer: Any, model: Any, failsafe: Failsafe) -> None:
-        self._model, self._failsafe = model, failsafe
+    def __init__(
+        self, optimizer: Any, model: Any, failsafe: Failsafe, terms: bool
+    ) -> None:
+        self._model, self._failsafe, self._terms = model, failsafe, terms
         self.updates_per_call = getattr(model, "steps_per_execution", 1)
         self.watched: list[Watched] = []
         self._hearing: list[Watch] = []
@@ -48,7 +51,8 @@ class Attachment:
                 watches = tuple(each.watch for each in self.watched)
                 listener = functools.partial(_listen, self._hearing, failsafe)
                 buffers = [buffer for watch in watches for buffer in watch.buffers()]
-                tap = Instrument(watches or object(), LossTap(model, listener), buffers)
+                key = tuple((w, w.sums_terms) for w in watches) or object()
+                tap = Instrument(key, LossTap(model, listener), buffers)
                 self._undo.enter_context(instrumented(model, tap))
 
     def peek(self, hear: Callable[[list[Any]], bool]) -> None:
@@ -82,7 +86,8 @@ class Attachment:
                     kind = Watch if each in ours else StockWatch
                     _WATCHES[each] = kind(each, self.updates_per_call)
                 watch = _WATCHES[each]
-                self._undo.enter_context(watch.tracking(self._failsafe))
+                watch.may_compile = ops.may_compile(self._model)
+                self._undo.enter_context(watch.tracking(self._failsafe, self._terms))
                 is_alone = position == 0 and len(ours or inner) == 1
                 parts = [name, "" if is_alone else f"{position}_{watch.name}"]
                 describer = Describer(watch, outer, self._model)

@@ -13,6 +13,7 @@ from keras_adamtype import ensure
 from keras_adamtype.callbacks.base import LoggingCallback
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.monitor.run import Run
 from keras_adamtype.monitor.session import Session
 from keras_adamtype.records.failsafe import warn
 from keras_adamtype.records.finding import TrainingWarning
@@ -43,6 +44,8 @@ class ConvergenceMonitor(LoggingCallback):
             `effective_stepsize` to each epoch's `logs`, for `History` and trackers.
         ignore: The kinds of finding to leave out.
         checks: Checks of your own, declared with `@keras_adamtype.check`.
+        terms: Whether to sum the convergence terms and chart the stepsizes. Without
+            them there is no status, but every finding, at far less cost.
 
     Attributes:
         diagnosis: The latest `Diagnosis`. With several optimizers it has the findings
@@ -65,6 +68,7 @@ class ConvergenceMonitor(LoggingCallback):
         add_to_logs: bool = False,
         ignore: Iterable[str] | str = (),
         checks: Iterable[Any] = (),
+        terms: bool = True,
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.verbose = verbose
@@ -73,6 +77,7 @@ class ConvergenceMonitor(LoggingCallback):
         self.stop_on = _kinds("stop_on", stop_on, known)
         self.ignore = _kinds("ignore", ignore, known)
         self.add_to_logs = ensure.flag("add_to_logs", add_to_logs)
+        self.terms = ensure.flag("terms", terms)
         if not isinstance(optimizer, keras.Optimizer | None):
             raise ValueError(
                 f"`optimizer` must be a Keras optimizer object. Received: {optimizer=}"
@@ -126,7 +131,7 @@ class ConvergenceMonitor(LoggingCallback):
         # For later callbacks to read. One of them may still load other weights.
         if self._run:
             self._run.finish()
-            self._take_verdict()
+            self._take_verdict(may_stop=False)
         super().on_train_end()
 
     def __enter__(self) -> Self:
@@ -184,6 +189,7 @@ class ConvergenceMonitor(LoggingCallback):
                 self.update_freq,
                 Engine(self.checks),
                 tuple(self.ignore),
+                self.terms,
                 self._failsafe,
             )
 
@@ -205,11 +211,19 @@ class ConvergenceMonitor(LoggingCallback):
         if self._run and self._run.after_batch():
             self._take_verdict()
 
-    def _take_verdict(self) -> None:
-        """Show the gravest status of all optimizers, with the findings of all."""
+    def _take_verdict(self, may_stop: bool = True) -> None:
         session = self._run
-        if not (session and (runs := [r for r in session.runs.values() if r.has_news])):
+        if not session:
             return
+        if runs := [r for r in session.runs.values() if r.has_news]:
+            self._show(runs, session)
+        if may_stop and self.stop_on and session.model is not None:
+            is_due = any(f.kind in self.stop_on for f in self.diagnosis.findings)
+            if session.is_so_anywhere(is_due):
+                session.model.stop_training = True
+
+    def _show(self, runs: list[Run], session: Session) -> None:
+        """Show the gravest status of all optimizers, with the findings of all."""
         each = [run.diagnosis for run in runs]
         gravest = min(range(len(runs)), key=lambda i: STATUSES.index(each[i].status))
         self.diagnosis = dataclasses.replace(
@@ -220,20 +234,18 @@ class ConvergenceMonitor(LoggingCallback):
             hints=[hint for d in each for hint in d.hints],
         )
         run, self.run_dir = runs[gravest], session.place.last
-        self.history = run.memory.history.points if run.watch.has_stepsize else []
+        self.history = run.memory.history.points if run.memory.point.terms else []
         for finding in self.diagnosis.findings:
             if self.verbose and finding.kind not in self._warned:
                 self._warned.add(finding.kind)
                 warn(str(finding), TrainingWarning)
-            if finding.kind in self.stop_on and session.model is not None:
-                session.model.stop_training = True
 
     def _end(self) -> None:
         if not (session := self._run):
             return
         try:
             session.finish()
-            self._take_verdict()
+            self._take_verdict(may_stop=False)
             with self._failsafe("print the diagnosis"):
                 if self.verbose and session.is_chief:
                     note = f"\n{self.diagnosis.note}" if self.verbose == 2 else ""

@@ -135,7 +135,8 @@ def add_point(
 ) -> None:
     median = spreads.median() if spreads else math.nan
     _add_overview(writer, point.terms, before, means, median)
-    _add_terms(writer, now, before, point.terms is not None)
+    if now["steps"]:
+        _add_terms(writer, now, before, point.terms is not None)
     for key, count in point.guard.items():
         writer.scalar(f"guard/{key}", count, f"Updates so far {_GUARD[key]}.")
     if spreads:

@@ -29,9 +29,14 @@ class RunLog:
     """
 
     def __init__(
-        self, watch: Watch, events: EventLog | None, inherited: list[Point]
+        self,
+        watch: Watch,
+        events: EventLog | None,
+        inherited: list[Point],
+        has_terms: bool,
     ) -> None:
         self._watch, self._events, self._inherited = watch, events, inherited
+        self._has_terms = has_terms
         self._points = self._layers_point = 0
         self._state: Any = None
         self._told: tuple[Any, int] = None, -1
@@ -57,11 +62,14 @@ class RunLog:
         if point.is_charted or is_news or (is_kept and state != self._state):
             self._state = state
             self._record(point)
-        every = points_per_layer_chart(len(layers))
+        every = points_per_layer_chart(
+            len(self._watch.variables) if point.examined else 0
+        )
         has_layers = point.is_charted and self._points % every == 0
         self._points += point.is_charted
         has_layers |= is_last and self._layers_point != self._points
-        spreads = self._watch.stepsizes() if point.is_charted or has_layers else None
+        is_drawn = self._has_terms and (point.is_charted or has_layers)
+        spreads = self._watch.stepsizes() if is_drawn else None
         if point.is_charted:
             drawn = point, terms, self._terms, tally.take("point"), spreads
             self._write(point.step, lambda writer: charts.add_point(writer, *drawn))

@@ -48,6 +48,7 @@ class Memory:
 class Options:
     engine: Engine
     ignore: tuple[str, ...]
+    terms: bool
     update_freq: int | str
     updates_per_call: int
     failsafe: Failsafe
@@ -168,15 +169,15 @@ class Run:
         is_last: bool,
     ) -> None:
         memory, before = self.memory, self.memory.point
-        terms, layers = self.watch.terms()
-        is_charted = (
-            is_charted and self.step > self._charted_step and terms["steps"] > 0
-        )
+        wants_terms = self._options.terms
+        terms, layers = self.watch.terms() if wants_terms else (no_terms(), {})
+        has_data = terms["steps"] > 0 if wants_terms else training is not None
+        is_charted = is_charted and self.step > self._charted_step and has_data
         counts = self.watch.guard_counts()
         point = dataclasses.replace(
             before,
             step=self.step,
-            terms=terms if self.watch.has_stepsize else None,
+            terms=terms if self.watch.has_stepsize and wants_terms else None,
             findings=[f for f in memory.findings if f.kind not in self._options.ignore],
             examined=memory.journal.end - memory.journal.start,
             guard={k: counts[k] for k in ("skipped", "clipped", "floored") if counts},
@@ -190,7 +191,8 @@ class Run:
         )
         if is_charted:
             self._charted_step = self.step
-            memory.history.add(terms, layers)
+            if wants_terms:
+                memory.history.add(terms, layers)
         if is_charted or _kinds(point) != _kinds(before):
             self._status = status_at(point, memory.history.points)
             faulty = [
@@ -212,7 +214,7 @@ class Run:
             "grad_norm": means.total_gradient_norm if means else math.nan,
             "update_to_weight": means.total_update_to_weight if means else math.nan,
         }
-        if self.watch.has_stepsize:
+        if self.watch.has_stepsize and self._options.terms:
             spreads = self.watch.stepsizes()
             figures["effective_stepsize"] = spreads.median() if spreads else math.nan
         return figures
@@ -234,7 +236,7 @@ def recalled(points: list[Point], start: Point, is_exact: bool) -> Memory:
         memory.point = dataclasses.replace(
             last,
             step=start.step,
-            terms=start.terms and (last.terms or no_terms()),
+            terms=start.terms and (last.terms or (memory.history.points or [start.terms])[-1]),
             findings=memory.findings,
             rate=last.rate if last.step == start.step else -1.0,
         )

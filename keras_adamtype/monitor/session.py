@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import keras
+import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
@@ -51,14 +52,16 @@ class Session:
         update_freq: int | str,
         engine: Engine,
         ignore: tuple[str, ...],
+        terms: bool,
         failsafe: Failsafe,
     ) -> None:
         self.model, self._log_dir, self._failsafe = model, log_dir, failsafe
         self._main: Any = optimizer or getattr(model, "optimizer", None)
-        self._attachment = attachment = Attachment(optimizer, model, failsafe)
+        self._attachment = attachment = Attachment(optimizer, model, failsafe, terms)
         self._options = Options(
             engine,
             ignore,
+            terms,
             update_freq,
             attachment.updates_per_call,
             failsafe,
@@ -124,9 +127,8 @@ class Session:
                 known.point, known.journal.copy(), known.history.copy(), known.findings
             )
         else:
-            start = Point(
-                at.step, watch.name, no_terms() if watch.has_stepsize else None
-            )
+            has_terms = watch.has_stepsize and self._options.terms
+            start = Point(at.step, watch.name, no_terms() if has_terms else None)
             memory = recalled(points, start, bool(origin and origin.is_exact))
             memory.findings = titled(memory.findings)
         if not is_stale:
@@ -141,9 +143,8 @@ class Session:
                 self._failsafe,
                 charts.add_layout,
             )
-        log = RunLog(
-            watch, events, [] if goes_on else [p for p in points if p.is_charted]
-        )
+        inherited = [] if goes_on else [p for p in points if p.is_charted]
+        log = RunLog(watch, events, inherited, self._options.terms)
         period = watch.optimizer.gradient_accumulation_steps or 1
         last_update = at.step + self.batches // period if self.batches else None
         setup = functools.partial(self._setup, watched)
@@ -151,7 +152,7 @@ class Session:
             watched.describer, memory, log, setup, last_update, self._options
         )
         watched.describer.begin(at.step)
-        terms = memory.point.terms or no_terms()
+        terms = memory.point.terms or (memory.history.points or [no_terms()])[-1]
         watch.go_on_from(terms, memory.point.rate, is_stale)
         log.start_from(*((terms, {}) if is_stale else watch.terms()))
 
@@ -192,6 +193,11 @@ class Session:
             if training:
                 self._inspector.follow(training, watched.watch.variables)
         return self._inspector.setup
+
+    def is_so_anywhere(self, is_so: bool) -> bool:
+        """Each process inspects its own data, and one that stopped alone would hang."""
+        strategy = keras_private.strategy(self._main)
+        return bool(ops.highest(np.array([is_so], "float32"), strategy)[0])
 
     def _mark(self) -> str | None:
         if self.model is not None:

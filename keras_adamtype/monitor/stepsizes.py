@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
@@ -16,7 +15,7 @@ from keras_adamtype.backend.parts import (
     in_bundling_order,
     part_of,
 )
-from keras_adamtype.backend.types import Group, Store, Tensor
+from keras_adamtype.backend.types import Group, Store, Summand, Tensor
 from keras_adamtype.optimizers.algorithm import Stepsize, Stepsizes
 from keras_adamtype.optimizers.interface import Rule
 
@@ -53,7 +52,12 @@ class Spreads(dict[str, Spread]):
 
 class Reader:
     def __init__(
-        self, rule: Rule, store: Store, variables: list[Any], strategy: Any
+        self,
+        rule: Rule,
+        store: Store,
+        variables: list[Any],
+        strategy: Any,
+        may_compile: bool,
     ) -> None:
         self.rule, self._store = rule, store
         found = [
@@ -65,13 +69,13 @@ class Reader:
         self._runner = ops.Runner(
             lambda store, _: ([{} for _ in store], _measure(rule, store, parts)),
             self._store,
-            "auto" if rule.jit_compile else False,
+            "auto" if rule.jit_compile and may_compile else False,
             strategy,
         )
 
     def read(self, names: list[str]) -> Spreads:
         is_wanted = self._store[0]["term_sums"].numpy()[:, 1:, 0].any(0)
-        figures, samples = map(keras.ops.convert_to_numpy, self._runner.read())
+        figures, samples = map(ops.to_host, self._runner.read())
         spreads, start = {}, 0
         for part, row in zip(self._parts, figures.tolist(), strict=True):
             epsilon_count, weight_sq, update_sq, smallest, negated_largest = row
@@ -126,14 +130,14 @@ def _per_coordinate(stepsize: Stepsize, block: Group) -> tuple[Tensor, Tensor]:
 
 
 def _figures(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
-    def measure(block: Group) -> tuple[list[Tensor], list[Tensor]]:
+    def measure(block: Group) -> tuple[list[Summand], list[Tensor]]:
         e, denominator = _per_coordinate(stepsize, block)
         x = ops.cast(block["weight"], e.dtype)
         m = ops.cast(block["momentum"], e.dtype) if "momentum" in block else 0 * x
         update = m * (stepsize.rate if stepsize.rule.normalizes_first else e)
         is_epsilon = ops.cast(denominator < stepsize.rule.epsilon_threshold, e.dtype)
         defined = ops.where(denominator == 0, math.inf, e)
-        return [is_epsilon, x * x, update * update], [defined, -e]
+        return [is_epsilon, (x, x), (update, update)], [defined, -e]
 
     return ops.concatenate(part.reduce(measure, group), 1)
 

@@ -1,13 +1,12 @@
 """The watch of an optimizer that is not ours: a pass before each step measures it."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private, listening
+from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import arithmetic_type
 from keras_adamtype.backend.protocol import Buffer
@@ -16,7 +15,7 @@ from keras_adamtype.backend.whole_update import by_position
 from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.optimizers import stock
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.programs import Program
+from keras_adamtype.optimizers.programs import Program, without_terms
 from keras_adamtype.optimizers.update import Observation
 from keras_adamtype.records import format_1
 from keras_adamtype.records.failsafe import Failsafe
@@ -34,8 +33,7 @@ class StockWatch(Watch):
         self.has_stepsize = self._rule.has_stepsize
         self._shared: dict[str, Buffer] = {}
         self._store: Store = []
-        self._programs: dict[tuple[bool, ...], Program] = {}
-        self._is_tracking = False
+        self._programs: dict[Any, Program] = {}
         # The sums of the updates before those in the buffers, and the last one's α·c.
         self._earlier, self._first_rate = no_terms(), -1.0
 
@@ -76,18 +74,12 @@ class StockWatch(Watch):
             for name, value in self._starting_values().items():
                 self._shared[name].assign(value)
 
-    @contextlib.contextmanager
-    def tracking(self, failsafe: Failsafe) -> Iterator[None]:
+    def _hooked(self, failsafe: Failsafe) -> contextlib.AbstractContextManager[None]:
         def hear(pairs: list[Any], learning_rate: Any) -> None:
             with failsafe("measure an update"):
                 self._measure(by_position(self.optimizer, pairs), learning_rate)
 
-        with contextlib.ExitStack() as undo:
-            if not self._is_tracking:
-                undo.enter_context(listening.hearing_gradients(self.optimizer, hear))
-                undo.callback(setattr, self, "_is_tracking", False)
-                self._is_tracking = True
-            yield
+        return ops.hearing_gradients(self.optimizer, hear)
 
     def _measure(self, gradients: list[Any], learning_rate: Any) -> None:
         self.calls += 1
@@ -95,18 +87,25 @@ class StockWatch(Watch):
             self._rule = stock.rule_of(self.optimizer)
             self._programs, self._store = {}, []
         missing = tuple(g is None for g in gradients)
-        if missing not in self._programs:
+        case = missing, self.sums_terms, self.may_compile
+        if case not in self._programs:
+            self._rule.jit_compile = self.may_compile and "auto"
             shared, *groups = self.store
+            if not self.sums_terms:
+                shared = without_terms(shared)
+                groups = [{k: g[k] for k in g if k == "weight"} for g in groups]
             store = [shared | self.trace.group(len(groups)), *groups]
-            self._programs[missing] = Program(
+            self._programs[case] = Program(
                 Observation, self._rule, self.optimizer, store, missing
             )
-        self._programs[missing].run(gradients, {"learning_rate": learning_rate})
+        rates = {"learning_rate": learning_rate}
+        self._programs[case].run(gradients, rates, is_summed=True)
 
     def _make_sums(self) -> None:
         if not self._shared:
             values = self._starting_values()
-            self._shared = {k: ops.Buffer(x, self.strategy) for k, x in values.items()}
+            counter = keras_private.batch_counter(self.optimizer)
+            self._shared = {k: ops.Buffer(x, counter) for k, x in values.items()}
 
     def _starting_values(self) -> dict[str, np.ndarray]:
         dtype = max(map(arithmetic_type, self.variables), default="float32")

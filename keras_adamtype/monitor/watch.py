@@ -36,11 +36,14 @@ class Watch:
         self.name = keras_private.public_class(optimizer).__name__
         self.strategy = keras_private.strategy(optimizer)
         length = LONG_WINDOW + SHORT_WINDOW + 2 * updates_per_call + 3
-        self.trace = Trace(length, self.strategy)
+        self.trace = Trace(length, keras_private.batch_counter(optimizer))
         # Of each run that reads the trace: the updates that it has not seen yet.
         self.inboxes: dict[int, list[Updates]] = {}
         # How often Python has run the update, which a trace does only once.
         self.calls = 0
+        self.may_compile = True
+        # Of each monitor at work: whether it wants the terms.
+        self._wishes: list[bool] = []
         self._reader: Reader | None = None
 
     @property
@@ -61,14 +64,27 @@ class Watch:
     def variables(self) -> list[Any]:
         return keras_private.model_variables(self.optimizer)
 
-    @contextlib.contextmanager
-    def tracking(self, failsafe: Failsafe) -> Iterator[None]:
-        def buffers_for_an_update() -> dict[str, Buffer]:
-            self.calls += 1
-            return self.trace.group(len(self.variables))
+    @property
+    def sums_terms(self) -> bool:
+        return any(self._wishes)
 
-        with self.optimizer._traced_by(buffers_for_an_update):
+    @contextlib.contextmanager
+    def tracking(self, failsafe: Failsafe, terms: bool) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if not self._wishes:
+                undo.enter_context(self._hooked(failsafe))
+            self._wishes.append(terms)
+            undo.callback(self._wishes.remove, terms)
             yield
+
+    def _hooked(self, failsafe: Failsafe) -> contextlib.AbstractContextManager[None]:
+        def tracer() -> tuple[dict[str, Buffer], bool]:
+            self.calls += 1
+            return self.trace.group(len(self.variables)), self.sums_terms
+
+        hooked: contextlib.AbstractContextManager[None]
+        hooked = self.optimizer._traced_by(tracer)
+        return hooked
 
     def buffers(self) -> list[Buffer]:
         if self.optimizer.built:
@@ -126,7 +142,9 @@ class Watch:
         if not (self.has_stepsize and self.optimizer.built):
             return None
         if not (self._reader and self._reader.rule is self.rule):
-            self._reader = Reader(self.rule, self.store, self.variables, self.strategy)
+            self._reader = Reader(
+                self.rule, self.store, self.variables, self.strategy, self.may_compile
+            )
         return self._reader.read(self.names())
 
     def _loaded(self) -> list[np.ndarray]:

@@ -13,7 +13,7 @@ from typing import Any
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Part
 from keras_adamtype.backend.types import Group, Move, Tensor
-from keras_adamtype.optimizers import guard
+from keras_adamtype.optimizers import guard, rounding
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.norms import Norms
 
@@ -55,7 +55,7 @@ class Stepsize:
         self, rule: Rule, scalars: Group, t: Tensor, floor: Tensor | None, dtype: Any
     ) -> None:
         self.rule = rule
-        self.t = ops.cast(t, dtype)
+        self.count, self.t = t, ops.cast(t, dtype)
         self.rate = ops.cast(scalars["rate"], dtype)
         self.shared = {k: ops.cast(scalars[k], dtype) for k in rule.shared_state}
         self.state_names = rule.coordinate_state
@@ -77,6 +77,7 @@ class Stepsize:
     def denominator(self, state: Group) -> Tensor:
         denominator = self.rule.denominator({**self.shared, **state}, self.t)
         if isinstance(denominator, int | float):
+            self.may_be_undefined = not denominator
             denominator = ops.constant_like(denominator, self.rate)
         if self.floor is None:
             return denominator
@@ -96,13 +97,16 @@ class Stepsize:
 class Stepsizes:
     """One update's `Stepsize` for each part. Parts of one type share it."""
 
-    def __init__(self, rule: Rule, scalars: Group, t: Tensor) -> None:
-        self._arguments = rule, scalars, t, guard.floor(rule, scalars)
+    def __init__(self, rule: Rule, scalars: Group, t: Tensor, ago: int = 0) -> None:
+        self._rule, self._scalars, self._t, self._ago = rule, scalars, t, ago
         self._by_type: dict[str, Stepsize] = {}
 
     def __call__(self, part: Part) -> Stepsize:
         if part.dtype not in self._by_type:
-            self._by_type[part.dtype] = Stepsize(*self._arguments, part.dtype)
+            rule, scalars = self._rule, self._scalars
+            t = self._t - self._ago if self._ago else self._t
+            floor = guard.floor(rule, scalars)
+            self._by_type[part.dtype] = Stepsize(rule, scalars, t, floor, part.dtype)
         return self._by_type[part.dtype]
 
 
@@ -129,8 +133,10 @@ def mover(
     if decays:
         decay = ops.cast(rates["learning_rate"], dtype) * rule.weight_decay
 
+    holder = rounding.holder(rule, now.count, dtype, skips)
+
     def move(block: Group) -> Group:
-        block, held = guard.holder(skips, block)
+        block, held = holder(block)
         new = held(now.advance(block))
         if before is None:
             e, g = now.evaluate(new)[0], block["gradient"]
@@ -151,7 +157,8 @@ def mover(
         if decays:
             x = ops.subtract_product_(x, decay, x)
         x = ops.subtract_product_(x, e, m)
-        return new | held({"weight": ops.cast(x, block["weight"].dtype)})
+        new |= held({"weight": ops.cast(x, block["weight"].dtype)})
+        return rounding.narrowed(rule, new)
 
     return move
 

@@ -31,6 +31,8 @@ _HELP = {
     "nesterov": "Whether to step along β1·m + (1 − β1)·g. Only with momentum.",
     "guard": "Whether to skip non-finite updates, scale down huge gradients, and keep "
     "D from collapsing.",
+    "state_dtype": 'The type of the state per parameter. `"bfloat16"` halves it, with '
+    "stochastic rounding.",
 }
 _KERAS_HELP = {
     "weight_decay": "Shrinks the weights by this times `learning_rate` at each "
@@ -91,6 +93,10 @@ def checked(name: str, value: Any) -> Any:
         case "jit_compile" if not (value == "auto" or isinstance(value, bool)):
             raise ValueError(
                 f'`{name}` must be True, False or "auto". Received: {name}={value!r}'
+            )
+        case "state_dtype" if value not in ("float32", "bfloat16"):
+            raise ValueError(
+                f'`{name}` must be "float32" or "bfloat16". Received: {name}={value!r}'
             )
         case _ if value is None:
             return None

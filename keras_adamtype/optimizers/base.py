@@ -33,6 +33,9 @@ _STATE_OF_SETTING = {
     "gradient_accumulation_steps": "accumulator",
 }
 
+# Returns the buffers that an update is to write to, and whether to sum the terms.
+Tracer = Callable[[], tuple[Group, bool]]
+
 
 class Runtime:
     """What is not configuration, kept out of reach of Keras' attribute tracking."""
@@ -43,7 +46,7 @@ class Runtime:
         self.pending: loading.SavedState | None = None
         self.exclusions = Exclusions()
         self.alarm = Alarm()
-        self.tracers: list[Callable[[], Group]] = []
+        self.tracers: list[Tracer] = []
 
 
 class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
@@ -75,6 +78,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         track_terms: bool = False,
         nesterov: bool = False,
         guard: bool = False,
+        state_dtype: str = "float32",
         **kwargs: Any,
     ) -> None:
         if not callable(learning_rate):
@@ -86,6 +90,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         self.track_terms = track_terms
         self.nesterov = nesterov
         self.guard = guard
+        self.state_dtype = state_dtype
 
     def terms(self, optimizer_variables: list[Tensor] | None = None) -> Terms:
         """Return `steps`, the count of tracked updates, and the sums over them.
@@ -130,16 +135,17 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         elif callable(self.beta_1):
             rates["beta_1"] = self.beta_1()
         runtime = self._runtime
-        trace = runtime.tracers[-1]() if runtime.tracers else {}
-        program = runtime.programs.get(self, runtime.store, trace, gradients)
+        trace, wants_terms = runtime.tracers[-1]() if runtime.tracers else ({}, False)
+        program = runtime.programs.get(
+            self, runtime.store, trace, wants_terms, gradients
+        )
         program.run(gradients, rates)
         if self.guard:
             gradient = next(g for g in gradients if g is not None)
             runtime.alarm.after_update(runtime.store[0]["guard_counts"], gradient)
 
     @contextlib.contextmanager
-    def _traced_by(self, tracer: Callable[[], Group]) -> Iterator[None]:
-        """Have each update write to the buffers that `tracer` returns."""
+    def _traced_by(self, tracer: Tracer) -> Iterator[None]:
         self._runtime.tracers.append(tracer)
         try:
             yield
@@ -185,6 +191,11 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 f"`{name}` was {'0' if name == 'beta_1' else 'off'} when this "
                 f"optimizer was built, so it stores no {state}. Create a new "
                 f"optimizer. Received: {name}={value!r}"
+            )
+        if name == "state_dtype" and store:
+            raise ValueError(
+                "`state_dtype` is fixed once the optimizer is built. Create a new "
+                f"optimizer, and load the weights into it. Received: {name}={value!r}"
             )
         if name == "guard" and self._runtime.programs.is_in_fit:
             raise ValueError("Set `guard` before or after `fit`, not during it.")
@@ -247,21 +258,23 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
     def _add_slots(self, slots: list[format_1.Slot]) -> Group:
         types = map(arithmetic_type, keras_private.model_variables(self))
         dtype = max(types, default="float32")
-        return {
-            slot.name: self.add_variable(
-                slot.shape,
-                keras.initializers.Constant(slot.start),
-                "int" if slot.is_integer else dtype,
-                name=slot.name,
-            )
-            for slot in slots
-        }
+        with keras_private.beside_the_counter(self):
+            return {
+                slot.name: self.add_variable(
+                    slot.shape,
+                    keras.initializers.Constant(slot.start),
+                    "int" if slot.is_integer else dtype,
+                    name=slot.name,
+                )
+                for slot in slots
+            }
 
     def _add_state(self, variable: Variable, position: int) -> Group:
         if getattr(variable, "overwrite_with_gradient", False):
             return {}
         names = format_1.coordinate_slots(bool(self.beta_1), self.coordinate_state)
-        own = {name: self.add_variable_from_reference(variable, name) for name in names}
+        with self._storing_as(self.state_dtype):
+            own = {k: self.add_variable_from_reference(variable, k) for k in names}
         if keras_private.position(self, variable) != position:
             # It is listed again, and its gradients go to that later entry.
             return {}

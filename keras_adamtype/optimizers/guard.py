@@ -14,7 +14,7 @@ from keras_adamtype.optimizers import clipping
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.norms import Norms
 from keras_adamtype.records.format_1 import GUARD_COUNTS, GUARD_HISTORY
-from keras_adamtype.tracking.measuring import positions
+from keras_adamtype.tracking.measuring import positions, sizes
 from keras_adamtype.tracking.sums import spreader
 
 # A rare class or a heavy tail gives gradients thousands of times the usual ones, so
@@ -39,9 +39,8 @@ def screen(rule: Rule, old: Group, gradients: list[Gradient]) -> tuple[Tensor, G
     past = {name: old["guard_history"][k] for k, name in enumerate(GUARD_HISTORY)}
     spread = spreader(positions(gradients), old["guard_history"].shape[1])
     norm = spread(Norms(gradients, old["rate"].dtype).each())
-    sizes = [g.part.size for g in gradients for _ in g.part.positions]
     counts, per_coordinate = (
-        spread(ops.constant_like([n**power for n in sizes], norm))
+        spread(ops.constant_like([n**power for n in sizes(gradients)], norm))
         for power in (1, -0.5)
     )
 
@@ -53,7 +52,7 @@ def screen(rule: Rule, old: Group, gradients: list[Gradient]) -> tuple[Tensor, G
     # With nothing to clip it to, a gradient whose square overflows is as bad as NaN.
     is_sound = ops.is_finite(ops.sum(norm) + ops.sum(allowed * allowed))
     soundness, factor = ops.apart([ops.cast(is_sound, norm.dtype), factor])
-    if ops.known(is_clipped) is not False:
+    if ops.known_freely(is_clipped) is not False:
         for g in gradients:
             g.value = g.value * ops.cast(factor, g.value.dtype)
 
@@ -126,7 +125,7 @@ def floor(rule: Rule, scalars: Group) -> Tensor | None:
     if not (rule.guard and rule.forgets and rule.coordinate_state):
         return None
     least = ops.max(scalars["guard_history"][GUARD_HISTORY.index("floor")])
-    return None if ops.known(least > 0) is False else least
+    return None if ops.known_freely(least > 0) is False else least
 
 
 def skipped(rule: Rule, old: Group, t: Tensor) -> Group:

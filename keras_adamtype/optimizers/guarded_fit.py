@@ -103,7 +103,7 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
             if "float" in str(v.dtype)
         ]
         is_bad = functools.reduce(operator.or_, signs)
-        if ops.known(is_bad) is False:
+        if ops.known_freely(is_bad) is False:
             return logs
         for v in state + model.metrics_variables:
             ops.overwrite(v, keras.ops.where(is_bad, before[id(v)], _value(v)))

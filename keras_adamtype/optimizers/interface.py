@@ -28,6 +28,7 @@ class Rule:
     bias_correction = False
     nesterov = False
     guard = False
+    state_dtype = "float32"
     sqrt_decay: bool
     jit_compile: bool | str
 

@@ -9,9 +9,11 @@ from typing import Any
 from keras_adamtype.backend import keras_private, train_function
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import divide
-from keras_adamtype.backend.types import Group, Store
+from keras_adamtype.backend.types import Group, Sparse, Store
+from keras_adamtype.optimizers import clipping
 from keras_adamtype.optimizers.custom import settled
 from keras_adamtype.optimizers.update import Update
+from keras_adamtype.tracking import trace
 
 _TRACKING_STATE = ("term_sums", "first_fault")
 _RECOMPILATIONS_TO_WARN = 3
@@ -43,7 +45,20 @@ class Program:
             or not rule.elementwise
             or (rule.coordinate_state and (rule.state_decays or track))
         )
-        self._by_rows = [untouched_rows_rest and not part.decays for part in parts]
+        is_linear = not (
+            rule.coordinate_state
+            or rule.normalizes_first
+            or rule.needs_gradient_norm
+            or rule.guard
+            or clipping.clips(rule)
+            or track
+            or trace.is_on(shared)
+        )
+        by_rows = Sparse.REPEATED_ROWS if is_linear else Sparse.DISTINCT_ROWS
+        self._sparse = [
+            by_rows if untouched_rows_rest and not part.decays else Sparse.DENSE
+            for part in parts
+        ]
         self._runner = ops.Runner(
             kind(rule, parts),
             [shared] + [part.pick(groups) for part in parts if not part.is_stack],
@@ -52,10 +67,10 @@ class Program:
             [part.pick(groups) for part in parts if part.is_stack],
         )
 
-    def run(self, gradients: list[Any], rates: Group) -> None:
+    def run(self, gradients: list[Any], rates: Group, is_summed: bool = False) -> None:
         """Hand the gradients to `Update.__call__`, by way of the back end."""
         by_part = [part.pick(gradients) for part in self._parts]
-        self._runner.update(by_part, rates, self._by_rows)
+        self._runner.update(by_part, rates, self._sparse, is_summed)
 
 
 class Programs:
@@ -75,23 +90,26 @@ class Programs:
         self._recompilations = 0
 
     def get(
-        self, optimizer: Any, store: Store, trace: Group, gradients: list[Any]
+        self,
+        optimizer: Any,
+        store: Store,
+        buffers: Group,
+        wants_terms: bool,
+        gradients: list[Any],
     ) -> Program:
-        """Return the update, which tracks if asked to or given a trace's buffers."""
+        """Return the update, which keeps a trace if it is given its buffers."""
         if ops.is_traced(next(g for g in gradients if g is not None)):
             self._is_traced = True
             self._is_traced_outside_fit |= not self.is_in_fit
         if not self._programs:
             self.rule = settled(optimizer)
-        track = bool(optimizer.track_terms or trace)
+        track = bool(optimizer.track_terms or wants_terms)
         missing = tuple(g is None for g in gradients)
-        case = track, bool(trace), missing
+        case = track, bool(buffers), missing
         if case not in self._programs:
-            shared = {
-                k: v for k, v in store[0].items() if track or k not in _TRACKING_STATE
-            }
+            shared = store[0] if track else without_terms(store[0])
             self._programs[case] = Program(
-                Update, self.rule, optimizer, [shared | trace, *store[1:]], missing
+                Update, self.rule, optimizer, [shared | buffers, *store[1:]], missing
             )
         return self._programs[case]
 
@@ -129,3 +147,7 @@ class Programs:
             "`beta_1` during training, give them a schedule.",
             stacklevel=3,
         )
+
+
+def without_terms(shared: Group) -> Group:
+    return {name: v for name, v in shared.items() if name not in _TRACKING_STATE}

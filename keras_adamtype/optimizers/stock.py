@@ -25,7 +25,7 @@ class StockRule(Rule):
     has_stepsize = False
     elementwise = True
     sqrt_decay = False
-    jit_compile = "auto"
+    jit_compile: bool | str = "auto"
     # The gradients arrive clipped, and Keras applies the rest.
     clipnorm = clipvalue = global_clipnorm = weight_decay = None
     use_ema = False

@@ -92,26 +92,29 @@ class Update:
             norms = Norms(gradients, old["rate"].dtype)
 
         new = algorithm.advance_scalars(rule, old, rates, norms, t) | screened
-        bundled = bundles(gradients) if "term_sums" in old else []
-        if trace.is_on(old):
+        has_terms, has_trace = "term_sums" in old, trace.is_on(old)
+        bundled = bundles(gradients) if has_terms or has_trace else []
+        if has_trace:
             weights = trace.sample_weights(store, bundled)
             new["rate"] = ops.after(weights)(new["rate"])
-        now, before = Stepsizes(rule, new, t), Stepsizes(rule, old, t - 1)
-        if "term_sums" not in old:
+        now, before = Stepsizes(rule, new, t), Stepsizes(rule, old, t, ago=1)
+        if not bundled:
             return new, now, before
 
         seen = [bundle.gradient() for bundle in bundled]
-        if rule.coordinate_state:
+        if has_terms and rule.coordinate_state:
             measured = measuring.by_coordinate(now, before, store, bundled, seen)
-        else:
+        elif has_terms:
             measured = measuring.by_norm(now, before, norms.each_sq(), seen)
-        raw_squares = squares = measured.column("grad_norm_sq")
+        squares = measured.column("grad_norm_sq") if has_terms else norms.each_sq()
+        raw_squares = squares
         if raw_norms is not norms and raw_norms.are_known:
             # Clipping by the global norm spreads a NaN to every variable.
             raw_squares = raw_norms.each_sq()
             squares = ops.where(ops.is_finite(squares), squares, raw_squares)
-        new |= sums.add_update(old, measured, raw_squares, t)
-        if trace.is_on(old):
+        if has_terms:
+            new |= sums.add_update(old, measured, raw_squares, t)
+        if has_trace:
             new |= trace.add_update(old, seen, weights, squares, rates["learning_rate"])
         return new, now, before
 
@@ -158,7 +161,10 @@ class Update:
         cycle = (rule.gradient_accumulation_steps or 1) * (
             rule.ema_overwrite_frequency or 1
         )
-        return ops.where(calls == _LARGEST_INT32, _LARGEST_INT32 - cycle, calls)
+        is_at_end = calls == _LARGEST_INT32
+        if ops.known_freely(is_at_end) is False:
+            return calls
+        return ops.where(is_at_end, _LARGEST_INT32 - cycle, calls)
 
 
 class Observation(Update):

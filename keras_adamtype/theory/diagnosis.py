@@ -33,7 +33,7 @@ _NOTES = {
     "needs_decay": "none at a constant rate. Many good runs have none.",
     "converging": "its conditions hold.",
     "failing": "none, as the run has a problem.",
-    "not_applicable": "the theory does not cover this optimizer.",
+    "not_applicable": "unknown, as no terms were summed.",
 }
 # The gravest first.
 STATUSES = tuple(_NOTES)
@@ -50,7 +50,7 @@ class Diagnosis:
         status: Which of Chen et al.'s conditions the run breaks: `diverged`,
             `too_early`, `stalled`, `oscillating`, `needs_decay` or `converging`. With a
             problem, `failing` takes the place of the last. It is `not_applicable` for
-            an optimizer without a known effective stepsize.
+            an optimizer without a known effective stepsize, and with `terms=False`.
         message: The status, in plain words.
         advice: That of the first problem, or else what would restore the guarantee.
         figures: The numbers behind it. Each `…_trend` is a factor per doubling of
@@ -120,7 +120,7 @@ def diagnose(history: Iterable[Terms]) -> Diagnosis:
 def status_at(point: Point, history: list[Terms]) -> Diagnosis:
     """Return the status alone, of a run whose sums up to `point` are `history`."""
     if point.terms is None:
-        message = "This optimizer has no effective stepsize that the theory can judge."
+        message = "There are no terms to judge: `terms=False`, or an unknown stepsize."
         return Diagnosis("not_applicable", message, _ADVICE["not_applicable"], {})
     # Gradients grow with the weights in a run that has far to go.
     is_gaining = not point.problems and point.loss < point.first_loss

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Bundle, Gradient, Part
 from keras_adamtype.backend.types import Group, Measure, Store, Tensor
+from keras_adamtype.backend.xla import product
 from keras_adamtype.tracking.signals import SUMMED, Coordinates, integrands
 
 
@@ -65,15 +66,19 @@ def by_norm(
     by_type = {g.part.dtype: g.part for g in gradients}
     widest = by_type.get("float64", gradients[0].part)
     e, change, defined = _compare(now(widest), before(widest), {}, {})
-    sizes = [g.part.size for g in gradients for _ in g.part.positions]
-    counts = ops.constant_like(sizes, norms_sq)
-    sums = [x * counts for x in integrands(Coordinates(e, change, norms_sq / counts))]
+    counts = ops.constant_like(sizes(gradients), norms_sq)
+    average = Coordinates(e, change, norms_sq / counts)
+    sums = [product(x) * counts for x in integrands(average)]
     smallest = defined + ops.zeros_like(counts)
     return Measured(positions(gradients), ops.stack(sums, 1), smallest)
 
 
 def positions(gradients: list[Gradient]) -> list[int]:
     return [i for gradient in gradients for i in gradient.part.positions]
+
+
+def sizes(gradients: list[Gradient]) -> list[int]:
+    return [size for gradient in gradients for size in gradient.part.sizes]
 
 
 def _measurer(now: Stepsize, before: Stepsize) -> Measure:

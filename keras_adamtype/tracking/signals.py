@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.backend.types import Group, Summand, Tensor
 
 
 class Coordinates(NamedTuple):
@@ -21,7 +21,7 @@ class Coordinates(NamedTuple):
 class Summed(NamedTuple):
     """A sum over the coordinates."""
 
-    integrand: Callable[[Coordinates], Tensor]
+    integrand: Callable[[Coordinates], Summand]
     needs_previous: bool = False  # so the first update adds nothing
 
 
@@ -33,11 +33,11 @@ class Derived(NamedTuple):
 
 SIGNALS: dict[str, Summed | Derived] = {
     "steps": Derived(lambda sums: ops.zeros_like(sums["smallest"]) + 1),
-    "step_energy": Summed(lambda c: c.e * (c.e * c.g_sq)),
+    "step_energy": Summed(lambda c: (c.e, c.e * c.g_sq)),
     "oscillation": Summed(lambda c: c.change, needs_previous=True),
-    "oscillation_sq": Summed(lambda c: c.change * c.change, needs_previous=True),
+    "oscillation_sq": Summed(lambda c: (c.change, c.change), needs_previous=True),
     "oscillation_l2": Derived(lambda sums: ops.sqrt(sums["oscillation_sq"])),
-    "oscillation_weighted": Summed(lambda c: c.change * c.g_sq, needs_previous=True),
+    "oscillation_weighted": Summed(lambda c: (c.change, c.g_sq), needs_previous=True),
     "stepsize_min": Derived(lambda sums: sums["smallest"]),
     "grad_norm_sq": Summed(lambda c: c.g_sq),
 }
@@ -46,5 +46,5 @@ SUMMED = {name: s for name, s in SIGNALS.items() if isinstance(s, Summed)}
 DERIVED = {name: s for name, s in SIGNALS.items() if isinstance(s, Derived)}
 
 
-def integrands(coordinates: Coordinates) -> list[Tensor]:
+def integrands(coordinates: Coordinates) -> list[Summand]:
     return [signal.integrand(coordinates) for signal in SUMMED.values()]

@@ -49,13 +49,14 @@ def add_update(shared: Group, measured: Measured, norms: Tensor, t: Tensor) -> G
     smallest = ops.concatenate([ops.min(smallest)[None], smallest])
     is_start = (t == 1) | (shared["rate"] < 0)
     values = {
-        name: ops.where(is_start, 0.0, sums[:, k]) if s.needs_previous else sums[:, k]
-        for k, (name, s) in enumerate(SUMMED.items())
+        name: ops.where(is_start, 0.0, column) if s.needs_previous else column
+        for (name, s), column in zip(SUMMED.items(), ops.unstack(sums, 1), strict=True)
     }
     values["smallest"] = ops.where(smallest == math.inf, 0.0, smallest)
     values |= {name: signal.formula(values) for name, signal in DERIVED.items()}
     rows = ops.stack([values[name] for name in TERM_COLUMNS], 1)
-    increment = ops.concatenate([rows[:1], spread(rows[1:])])
+    places = [0, *(i + 1 for i in measured.positions)]
+    increment = spreader(places, first_fault.shape[0] + 1)(rows)
     return {
         "term_sums": _add(shared["term_sums"], increment),
         "first_fault": first_fault,
@@ -66,8 +67,10 @@ def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
     """Return a function that puts rows at `positions` among `count` rows of zeros."""
     if positions == list(range(count)):
         return lambda rows: rows
-    source = np.full(count, len(positions), "int32")
-    source[positions] = range(len(positions))
+    place = {position: k for k, position in enumerate(positions)}
+    source = [place.get(i, len(positions)) for i in range(count)]
+    if len(positions) == count:
+        return lambda rows: ops.take_rows(rows, source)
     return lambda rows: ops.take_rows(
         ops.concatenate([rows, ops.zeros_like(rows[:1])]), source
     )
@@ -76,11 +79,12 @@ def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
 def _add(limbs: Tensor, carry: Tensor) -> Tensor:
     """Add `carry` to a sum by Knuth's error-free two-sum, limb by limb."""
     result: list[Any] = []
-    for k in range(LIMBS - 1):
-        limb = limbs[k]
+    *upper, last = ops.unstack(limbs)
+    for limb in upper:
         total = limb + carry
         taken = total - limb
         lost = (limb - (total - taken)) + (carry - taken)
-        carry = ops.where(~ops.is_finite(total), 0.0, lost)
+        # NaN where the total has overflowed.
+        carry = ops.zero_if_nan(lost)
         result.append(total)
-    return ops.stack([*result, limbs[-1] + carry])
+    return ops.stack([*result, last + carry])

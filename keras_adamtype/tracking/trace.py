@@ -7,15 +7,14 @@ with its weight decay, constraints and rounding.
 
 import functools
 import math
-from typing import Any
 
 import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Bundle, Gradient, Part
+from keras_adamtype.backend.parts import Bundle, Gradient, joined
 from keras_adamtype.backend.protocol import Buffer
-from keras_adamtype.backend.types import Group, Store, Tensor
+from keras_adamtype.backend.types import Group, Store, Tensor, Variable
 from keras_adamtype.facts.updates import Updates
 from keras_adamtype.tracking.measuring import positions
 from keras_adamtype.tracking.sums import spreader
@@ -33,11 +32,13 @@ _PLANES = (
 
 
 class Trace:
-    def __init__(self, length: int, strategy: Any) -> None:
-        self._length, self._strategy = length, strategy
-        self._clock = ops.Buffer(np.zeros(1, "float32"), strategy)
+    """Its buffers live `beside` a variable of the optimizer."""
+
+    def __init__(self, length: int, beside: Variable) -> None:
+        self._length, self._beside = length, beside
+        self._clock = ops.Buffer(np.zeros(1, "float32"), beside)
         # The sum and the count of each update's losses.
-        self._losses = ops.Buffer(np.zeros((length, 2), "float32"), strategy, True)
+        self._losses = ops.Buffer(np.zeros((length, 2), "float32"), beside, True)
         self._group: dict[str, Buffer] = {}
 
     def group(self, variable_count: int) -> dict[str, Buffer]:
@@ -46,8 +47,8 @@ class Trace:
             rows = np.zeros((self._length, 2 * variable_count + 1), "float32")
             self._group = {
                 "trace_clock": self._clock,
-                "trace_rows": ops.Buffer(rows, self._strategy),
-                "trace_planes": ops.Buffer(_empty(variable_count), self._strategy),
+                "trace_rows": ops.Buffer(rows, self._beside),
+                "trace_planes": ops.Buffer(_empty(variable_count), self._beside),
             }
         return self._group
 
@@ -102,7 +103,7 @@ def is_on(shared: Group) -> bool:
 
 def sample_weights(store: Store, bundles: list[Bundle]) -> Tensor:
     return _joined(
-        [ops.take(b.state(store, "weight"), _indices(b.part)) for b in bundles]
+        [ops.take(b.state(store, "weight"), _indices(b.part.sizes)) for b in bundles]
     )
 
 
@@ -119,7 +120,7 @@ def add_update(
     spread = spreader(present, count)
     g, weight = spread(_joined([*map(_sample, gradients)])), spread(weights)
     squares = spread(ops.cast(squares, "float32"))
-    old = dict(zip(_PLANES, (planes[k] for k in range(len(_PLANES))), strict=True))
+    old = dict(zip(_PLANES, ops.unstack(planes), strict=True))
     if len(present) < count:
         is_absent = ops.constant_like(~np.isin(range(count), present) * 1.0, squares)
         squares = squares - is_absent
@@ -150,27 +151,25 @@ def _empty(variable_count: int) -> np.ndarray:
 
 
 def _joined(samples: list[Tensor]) -> Tensor:
-    return ops.concatenate([ops.cast(x, "float32") for x in samples])
+    return joined([ops.cast(x, "float32") for x in samples])
 
 
 def _sample(gradient: Gradient) -> Tensor:
-    indices, part = _indices(gradient.part), gradient.part
+    indices = _indices(gradient.part.sizes)
     if gradient.rows is None:
         return ops.take(gradient.value, indices)
-    width = part.size // part.shape[0]
+    width = math.prod(gradient.value.shape[1:])
     return ops.take_from_rows(
         gradient.value, gradient.rows, *divmod(indices[0], width)
     )[None]
 
 
-def _indices(part: Part) -> np.ndarray:
-    return _flat_indices(part.size, len(part.positions))
-
-
 @functools.cache
-def _flat_indices(size: int, stacked: int) -> np.ndarray:
+def _indices(sizes: tuple[int, ...]) -> np.ndarray:
     """Return a row per variable of a stack. A small variable's coordinates repeat."""
-    chosen = np.random.default_rng(0).choice(
-        size, min(size, SAMPLE_SIZE), replace=False
-    )
-    return np.sort(np.resize(chosen, SAMPLE_SIZE)) + size * np.arange(stacked)[:, None]
+    if len(sizes) > 1:
+        starts = np.cumsum([0, *sizes[:-1]])[:, None]
+        return np.concatenate([_indices((size,)) for size in sizes]) + starts
+    count = min(sizes[0], SAMPLE_SIZE)
+    chosen = np.random.default_rng(0).choice(sizes[0], count, replace=False)
+    return np.sort(np.resize(chosen, SAMPLE_SIZE))[None]

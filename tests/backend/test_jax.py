@@ -27,8 +27,10 @@ def test_lowers_for_accelerators(rule, track_terms, platform):
         assert unwanted not in module
 
 
-def test_the_guard_lowers_for_accelerators():
-    weights, optimizer = h.variables(), h.make("Adam", guard=True)
+@pytest.mark.parametrize("state_dtype", ["float32", "bfloat16"])
+def test_the_guard_lowers_for_accelerators(state_dtype):
+    weights = h.variables([(60, 2), (3,), (3,), (3,)])
+    optimizer = h.make("Adam", guard=True, state_dtype=state_dtype)
     optimizer.build(weights)
     values, state = [v.value for v in weights], [v.value for v in optimizer.variables]
     with jax.enable_x64():

@@ -1,42 +1,82 @@
+"""Several processes on loopback."""
+
 import json
-import socket
 
 import pytest
 
 from tests import helpers as h
 from tests.logs import Logs
 
+SCRIPTS = h.ROOT / "tests/scripts"
+LOCAL = {"no_proxy": "127.0.0.1", "http_proxy": "", "https_proxy": ""}
+
 
 @h.only_on("tensorflow")
-def test_two_processes_equal_one_device_and_only_the_chief_logs(tmp_path):
-    with (
-        socket.create_server(("127.0.0.1", 0)) as first,
-        socket.create_server(("127.0.0.1", 0)) as second,
-    ):
-        cluster = {
-            "worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]
-        }
-    workers = [
-        h.start_python(
-            h.ROOT / "tests/scripts/multi_worker.py",
-            tmp_path / str(index),
-            TF_CONFIG=json.dumps(
-                {"cluster": cluster, "task": {"type": "worker", "index": index}}
-            ),
-            no_proxy="127.0.0.1",
-        )
-        for index in (0, 1)
-    ]
-    try:
-        chief, other = (json.loads(h.finish(w).splitlines()[-1]) for w in workers)
-    finally:
-        workers[1].kill()
+def test_two_workers_equal_one_device_and_only_the_chief_logs(tmp_path):
+    cluster = {"worker": h.free_ports(2)}
+    chief, other = h.last_lines(
+        [
+            h.start_python(
+                SCRIPTS / "multi_worker.py",
+                tmp_path / str(index),
+                TF_CONFIG=json.dumps(
+                    {"cluster": cluster, "task": {"type": "worker", "index": index}}
+                ),
+                **LOCAL,
+            )
+            for index in (0, 1)
+        ]
+    )
     assert chief == other
     assert not (tmp_path / "1").exists()
-    for rule in h.RULES:
-        reference = h.reference_for(rule, h.variables(), global_clipnorm=2.0)
+    references = {
+        rule: h.reference_for(rule, h.variables(), global_clipnorm=2.0)
+        for rule in h.RULES
+    }
+    references["guarded"] = h.reference_for("Adam", h.variables())
+    references["keras"] = h.reference_for("Adam", h.variables(), bias_correction=True)
+    for name, reference in references.items():
         for step in h.gradients(4):
             reference.step(h.flat(step))
-        assert chief[rule][0] == pytest.approx(reference.x, abs=5e-6)
-        assert chief[rule][1] == pytest.approx(reference.terms, rel=1e-4)
-        assert Logs(tmp_path / "0" / rule).steps() == [2, 4]
+        weights, terms, findings = chief[name]
+        assert weights == pytest.approx(reference.x, abs=5e-6)
+        assert terms == pytest.approx(reference.terms, rel=1e-4)
+        assert findings == []
+        assert Logs(tmp_path / "0" / name).steps() == [2, 4]
+    assert chief["broken"] == [["non_finite", 3]]
+
+
+@h.only_on("tensorflow")
+def test_a_parameter_server_loses_no_step():
+    script = h.start_python(SCRIPTS / "parameter_server.py", *h.free_ports(3), **LOCAL)
+    assert h.last_lines([script]) == [[300, 300]]
+
+
+@h.only_on("jax")
+def test_two_jax_processes_equal_one_and_only_the_first_logs(tmp_path):
+    script, (address,) = SCRIPTS / "jax_processes.py", h.free_ports(1)
+    options = {"JAX_NUM_CPU_DEVICES": "2", **LOCAL}
+    alone, *both = h.last_lines(
+        [h.start_python(script, tmp_path / "alone")]
+        + [h.start_python(script, tmp_path / r, address, r, **options) for r in "01"]
+    )
+    assert not (tmp_path / "1").exists()
+    assert alone["data_guarded"]["guard"]["skipped"] == 1
+    assert ["non_finite", 19] in alone["data_stopped"]["findings"]
+    for name, expected in alone.items():
+        numbers = pytest.approx(expected["numbers"], 1e-3, 1e-5, nan_ok=True)
+        assert [each[name] for each in both] == [expected | {"numbers": numbers}] * 2
+        assert (
+            Logs(tmp_path / "0" / name).steps()
+            == Logs(tmp_path / "alone" / name).steps()
+        )
+
+
+@h.only_on("torch")
+@pytest.mark.skipif(h.IS_OLD_KERAS, reason="it has no DDP")
+def test_ranks_decide_together(tmp_path):
+    first, second = h.last_lines(
+        [h.start_python(SCRIPTS / "torch_ranks.py", tmp_path, rank) for rank in "01"]
+    )
+    assert first == second
+    assert first["stopped"][0] < 64

@@ -74,7 +74,22 @@ PRIVATE = [
     ),
     (None, weights_file, "_h5_entry_group"),
     ("jax", lambda: h.small_model("sgd"), "_get_state_sharding_spec"),
-    ("tensorflow", lambda: built("SGD"), "_distribution_strategy"),
+    (
+        "tensorflow",
+        lambda: built("SGD"),
+        "_distribution_strategy _all_reduce_sum_gradients",
+    ),
+    (
+        "tensorflow",
+        imported("tensorflow.python.framework.config"),
+        "is_op_determinism_enabled",
+    ),
+    (
+        "torch",
+        imported("torch._utils"),
+        "_flatten_dense_tensors _unflatten_dense_tensors",
+    ),
+    (None, imported("keras.src.backend.common.stateless_scope"), "in_stateless_scope"),
     ("tensorflow", lambda: h.variables()[0].value, "_distribute_strategy"),
     ("tensorflow", imported("tensorflow"), "__internal__"),
     (

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from keras_adamtype import SGD, ConvergenceMonitor, GeneralizedAdam, RMSProp, check_rule
+from keras_adamtype.selftest.reference import Reference
 from tests import helpers as h
 from tests.logs import Logs
-from tests.reference import Reference
 
 
 @pytest.fixture(scope="module")

@@ -1,4 +1,4 @@
-"""Small variables of one shape are updated as a stack, with the same result."""
+"""Small variables are updated as a stack, with the same result."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def test_each_variable_fares_as_it_would_alone(rule, dtype, options, monkeypatch
         return h.flat(weights + state), terms
 
     stacked = run()
-    monkeypatch.setattr(ops, "is_worth_stacking", lambda variable: False)
+    monkeypatch.setattr(ops, "stacking_key", lambda variable: None)
     for actual, expected in zip(stacked, run(), strict=True):
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)
 

@@ -3,5 +3,6 @@
 # ruff: noqa: F403
 from keras_adamtype.backend.jax.arithmetic import *
 from keras_adamtype.backend.jax.buffers import *
+from keras_adamtype.backend.jax.processes import *
 from keras_adamtype.backend.jax.running import *
 from keras_adamtype.backend.jax.stepping import *

@@ -2,7 +2,7 @@
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -21,6 +21,7 @@ from keras_adamtype.backend.types import (
 _ops = sys.modules[__name__]
 
 abs = jnp.abs
+bitcast = jax.lax.bitcast_convert_type
 concatenate = jnp.concatenate
 cond = jax.lax.cond
 exp = jnp.exp
@@ -35,6 +36,7 @@ reshape = jnp.reshape
 sqrt = jnp.sqrt
 stack = jnp.stack
 sum = jnp.sum
+transpose = jnp.transpose
 window = jax.lax.dynamic_slice_in_dim
 zeros_like = jnp.zeros_like
 
@@ -50,6 +52,26 @@ def constant_like(values: Any, like: Tensor) -> Tensor:
 def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     # With float64 switched on, a Python number would enter the program as one.
     return jnp.where(condition, jnp.asarray(x, y.dtype), y)
+
+
+def zero_if_nan(x: Tensor) -> Tensor:
+    return where(jnp.isnan(x), 0.0, x)
+
+
+def coordinates(like: Tensor) -> Tensor:
+    # By axis, as reshaping one long range would not be sharded.
+    places = jnp.zeros(like.shape, "int32")
+    for axis, length in enumerate(like.shape):
+        places = places * length + jax.lax.broadcasted_iota("int32", like.shape, axis)
+    return places
+
+
+def split(x: Tensor, sizes: list[int], axis: int) -> Sequence[Tensor]:
+    return jax.lax.split(x, sizes, axis)
+
+
+def unstack(x: Tensor, axis: int = 0) -> Sequence[Tensor]:
+    return jnp.unstack(x, axis=axis)
 
 
 def dense(gradient: Any) -> Tensor:
@@ -74,7 +96,7 @@ def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
 
 
 def take_rows(x: Tensor, indices: Any) -> Tensor:
-    return x[np.asarray(indices)]
+    return x[np.asarray(indices, "int32")]
 
 
 def unaliased(x: Tensor) -> Tensor:
@@ -136,6 +158,9 @@ def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tens
 
 def known(predicate: Tensor) -> bool | None:
     return None
+
+
+known_freely = known
 
 
 def print_if(predicate: Tensor, message: str) -> None:

@@ -8,7 +8,8 @@ import jax
 import keras
 import numpy as np
 
-from keras_adamtype.backend.types import Tensor
+from keras_adamtype.backend.jax.processes import placed
+from keras_adamtype.backend.types import Tensor, Variable
 
 Step = Callable[..., Any]
 
@@ -17,7 +18,7 @@ class Buffer:
     """An array; or, once a traced function needs to write to it, a reference."""
 
     def __init__(
-        self, initial: np.ndarray, strategy: Any, per_replica: bool = False
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> None:
         self._sharding = None
         if distribution := keras.distribution.distribution():
@@ -33,7 +34,7 @@ class Buffer:
 
     def assign(self, value: Tensor) -> None:
         if isinstance(value, np.ndarray):
-            value = jax.device_put(value, self._sharding)
+            value = placed(value, self._sharding)
         if self.ref is None:
             self._array = value
         else:

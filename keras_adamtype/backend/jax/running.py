@@ -7,12 +7,14 @@ from typing import Any
 
 import jax
 
+from keras_adamtype.backend import listening
 from keras_adamtype.backend.jax.arithmetic import dense
 from keras_adamtype.backend.jax.buffers import Buffer
 from keras_adamtype.backend.types import (
     Group,
     Loss,
     Program,
+    Sparse,
     Stacks,
     Store,
     Tensor,
@@ -20,11 +22,16 @@ from keras_adamtype.backend.types import (
 )
 
 compiled = jax.jit
+hearing_gradients = listening.hearing_gradients
 outside_trace = contextlib.nullcontext
 
 
 def is_traced(gradient: Any) -> bool:
     return isinstance(gradient, jax.core.Tracer)
+
+
+def device_name(x: Tensor) -> str:
+    return f"{next(iter(x.devices())).device_kind}, JAX {jax.__version__}"
 
 
 def run_once(action: Callable[[], Any]) -> Any:
@@ -38,13 +45,12 @@ def gradient_function(
     return jax.jit(jax.grad(loss))
 
 
-def is_chief(strategy: None) -> bool:
-    return bool(jax.process_index() == 0)
+def may_compile(model: Any) -> bool:
+    return model is None or bool(model.jit_compile and not model.run_eagerly)
 
 
-def is_worth_stacking(variable: Variable) -> bool:
-    # Inside a jitted step, an array costs next to nothing to pass.
-    return False
+def stacking_key(variable: Variable) -> None:
+    """Inside a jitted step, an array costs next to nothing to pass."""
 
 
 def is_worth_bundling(variable: Variable) -> bool:
@@ -72,7 +78,9 @@ class Runner:
     def read(self, inputs: Any = None) -> Any:
         return self._program(self._values(), inputs)[1]
 
-    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+    def update(
+        self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
+    ) -> None:
         gradients = [dense(g) for g in gradients]
         if any(map(is_traced, gradients)):
             for variable in self._store[0].values():

@@ -2,12 +2,15 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import keras
+import numpy as np
 
 from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.jax.processes import placed
 from keras_adamtype.backend.types import Tensor, Variable
 
 forward_state = keras_private.forward_state
@@ -52,8 +55,25 @@ def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]
 
 
 def overwrite(variable: Variable, value: Tensor) -> None:
+    if isinstance(value, np.ndarray) and jax.process_count() > 1:
+        value = placed(value, variable.value.sharding)
     variable.assign(value)
 
 
 def written_by(functions: Iterable[Any], variables: list[Variable]) -> None:
     """Which variables train is an argument of the step, and no part of its trace."""
+
+
+def updater(
+    optimizer: Any, weights: list[Variable], gradients: list[Tensor]
+) -> Callable[[], Any]:
+    optimizer.build(weights)
+    apply = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2))
+    values, state = ([v.value for v in each] for each in (weights, optimizer.variables))
+
+    def update() -> Any:
+        nonlocal values, state
+        values, state = apply(state, gradients, values)
+        return state[0]
+
+    return update

@@ -3,5 +3,6 @@
 # ruff: noqa: F403
 from keras_adamtype.backend.tensorflow.arithmetic import *
 from keras_adamtype.backend.tensorflow.buffers import *
+from keras_adamtype.backend.tensorflow.processes import *
 from keras_adamtype.backend.tensorflow.running import *
 from keras_adamtype.backend.tensorflow.stepping import *

@@ -20,6 +20,7 @@ _ops = sys.modules[__name__]
 tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
 
 abs = tf.abs
+bitcast = tf.bitcast
 cond = tf.cond
 exp = tf.exp
 expm1 = tf.math.expm1
@@ -30,10 +31,12 @@ maximum = tf.maximum
 min = tf.reduce_min
 minimum = tf.minimum
 reshape = tf.reshape
+split = tf.split
 sqrt = tf.sqrt
 stack = tf.stack
 sum = tf.reduce_sum
 take_rows = tf.gather
+transpose = tf.transpose
 zeros_like = tf.zeros_like
 
 
@@ -51,6 +54,18 @@ def constant_like(values: Any, like: Tensor) -> Tensor:
 
 def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     return tf.where(condition, tf.convert_to_tensor(x, y.dtype), y)
+
+
+def zero_if_nan(x: Tensor) -> Tensor:
+    return where(tf.math.is_nan(x), 0.0, x)
+
+
+def coordinates(like: Tensor) -> Tensor:
+    return tf.reshape(tf.range(tf.size(like)), tf.shape(like))
+
+
+def unstack(x: Tensor, axis: int = 0) -> Sequence[Tensor]:
+    return list(tf.unstack(x, axis=axis))
 
 
 def dense(gradient: Any) -> Tensor:
@@ -119,6 +134,8 @@ def map_blocks(move: Move, group: Group) -> Group:
 
 def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
     old = {name: tf.gather(x, rows) for name, x in group.items()}
+    # No step depends on the weights, so it can start from zero.
+    old["weight"] = tf.zeros_like(gradient, old["weight"].dtype)
     new = move({**old, "gradient": gradient})
     # Adding the change, not storing the row, makes the padding harmless.
     return {
@@ -146,6 +163,9 @@ def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tens
 
 def known(predicate: Tensor) -> bool | None:
     return None
+
+
+known_freely = known
 
 
 def print_if(predicate: Tensor, message: str) -> None:

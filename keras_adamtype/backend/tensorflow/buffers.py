@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from keras_adamtype.backend.types import Tensor
+from keras_adamtype.backend.types import Tensor, Variable
 
 
 def run_once(action: Callable[[], Any]) -> Any:
@@ -18,7 +18,7 @@ def run_once(action: Callable[[], Any]) -> Any:
 
 class Buffer:
     def __init__(
-        self, initial: np.ndarray, strategy: Any, per_replica: bool = False
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> None:
         options = (
             {"synchronization": tf.VariableSynchronization.ON_READ}
@@ -27,8 +27,10 @@ class Buffer:
         )
         aggregation = tf.VariableAggregation.MEAN if per_replica else None
 
+        strategy = beside.value._distribute_strategy
+
         def create() -> tf.Variable:
-            with strategy.scope():
+            with strategy.scope() if strategy else tf.device(beside.value.device):
                 return tf.Variable(initial, False, aggregation=aggregation, **options)
 
         self.variable = run_once(create)

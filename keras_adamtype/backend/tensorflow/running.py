@@ -1,12 +1,14 @@
 """The update is one XLA function per replica, inside any graph or none."""
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from keras_adamtype.backend.tensorflow.arithmetic import (
     dense,
@@ -18,6 +20,7 @@ from keras_adamtype.backend.types import (
     Group,
     Loss,
     Program,
+    Sparse,
     Stacks,
     Store,
     Tensor,
@@ -26,25 +29,28 @@ from keras_adamtype.backend.types import (
 
 outside_trace = tf.init_scope
 
+# Workers of a parameter server write at once. An average that loses a write heals,
+# and these would not.
+_ADDED_TO = ("weight", "square_sum", "term_sums")
 
-def _summed_rows(gradient: tf.IndexedSlices) -> tuple[Tensor, Tensor]:
-    """Return one gradient per distinct row, and the rows' indices.
 
-    XLA compiles once per shape, so both are padded to a power of two, with zero
-    gradients for row 0.
-    """
-    count = gradient.indices.shape[0]
-    if count is None:
+def _as_rows(
+    gradient: tf.IndexedSlices, height: int, form: Sparse
+) -> tuple[Tensor, Tensor]:
+    """Return the gradient's rows, and their indices. Repeats may get zeros."""
+    values, rows = widen(gradient.values), tf.cast(gradient.indices, "int32")
+    if (count := rows.shape[0]) is None:
+        # XLA compiles once per shape, so pad to a power of two.
         powers = tf.constant([2**k for k in range(31)])
-        count = tf.reduce_min(
-            tf.where(powers >= tf.size(gradient.indices), powers, 2**30)
-        )
-    else:
-        count = 1 << max(count - 1, 0).bit_length()
-    position = tf.unique(gradient.indices).idx
-    values = tf.math.unsorted_segment_sum(widen(gradient.values), position, count)
-    rows = tf.math.unsorted_segment_max(gradient.indices, position, count)
-    return values, tf.maximum(rows, 0)
+        count = tf.reduce_min(tf.where(powers >= tf.size(rows), powers, 2**30))
+        missing = count - tf.size(rows)
+        rows = tf.pad(rows, [[0, missing]])
+        values = tf.pad(values, [[0, missing]] + [[0, 0]] * (values.shape.rank - 1))
+    if form is Sparse.DISTINCT_ROWS:
+        # `tf.unique` compiles to a loop with a turn for each index.
+        first = tf.math.unsorted_segment_min(tf.range(count), rows, height)
+        values = tf.math.unsorted_segment_sum(values, tf.gather(first, rows), count)
+    return values, rows
 
 
 def gradient_function(
@@ -69,8 +75,42 @@ def is_traced(gradient: Any) -> bool:
     return bool(tf.inside_function())
 
 
-def is_chief(strategy: tf.distribute.Strategy) -> bool:
-    return bool(strategy.extended.should_save_summary)
+def device_name(x: Tensor) -> str:
+    kind = tf.DeviceSpec.from_string(x.device).device_type
+    for device in tf.config.list_physical_devices(kind)[:1]:
+        kind = tf.config.experimental.get_device_details(device).get(
+            "device_name", kind
+        )
+    return f"{kind}, TensorFlow {tf.__version__}"
+
+
+def may_compile(model: Any) -> bool:
+    if model is None:
+        return True
+    # Keras sets False by itself on a CPU and under a strategy, where that says nothing.
+    is_declined = not (model.jit_compile or model._distribute_strategy) and bool(
+        tf.config.list_logical_devices("GPU")
+    )
+    return not (model.run_eagerly or is_declined)
+
+
+@contextlib.contextmanager
+def hearing_gradients(
+    optimizer: Any, hear: Callable[[list[Any], Any], None]
+) -> Iterator[None]:
+    """Listen after Keras has summed the replicas' gradients."""
+    add_up = optimizer._all_reduce_sum_gradients
+
+    def add_up_and_hear(pairs: Any) -> Any:
+        pairs = list(add_up(pairs))
+        hear(pairs, optimizer.learning_rate)
+        return pairs
+
+    vars(optimizer)["_all_reduce_sum_gradients"] = add_up_and_hear
+    try:
+        yield
+    finally:
+        del vars(optimizer)["_all_reduce_sum_gradients"]
 
 
 @functools.cache
@@ -84,6 +124,9 @@ def _xla_runs_on(device: str) -> bool:
 
 
 def _xla_can_take(store: Store) -> bool:
+    if is_op_determinism_enabled():
+        # XLA refuses to scatter then.
+        return False
     # Parameter-server and central-storage variables belong to no replica.
     devices = {v.device for group in store for v in group.values()}
     return len(devices) == 1 and _xla_runs_on(devices.pop())
@@ -103,13 +146,22 @@ def _unwrap_all(store: Store) -> Store:
     return [{name: _unwrap(v) for name, v in group.items()} for group in store]
 
 
-def is_worth_stacking(variable: Variable) -> bool:
+def is_worth_bundling(variable: Variable) -> bool:
     variable = _unwrap(variable)
     is_local = variable._distribute_strategy is None
     return is_local and _is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
 
 
-is_worth_bundling = is_worth_stacking
+def stacking_key(variable: Variable) -> Hashable | None:
+    return tuple(variable.shape) if is_worth_bundling(variable) else None
+
+
+def _is_worth_rows(group: Group, gradient: Any, form: Sparse) -> bool:
+    if form is Sparse.DENSE or not isinstance(gradient, tf.IndexedSlices):
+        return False
+    # Summing repeats and moving them takes several passes over the batch's rows.
+    count, height = gradient.indices.shape[0] or 0, group["weight"].shape[0]
+    return form is Sparse.REPEATED_ROWS or bool(4 * count < height)
 
 
 def _dense_for(group: Group, gradient: Any) -> Tensor:
@@ -138,6 +190,9 @@ class Runner:
         self._stacks = [_unwrap_all(stack) for stack in stacks]
         self._anchor = self._store[0]["rate"]
         self._is_distributed = self._anchor._distribute_strategy is not None
+        self._is_shared_by_workers = isinstance(
+            strategy, tf.distribute.experimental.ParameterServerStrategy
+        )
         self._functions: dict[int, Any] = {}
         self._update_stacked = tf.function(self._stack_and_update, autograph=False)
 
@@ -148,7 +203,8 @@ class Runner:
             return self._functions[id(anchor)]
         use_xla = self._jit_compile
         if use_xla == "auto":
-            use_xla = _xla_can_take(store + [g for each in self._stacks for g in each])
+            stacked = [group for each in self._stacks for group in each]
+            use_xla = not self._is_shared_by_workers and _xla_can_take(store + stacked)
 
         def adamtype_update(inputs: Any, stacked: Store) -> Any:
             old = [{name: v.value() for name, v in group.items()} for group in store]
@@ -159,7 +215,11 @@ class Runner:
                 tracing_for_xla_cpu.reset(token)
             for variables, before, values in zip(store, old, new, strict=False):
                 for name, value in values.items():
-                    if value is not before[name]:
+                    if value is before[name]:
+                        continue
+                    if self._is_shared_by_workers and name in _ADDED_TO:
+                        variables[name].assign_add(value - before[name])
+                    else:
                         variables[name].assign(value, read_value=False)
             return new[len(store) :], outputs
 
@@ -172,19 +232,25 @@ class Runner:
         with tf.device(local[0]["rate"].device):
             return self._function(local)(inputs, [])[1]
 
-    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+    def update(
+        self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
+    ) -> None:
         rates = {name: tf.convert_to_tensor(x) for name, x in rates.items()}
         values, rows = list(gradients), [None] * len(gradients)
         for i, group in enumerate(self._store[1:]):
-            is_sparse = isinstance(gradients[i], tf.IndexedSlices)
-            if is_sparse and by_rows[i] and not self._is_distributed:
-                values[i], rows[i] = _summed_rows(gradients[i])
-            elif gradients[i] is not None:
+            if gradients[i] is None:
+                continue
+            if not self._is_distributed and _is_worth_rows(
+                group, gradients[i], sparse[i]
+            ):
+                height = group["weight"].shape[0]
+                values[i], rows[i] = _as_rows(gradients[i], height, sparse[i])
+            else:
                 values[i] = _dense_for(group, gradients[i])
         for i, stack in enumerate(self._stacks, len(self._store) - 1):
             values[i] = [_dense_for(stack[0], g) for g in gradients[i]]
         if self._is_distributed:
-            self._update_replicas(values, rows, rates)
+            self._update_replicas(values, rows, rates, is_summed)
             return
         with tf.device(self._anchor.device):
             if self._stacks:
@@ -211,7 +277,7 @@ class Runner:
                     group[name].assign(value, read_value=False)
 
     def _update_replicas(
-        self, gradients: list[Any], rows: list[Any], rates: Group
+        self, gradients: list[Any], rows: list[Any], rates: Group, is_summed: bool
     ) -> None:
         def update_one(_: tf.Variable, store: Store, inputs: Any) -> None:
             self._function(store)(inputs, [])
@@ -228,8 +294,9 @@ class Runner:
         if context is None:
             update_all(self._strategy, (gradients, rows, rates))
             return
-        present = {i: widen(g) for i, g in enumerate(gradients) if g is not None}
-        summed = context.all_reduce(tf.distribute.ReduceOp.SUM, present)
+        summed = {i: widen(g) for i, g in enumerate(gradients) if g is not None}
+        if not is_summed:
+            summed = context.all_reduce(tf.distribute.ReduceOp.SUM, summed)
         inputs = [summed.get(i) for i in range(len(gradients))], rows, rates
         # A plain merge_call is not allowed where the whole step is compiled.
         tf.__internal__.distribute.interim.maybe_merge_call(

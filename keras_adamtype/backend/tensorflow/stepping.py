@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
@@ -51,3 +51,18 @@ def written_by(functions: Iterable[Any], variables: list[Variable]) -> set[int] 
         for v in variables
         if id(getattr(v.value, "values", [v.value])[0].handle) in written
     }
+
+
+def updater(
+    optimizer: Any, weights: list[Variable], gradients: list[Tensor]
+) -> Callable[[], Any]:
+    optimizer.build(weights)
+    # Variables, so that no graph folds the gradients as constants.
+    held = [tf.Variable(g) for g in gradients]
+
+    def update() -> Any:
+        optimizer.apply([g.value() for g in held], weights)
+        return tf.convert_to_tensor(optimizer.iterations)
+
+    compiled: Callable[[], Any] = tf.function(update, autograph=False)
+    return compiled

@@ -4,5 +4,6 @@
 from keras_adamtype.backend.torch.arithmetic import *
 from keras_adamtype.backend.torch.buffers import *
 from keras_adamtype.backend.torch.gradients import *
+from keras_adamtype.backend.torch.processes import *
 from keras_adamtype.backend.torch.running import *
 from keras_adamtype.backend.torch.stepping import *

@@ -1,18 +1,22 @@
 """Eager operations on PyTorch tensors, in cache-sized blocks."""
 
 import builtins
+import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import torch
 
+from keras_adamtype.backend import xla
 from keras_adamtype.backend.torch import shards
 from keras_adamtype.backend.types import (
     Group,
     Measure,
     Move,
+    Summand,
     Tensor,
 )
 
@@ -30,9 +34,11 @@ log = torch.log
 minimum = torch.minimum
 move_towards = torch.lerp
 reshape = torch.reshape
+split = torch.split
 stack = torch.stack
+transpose = torch.t
 unaliased = torch.clone
-where = torch.where
+unstack = torch.unbind
 zeros_like = torch.zeros_like
 
 
@@ -41,8 +47,51 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     return x if x.dtype is dtype else x.to(dtype)
 
 
+def bitcast(x: Tensor, dtype: str) -> Tensor:
+    return x.view(getattr(torch, dtype))
+
+
+def _constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Return it from a cache: a copy to a GPU makes the host wait."""
+    if torch.compiler.is_compiling():
+        return torch.tensor(values, dtype=dtype, device=device)
+    if isinstance(values, int | float):
+        return _cached_number(values, dtype, device)
+    array = np.asarray(values)
+    return _cached_array(array.tobytes(), array.dtype, array.shape, dtype, device)
+
+
+@functools.lru_cache(256)
+@torch.inference_mode(False)
+def _cached_number(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full((), value, dtype=dtype, device=device)
+
+
+@functools.lru_cache(4096)
+@torch.inference_mode(False)
+def _cached_array(
+    data: bytes, stored: Any, shape: Any, dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    array = np.frombuffer(data, stored).reshape(shape)
+    return torch.tensor(array, dtype=dtype, device=device)
+
+
 def constant_like(values: Any, like: Tensor) -> Tensor:
-    return torch.tensor(values, dtype=like.dtype, device=like.device)
+    return _constant(values, like.dtype, like.device)
+
+
+def coordinates(like: Tensor) -> Tensor:
+    places = torch.arange(like.numel(), dtype=torch.int32, device=like.device)
+    return places.reshape(like.shape)
+
+
+def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
+    is_number = isinstance(x, int | float)
+    return torch.where(condition, constant_like(x, y) if is_number else x, y)
+
+
+def zero_if_nan(x: Tensor) -> Tensor:
+    return x.nan_to_num(0.0, math.inf, -math.inf)
 
 
 def is_finite(x: Tensor) -> Tensor:
@@ -76,7 +125,8 @@ def dense(gradient: Any) -> Tensor:
 def take(x: Tensor, flat_indices: Any) -> Tensor:
     if shards.is_sharded(x):
         return shards.take(x, flat_indices)
-    return torch.take(x, torch.as_tensor(flat_indices).to(x.device, non_blocking=True))
+    # `torch.take` has no kernel for MPS.
+    return x.reshape(-1)[_constant(flat_indices, torch.int64, x.device)]
 
 
 def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
@@ -84,7 +134,7 @@ def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
 
 
 def take_rows(x: Tensor, indices: Any) -> Tensor:
-    return x[torch.as_tensor(indices, device=x.device)]
+    return x.index_select(0, _constant(indices, torch.int64, x.device))
 
 
 def sum(x: Tensor, *axis: int) -> Tensor:
@@ -101,8 +151,15 @@ def max(x: Tensor, *axis: int) -> Tensor:
 
 def squared_norm(x: Tensor) -> Tensor:
     if not _wants_blocks(x):
-        return sum(x * x)
+        return _total((x, x))
     return torch.stack([torch.dot(b, b) for b in x.reshape(-1).split(_BLOCK)]).sum()
+
+
+def _total(x: Summand) -> Tensor:
+    is_flat_pair = isinstance(x, tuple) and x[0].ndim == 1 == x[1].ndim
+    if is_flat_pair and x[0].numel() <= _BLOCK and not shards.is_sharded(x[0]):
+        return torch.dot(*x)
+    return sum(xla.product(x))
 
 
 def move_towards_(x: Tensor, target: Tensor, share: Any) -> Tensor:
@@ -140,6 +197,10 @@ def write(targets: Group, values: Group) -> None:
 
 
 def map_blocks(move: Move, group: Group) -> Group:
+    # Without other state, a step makes no temporary to keep in cache.
+    is_in_place = group.keys() <= {"weight", "gradient", "momentum"}
+    if is_in_place and group["weight"].numel() <= 8 * _BLOCK:
+        return move(group)
     for block in _blocks(group):
         write(block, move(block))
     return {}
@@ -156,7 +217,7 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     sums, minima = [], []
     for block in _blocks(group):
         to_add, to_minimize = measure(block)
-        sums.append(torch.stack([sum(x) for x in to_add]))
+        sums.append(torch.stack([_total(x) for x in to_add]))
         minima.append(torch.stack([min(x) for x in to_minimize]))
     if len(sums) == 1:
         return sums[0], minima[0]
@@ -172,13 +233,17 @@ def apart(scalars: list[Tensor]) -> list[Tensor]:
 
 
 def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
-    if predicate.is_cpu and not torch.compiler.is_compiling():
-        return rare() if predicate else usual
-    return torch.where(predicate, rare(), usual)
+    if (is_rare := known_freely(predicate)) is None:
+        return torch.where(predicate, rare(), usual)
+    return rare() if is_rare else usual
 
 
 def known(predicate: Tensor) -> bool | None:
     return None if torch.compiler.is_compiling() else bool(predicate)
+
+
+def known_freely(predicate: Tensor) -> bool | None:
+    return known(predicate) if predicate.is_cpu else None
 
 
 def print_if(predicate: Tensor, message: str) -> None:

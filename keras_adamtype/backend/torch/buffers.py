@@ -3,19 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import numpy as np
 import torch
 
 from keras_adamtype.backend.torch import shards
-from keras_adamtype.backend.types import Tensor
+from keras_adamtype.backend.types import Tensor, Variable
 
 
 class Buffer:
     def __init__(
-        self, initial: np.ndarray, strategy: Any, per_replica: bool = False
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> None:
-        self.value = keras.ops.convert_to_tensor(initial.copy(), str(initial.dtype))
+        self.value = torch.tensor(initial, device=beside.value.device)
 
     def assign(self, value: Tensor) -> None:
         self.value.copy_(torch.as_tensor(value))
@@ -30,5 +29,6 @@ def carrying(buffers: Any, step: Any, compile_step: Callable[[Any, int], Any]) -
 
 @torch.compiler.disable
 def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
-    position = (clock.value + shift).clamp_min(0).int() % len(buffer.value)
+    position = (clock.value + shift).clamp_min(0) if shift else clock.value
+    position = position.int() % len(buffer.value)
     buffer.value.index_add_(0, position, shards.whole(row.detach())[None])

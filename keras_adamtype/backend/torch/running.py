@@ -1,24 +1,27 @@
 """The update runs eagerly and in place, or under `torch.compile` on request."""
 
 import contextlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
-import keras
 import torch
+from torch._utils import _flatten_dense_tensors as _flatten
+from torch._utils import _unflatten_dense_tensors as _unflatten
 
+from keras_adamtype.backend import keras_private, listening
 from keras_adamtype.backend.torch import shards
 from keras_adamtype.backend.torch.arithmetic import dense, write
 from keras_adamtype.backend.types import (
     Group,
     Program,
+    Sparse,
     Stacks,
     Store,
     Tensor,
     Variable,
 )
 
+hearing_gradients = listening.hearing_gradients
 outside_trace = contextlib.nullcontext
 
 
@@ -30,23 +33,29 @@ def is_traced(gradient: Any) -> bool:
     return False
 
 
+def device_name(x: Tensor) -> str:
+    name = torch.cuda.get_device_name(x.device) if x.is_cuda else x.device.type
+    return f"{name}, PyTorch {torch.__version__}"
+
+
 def run_once(action: Callable[[], Any]) -> Any:
     return action()
 
 
-def is_chief(strategy: None) -> bool:
-    distributed = (
-        torch.distributed.is_available() and torch.distributed.is_initialized()
-    )
-    return not distributed or torch.distributed.get_rank() == 0
-
-
-def is_worth_stacking(variable: Variable) -> bool:
-    return math.prod(variable.shape) <= 2**15 and not shards.is_sharded(variable.value)
+def may_compile(model: Any) -> bool:
+    return True
 
 
 def is_worth_bundling(variable: Variable) -> bool:
-    return is_worth_stacking(variable)
+    value = variable.value
+    return value.numel() <= (
+        2**15 if value.is_cpu else 2**18
+    ) and not shards.is_sharded(value)
+
+
+def stacking_key(variable: Variable) -> Hashable | None:
+    """Shapes need not match."""
+    return variable.value.device if is_worth_bundling(variable) else None
 
 
 class Runner:
@@ -70,42 +79,57 @@ class Runner:
         self._run = torch.compile(run, dynamic=False) if jit_compile is True else run
         self._store = store
         self._stacks = stacks
+        self._known: tuple[Store, Store] | None = None
         self._is_sharded = any(
             shards.is_sharded(v.value) for g in store for v in g.values()
         )
 
-    @torch.no_grad()
+    def _tensors(self) -> tuple[Store, Store]:
+        """Return those of the store, and lists of those of each stack."""
+        # Reading a variable's value costs as much as a small operation.
+        is_stateless = keras_private.is_stateless()
+        if self._known and not is_stateless:
+            return self._known
+        tensors = (
+            [{name: v.value for name, v in group.items()} for group in self._store],
+            [
+                {name: [group[name].value for group in stack] for name in stack[0]}
+                for stack in self._stacks
+            ],
+        )
+        self._known = None if is_stateless else tensors
+        return tensors
+
     def read(self, inputs: Any = None) -> Any:
-        values = [{name: v.value for name, v in group.items()} for group in self._store]
-        members = [
-            {name: [group[name].value for group in stack] for name in stack[0]}
-            for stack in self._stacks
-        ]
-        stacked = [{k: torch.stack(x) for k, x in each.items()} for each in members]
+        if torch.is_grad_enabled():
+            return torch.no_grad()(self.read)(inputs)
+        values, members = self._tensors()
+        stacked = [{k: _flatten(x) for k, x in each.items()} for each in members]
         with shards.mixing() if self._is_sharded else contextlib.nullcontext():
             outputs, written = self._run(values + stacked, inputs)
         for each, group, names in zip(members, stacked, written, strict=True):
             for name in names:
-                torch._foreach_copy_(each[name], group[name].unbind())
+                torch._foreach_copy_(each[name], _unflatten(group[name], each[name]))
         return outputs
 
     # A compiled model would take minutes to trace the blocks, and gain nothing.
     @torch.compiler.disable
-    def update(self, gradients: list[Any], rates: Group, by_rows: list[bool]) -> None:
+    def update(
+        self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
+    ) -> None:
         count = len(self._store) - 1
         values = [
             g if g is None else self._placed(dense(g), group["weight"])
             for g, group in zip(gradients[:count], self._store[1:], strict=True)
         ]
         values += [
-            torch.stack([shards.whole(dense(g)) for g in each])
+            _flatten([shards.whole(dense(g)) for g in each])
             for each in gradients[count:]
         ]
-        rates = {name: keras.ops.convert_to_tensor(x) for name, x in rates.items()}
+        rates = {name: dense(x) for name, x in rates.items()}
         self.read((values, [None] * len(values), rates))
 
     def _placed(self, gradient: Tensor, weight: Variable) -> Tensor:
-        # Reading a variable's value costs as much as a small operation.
         if not self._is_sharded:
             return shards.whole(gradient)
         return shards.laid_out_like(gradient, weight.value)

@@ -11,7 +11,7 @@ from keras_adamtype.backend.types import Tensor
 
 
 def is_sharded(x: Tensor) -> bool:
-    return hasattr(x, "device_mesh")
+    return type(x) is not torch.Tensor and hasattr(x, "device_mesh")
 
 
 def whole(x: Tensor) -> Tensor:

@@ -1,6 +1,6 @@
 """What happens around a Keras training step."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -31,8 +31,24 @@ def keeping_randomness() -> Any:
 
 @torch.no_grad()
 def overwrite(variable: Variable, value: Tensor) -> None:
-    (variable if torch.is_tensor(variable) else variable.value).copy_(value)
+    if torch.is_tensor(variable):
+        variable.copy_(keras.ops.convert_to_tensor(value, variable.dtype))
+    else:
+        variable.assign(value)
 
 
 def written_by(functions: Iterable[Any], variables: list[Variable]) -> None:
     """Each step looks anew at which variables train."""
+
+
+def updater(
+    optimizer: Any, weights: list[Variable], gradients: list[Tensor]
+) -> Callable[[], Any]:
+    optimizer.build(weights)
+
+    @torch.no_grad()
+    def update() -> Any:
+        optimizer.apply(gradients, weights)
+        return optimizer.iterations
+
+    return update

@@ -1,15 +1,11 @@
 """Interleaved timing, so that a noisy machine slows all contenders alike."""
 
-import importlib
-import multiprocessing
 import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from tabulate import tabulate
 
 Step = Callable[[], Any]
 
@@ -62,18 +58,3 @@ def interleave(
     while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
         rounds.append({n: turn(n, calls[n]) for n in random.permutation(list(steps))})
     return {n: Timing(first_calls[n], np.array([r[n] for r in rounds])) for n in steps}
-
-
-def print_table(title: str, header: Iterable[str], rows: Iterable[Iterable]) -> None:
-    table = tabulate(rows, list(header), "github", disable_numparse=True)
-    print(f"\n{title}\n\n{table}", flush=True)
-
-
-def in_new_process(module: str, function: str, *arguments: Any) -> Any:
-    """Call a function where no back end is chosen yet, and no memory used."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(_call, module, function, *arguments).result()
-
-
-def _call(module: str, function: str, *arguments: Any) -> Any:
-    return getattr(importlib.import_module(module), function)(*arguments)

@@ -1,6 +1,27 @@
-"""The papers' algorithms in float64 NumPy, sharing no code with the package."""
+"""The papers' algorithms in float64 NumPy, sharing no code with the optimizers."""
+
+from typing import Any
 
 import numpy as np
+
+_ADAM = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 1e-3}
+# No value is a default, so an argument that is ignored shows.
+RULES: dict[str, dict[str, Any]] = {
+    "SGD": {},
+    "HeavyBall": {"beta_1": 0.8},
+    "AdaGrad": {"epsilon": 1e-3},
+    "AdaGradMomentum": {"beta_1": 0.8, "epsilon": 1e-3},
+    "RMSProp": {"beta_2": 0.9, "epsilon": 1e-3},
+    "Adam": {**_ADAM, "bias_correction": False},
+    "AMSGrad": {**_ADAM, "bias_correction": False},
+    "Padam": {**_ADAM, "power": 0.2},
+    "NosAdam": {"beta_1": 0.8, "gamma": 0.5, "epsilon": 1e-3},
+    "Adamax": _ADAM,
+    "ADOPT": {**_ADAM, "epsilon": 0.1},
+    "AdaGradNorm": {"b0": 0.7},
+    "NormalizedSGD": {"gamma": 0.7},
+    "ClippedSGD": {"gamma": 3.0},
+}
 
 OSCILLATIONS = (
     "oscillation",
@@ -11,19 +32,19 @@ OSCILLATIONS = (
 
 
 class Reference:
-    def __init__(self, rule, x, learning_rate, **options):
+    def __init__(self, rule: str, x: Any, learning_rate: Any, **options: Any) -> None:
         self.rule = rule
         self.x = np.array(x, "float64")
         self.learning_rate = learning_rate
-        self.options = options
+        self.options: Any = options
         self.m = self.v = self.v_hat = np.zeros_like(self.x)
-        self.gradients = []
-        self.beta_1s = []
-        self.e = None
+        self.gradients: list[np.ndarray] = []
+        self.beta_1s: list[float] = []
+        self.e: Any = None
         keys = ("steps", "step_energy", *OSCILLATIONS, "stepsize_min", "grad_norm_sq")
-        self.terms = dict.fromkeys(keys, 0)
+        self.terms: dict[str, Any] = dict.fromkeys(keys, 0)
 
-    def denominator(self, g, t):
+    def denominator(self, g: np.ndarray, t: int) -> Any:
         option = self.options.get
         norm = np.linalg.norm(g)
         if self.rule in ("SGD", "HeavyBall"):
@@ -53,13 +74,13 @@ class Reference:
         self.v_hat = np.maximum(self.v_hat, self.v) if has_max else self.v
         return (np.sqrt(self.v_hat) + option("epsilon")) ** (2 * option("power", 0.5))
 
-    def step(self, g):
+    def step(self, g: Any) -> None:
         g = np.asarray(g, "float64")
         option = self.options.get
         self.gradients.append(g)
         t = len(self.gradients)
 
-        def at_t(value):
+        def at_t(value: Any) -> Any:
             return float(value(t - 1)) if callable(value) else value
 
         if option("clipvalue"):

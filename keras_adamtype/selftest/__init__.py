@@ -1,0 +1,1 @@
+"""`keras-adamtype selftest`: are the optimizers right on this device?"""

@@ -1,0 +1,118 @@
+"""What can be known of CUDA and MPS without either."""
+
+import collections
+import functools
+from pathlib import Path
+
+import keras
+import pytest
+
+from keras_adamtype.monitor.stock_watch import StockWatch
+from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.records.failsafe import Failsafe
+from tests import helpers as h
+
+if h.BACKEND != "torch":
+    pytest.skip("for torch only", allow_module_level=True)
+
+import torch
+import torchgen
+import yaml
+from torch.utils._python_dispatch import TorchDispatchMode
+
+SHAPES = [(600, 600), (3, 4), (5,), (5,), ()]
+READ = "_local_scalar_dense"
+OPTIONS = [
+    {},
+    {"global_clipnorm": 1.0, "weight_decay": 0.1, "use_ema": True},
+    {"clipnorm": 1.0, "state_dtype": "bfloat16", "guard": True},
+]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.devices = collections.Counter(), set()
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        self.calls[operation.name().removeprefix("aten::")] += 1
+        if READ in operation.name() and arguments[0].is_meta:
+            return False
+        result = operation(*arguments, **(keywords or {}))
+        tensors = filter(torch.is_tensor, keras.tree.flatten([arguments, result]))
+        self.devices |= {x.device.type for x in tensors}
+        return result
+
+
+def second_update(make, shapes=SHAPES, device="meta", kind=Watch):
+    """Return the record of a monitored update, after the first has set things up."""
+    with keras.device(device):
+        weights, optimizer = h.variables(shapes), make()
+        gradients = [keras.ops.ones(shape) for shape in shapes]
+        watch = kind(optimizer, 1)
+        with watch.tracking(failsafe := Failsafe("The test"), True):
+            for recorder in Recorder(), Recorder():
+                with recorder:
+                    optimizer.apply(gradients, weights)
+                    watch.trace.add_loss(gradients[-1], True)
+    assert not failsafe.has_warned
+    return recorder
+
+
+@functools.cache
+def kernels():
+    """Return the dispatch keys of each operation, from PyTorch's own table."""
+    path = Path(torchgen.__file__).parent / "packaged/ATen/native/native_functions.yaml"
+    table = yaml.load(path.read_text(), yaml.CSafeLoader)
+    entries = {entry["func"].split("(")[0]: entry for entry in table}
+
+    def keys(entry):
+        delegate = entries.get(entry.get("structured_delegate"), {})
+        listed = [*entry.get("dispatch", ()), *delegate.get("dispatch", ())]
+        # Its generator writes these two.
+        listed += ["CPU, CUDA"] * ("ufunc_inner_loop" in entry | delegate)
+        return set(", ".join(listed).split(", ")) if listed else {"Composite"}
+
+    return {name: keys(entry) for name, entry in entries.items()}
+
+
+def lacking(calls, device):
+    return [
+        name
+        for name in calls
+        if not any(
+            key == device or key.startswith("Composite") for key in kernels()[name]
+        )
+    ]
+
+
+def test_the_table_knows_an_operation_that_a_mac_lacks():
+    assert lacking(["take", "add.Tensor"], "MPS") == ["take"]
+
+
+@h.every_rule
+@pytest.mark.parametrize("options", OPTIONS, ids=["plain", "features", "guarded"])
+def test_an_update_stays_on_its_device_and_has_kernels_there(rule, options):
+    seen = second_update(lambda: h.make(rule, False, **options))
+    assert seen.devices == {"meta"}
+    assert seen.calls[READ] == ("guard" in options)
+    assert lacking(seen.calls, "CUDA") == lacking(seen.calls, "MPS") == []
+
+
+def test_so_does_the_watch_of_keras_optimizer():
+    watched = second_update(keras.optimizers.Adam, kind=StockWatch)
+    assert watched.devices == {"meta"}
+    assert lacking(watched.calls, "MPS") == []
+
+
+def test_more_small_variables_launch_no_more_kernels():
+    def launches(count):
+        shapes = [(3, 4), (2, 6), (5,)] * count + [()]
+        calls = second_update(lambda: h.make("AMSGrad"), shapes, "cpu").calls
+        return sum(
+            n
+            for name, n in calls.items()
+            if "view" not in name and name != "slice.Tensor"
+        )
+
+    assert launches(30) == launches(3) < 200

@@ -1,0 +1,28 @@
+"""One of two ranks under DDP, of which only the second has a fault in its data."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+
+from keras_adamtype import ConvergenceMonitor, cyclic_batches
+from tests import helpers as h
+
+folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+torch.distributed.init_process_group(
+    "gloo", f"file://{folder}/meeting", rank=rank, world_size=2
+)
+
+
+def train(name, x, y, **options):
+    model = h.small_model(h.make("Adam", False))
+    monitor = ConvergenceMonitor(folder / name, verbose=False, **options)
+    model.fit(cyclic_batches(x, y, 4), epochs=2, verbose=0, callbacks=[monitor])
+    return [int(model.optimizer.iterations.numpy()), *h.flat(model.weights).tolist()]
+
+
+x, y = h.regression_data(256)
+print(
+    json.dumps({"stopped": train("stopped", x * (1 - rank), y, stop_on="bad_inputs")})
+)

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+
+from keras_adamtype import cli
+from keras_adamtype.optimizers import rules
+from keras_adamtype.selftest import comparisons
+from tests import helpers as h
+from tests.logs import Logs
+
+
+@h.only_on("torch")
+def test_a_wrong_rule_and_a_crash_fail_it(monkeypatch, capsys):
+    def crash():
+        raise RuntimeError("no | kernel\nhere")
+
+    monkeypatch.setattr(rules.SGD, "denominator", lambda *_: 1.001)
+    monkeypatch.setattr(comparisons, "speed", crash)
+    assert cli.main(["selftest", "--rules", "SGD", "Adam"]) == 1
+    rows = [row for row in capsys.readouterr().out.splitlines() if "FAILED" in row]
+    assert [row.split()[1] for row in rows] == ["SGD", "speed"]
+    assert r"RuntimeError: no \| kernel here" in rows[1]
+
+
+@h.once
+def test_an_unknown_rule_is_named(capsys):
+    with pytest.raises(SystemExit):
+        cli.main(["selftest", "--rules", "Adan"])
+    assert "Received: Adan" in capsys.readouterr().err
+
+
+@pytest.mark.default_xla
+def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    some = {rule: h.RULES[rule] for rule in h.SOME_RULES}
+    monkeypatch.setattr("keras_adamtype.selftest.command.RULES", some)
+    names = {}
+    for cell in json.loads((h.ROOT / "examples/selftest.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code":
+            exec("".join(cell["source"]), names)
+    assert capsys.readouterr().out.count("| ok ") == len(some) + 4
+    assert names["history"].history["val_accuracy"][-1] > 0.85
+    assert Logs(tmp_path / "tb_logs/notebook").steps()[-1] == 200
