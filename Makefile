@@ -15,7 +15,7 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 # The longest first, so that both jobs end together.
 SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
 
-.PHONY: docs bench suite reports pretrained guard-study demo test test-all test-floors lint $(BACKENDS:%=test-%) $(SUITES)
+.PHONY: docs bench suite reports pretrained guard-study state-study rate-study demo test test-all test-floors lint $(BACKENDS:%=test-%) $(SUITES)
 
 # With FULL=1, the paper's four runs on all of MNIST.
 demo: $(VENV)/.installed$(if $(FULL),-dev)
@@ -40,6 +40,12 @@ pretrained:
 
 guard-study: $(VENV)/.installed-dev
 	$(BIN)/python -m suite.guard $(ARGS)
+
+state-study: $(VENV)/.installed-dev
+	KERAS_BACKEND=jax $(BIN)/python -m suite.small_state
+
+rate-study: $(VENV)/.installed-dev
+	KERAS_BACKEND=jax $(BIN)/python -m suite.rates $(ARGS)
 
 docs: $(VENV)/.installed
 	$(BIN)/python -m keras_adamtype.checks.manual docs/findings.md

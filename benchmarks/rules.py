@@ -31,6 +31,7 @@ def main(seconds: float) -> None:
     }
     if BACKEND == "tensorflow":
         cases["Embedding"] = backend.sparse_update, shapes.EMBEDDING
+        cases["in an XLA step"] = backend.lookups, shapes.EMBEDDING
 
     def ratio(pair, update, each) -> str:
         steps = {"ours": update(pair[0](), each), "Keras": update(pair[1](), each)}

@@ -22,7 +22,9 @@ from .optimizers.rules import RMSProp as RMSProp
 from .probe.callback import AssumptionProbe as AssumptionProbe
 from .records.finding import Finding as Finding
 from .records.finding import TrainingWarning as TrainingWarning
+from .records.recovery import Recovery as Recovery
 from .sampling import cyclic_batches as cyclic_batches
 from .sampling import iid_batches as iid_batches
 from .theory.diagnosis import Diagnosis as Diagnosis
 from .theory.diagnosis import diagnose as diagnose
+from .trials.finder import find_learning_rate as find_learning_rate

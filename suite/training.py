@@ -54,7 +54,7 @@ class Trainer:
         model = keras.Model(x, self.family.build(x, middle))
         keras.config.set_dtype_policy("float32")
         if self.family.pretraining:
-            model.get_layer("body").set_weights(_pretrained_body(self.names[0]))
+            model.get_layer("body").set_weights(pretrained_body(self.names[0]))
             model.get_layer("body").trainable = False
         for variable in model.trainable_variables:
             if self._structure.penalty and len(variable.shape) > 1:
@@ -153,7 +153,7 @@ class Trainer:
 
 
 @functools.cache
-def _pretrained_body(family: str):
+def pretrained_body(family: str):
     """Return the weights of a layer that has learnt to tell odd digits from even."""
     x, y = FAMILIES[family].data()
     keras.utils.set_random_seed(0)

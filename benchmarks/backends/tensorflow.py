@@ -79,3 +79,18 @@ def gpu_peak():
     if tf.config.list_physical_devices("GPU"):
         return tf.config.experimental.get_memory_info("GPU:0")["peak"]
     return None
+
+
+def lookups(optimizer, shapes):
+    """Return a step compiled by XLA, as on a GPU, over 32 rows of 512 ids."""
+    (table,) = weights = [keras.Variable(x) for x in arrays(shapes, 0)]
+    ids = tf.Variable(np.random.default_rng(0).integers(shapes[0][0], size=(32, 512)))
+    optimizer.build(weights)
+
+    @tf.function(jit_compile=True)
+    def step():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(tf.gather(table.value, ids)))
+        optimizer.apply(tape.gradient(loss, [table.value]), weights)
+
+    return step

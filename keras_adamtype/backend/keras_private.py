@@ -1,6 +1,7 @@
 """Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -92,7 +93,20 @@ def base_state(optimizer: Any, index: int) -> Group:
     return state
 
 
-def public_class(optimizer: Any) -> type:
+def start_the_averages(optimizer: Any) -> None:
+    """Before any update they are zeros, which `fit` would write over the weights."""
+    if (
+        optimizer.use_ema
+        and optimizer.built
+        and not keras.ops.convert_to_numpy(optimizer.iterations)
+    ):
+        averages = optimizer._model_variables_moving_average
+        for variable, average in zip(model_variables(optimizer), averages, strict=True):
+            if average is not None:
+                average.assign(keras.ops.copy(variable))
+
+
+def public_class(optimizer: Any) -> Any:
     """Return the class that was called: on PyTorch, Keras swaps in a subclass."""
     cls = type(optimizer)
     is_swapped = cls.__module__.startswith("keras.src.backend.torch.")
@@ -126,15 +140,62 @@ def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
             return (*others, [*metrics, *[None] * extra_metrics])
 
         overrides["_get_state_sharding_spec"] = extended
-    own = {name: x for name, x in vars(model).items() if name in overrides}
-    vars(model).update(overrides)
-    try:
+    with _overriding(model, overrides):
         model.make_train_function()
         return model.train_function
+
+
+@contextlib.contextmanager
+def _overriding(owner: Any, overrides: dict[str, Any]) -> Iterator[None]:
+    """Set attributes for a while, unseen by Keras' tracking of them."""
+    own = {name: x for name, x in vars(owner).items() if name in overrides}
+    vars(owner).update(overrides)
+    try:
+        yield
     finally:
         for name in overrides:
-            del vars(model)[name]
-        vars(model).update(own)
+            del vars(owner)[name]
+        vars(owner).update(own)
+
+
+def training_with(
+    model: Any, optimizer: Any
+) -> contextlib.AbstractContextManager[None]:
+    """Return a context in which single steps are compiled anew, for this optimizer."""
+    sync_state(model)
+    overrides = {
+        "optimizer": optimizer,
+        "train_function": None,
+        "steps_per_execution": 1,
+    }
+    if keras.backend.backend() == "jax":
+        # A step that is interrupted leaves values there, for the next call to take up.
+        overrides |= {"_jax_state": None, "_jax_state_synced": True}
+    return _overriding(model, overrides)
+
+
+def copy_with_a_fixed_rate(optimizer: Any) -> Any:
+    # A schedule need not have a config.
+    with _overriding(optimizer, {"_learning_rate": keras.ops.ones(())}):
+        config = optimizer.get_config()
+    copy = public_class(optimizer).from_config(config | {"learning_rate": 1.0})
+    keys, pattern = _exclusions(optimizer)
+    if keys or pattern:
+        copy.exclude_from_weight_decay(var_names=[pattern.pattern] if pattern else None)
+        copy._exclude_from_weight_decay = set(keys)
+    return copy
+
+
+def optimizer_chooser(multi_optimizer: Any) -> Any:
+    return multi_optimizer._optimizer_map
+
+
+def global_seeds() -> list[Variable]:
+    """Return the state on which `keras.random` draws where it is given no seed."""
+    from keras.src.backend.common.global_state import get_global_attribute
+
+    found = get_global_attribute("global_seed_generator")
+    return [found.state] if found else []
 
 
 def all_layers(model: Any) -> list[Any]:

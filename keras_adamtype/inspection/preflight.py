@@ -36,8 +36,8 @@ class Preflight(Sequence[Finding]):
 
     def _repr_html_(self) -> str:
         items = "".join(
-            f"<li><b>{html.escape(f.heading)}</b> {_html(f.message)} "
-            f"{_html(f.advice)}</li>"
+            f"<li><b>{html.escape(f.heading)}</b> {as_html(f.message)} "
+            f"{as_html(f.advice)}</li>"
             for f in self
         )
         return f"<p>{self._summary()}</p><ul>{items}</ul>"
@@ -50,7 +50,7 @@ class Preflight(Sequence[Finding]):
         return f"No problem found before training. Checked: {', '.join(self._checked)}."
 
 
-def _html(text: str) -> str:
+def as_html(text: str) -> str:
     parts = html.escape(text).split("`")
     return "".join(f"<code>{x}</code>" if i % 2 else x for i, x in enumerate(parts))
 
@@ -84,23 +84,33 @@ def preflight(
             "or add `ConvergenceMonitor()` to `fit`: it checks the batches as "
             "they pass."
         )
-    _check_the_data(arguments)
-    inspector = Inspector(model, arguments)
-    if not inspector.take_arrays():
-        _read(inspector, x, arguments.get("class_weight"))
-    if inspector.wants_validation and not isinstance(validation, tuple | list):
-        with keeping_randomness():
-            inspector.take_validation([*itertools.islice(_batches(validation), 1)])
-    setup = inspector.setup
-    findings = Engine().examine([], setup=setup)
-    if inspector.fault and not setup.has_own_step and all(f.is_hint for f in findings):
+    check_the_data(arguments)
+    findings, inspector = examine(model, arguments)
+    is_unexplained = all(each.is_hint for each in findings)
+    if inspector.fault and not inspector.setup.has_own_step and is_unexplained:
         raise ValueError(
             f"The model could not be checked on this data: {inspector.fault}"
         ) from inspector.fault
-    return Preflight(findings, setup.checked)
+    return findings
 
 
-def _check_the_data(arguments: dict[str, Any]) -> None:
+def examine(model: Any, arguments: dict[str, Any]) -> tuple[Preflight, Inspector]:
+    inspector, validation = (
+        Inspector(model, arguments),
+        arguments.get("validation_data"),
+    )
+    if not inspector.take_arrays():
+        _read(inspector, arguments["x"], arguments.get("class_weight"))
+    if inspector.wants_validation and not isinstance(
+        validation, tuple | list | Iterator
+    ):
+        with keeping_randomness():
+            inspector.take_validation([*itertools.islice(_batches(validation), 1)])
+    setup = inspector.setup
+    return Preflight(Engine().examine([], setup=setup), setup.checked), inspector
+
+
+def check_the_data(arguments: dict[str, Any]) -> None:
     x, y = arguments["x"], arguments["y"]
     if sample.are_arrays(x):
         given = sample.leaves([x, y, arguments.get("sample_weight")])

@@ -10,14 +10,19 @@ from typing import Any, Self
 import keras
 
 from keras_adamtype import ensure
+from keras_adamtype.backend.fit_hook import callbacks_of
 from keras_adamtype.callbacks.base import LoggingCallback
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.monitor.recovering import Recoverer
 from keras_adamtype.monitor.run import Run
 from keras_adamtype.monitor.session import Session
 from keras_adamtype.records.failsafe import warn
 from keras_adamtype.records.finding import TrainingWarning
+from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import Terms
+from keras_adamtype.recovery import neighbours
+from keras_adamtype.recovery.rates import Rates
 from keras_adamtype.theory.diagnosis import STATUSES, Diagnosis, diagnose
 
 
@@ -46,11 +51,14 @@ class ConvergenceMonitor(LoggingCallback):
         checks: Checks of your own, declared with `@keras_adamtype.check`.
         terms: Whether to sum the convergence terms and chart the stepsizes. Without
             them there is no status, but every finding, at far less cost.
+        recover: Whether a `fit` that blows up goes back to a sound state and carries
+            on, at a lower rate if that was the cause. Without it, nothing is changed.
 
     Attributes:
         diagnosis: The latest `Diagnosis`. With several optimizers it has the findings
             of all, and the gravest status.
         history: The `terms()` that the status rests on: points 2% apart or more.
+        recoveries: A `Recovery` for each time that this `fit` went back.
         run_dir: The folder of this run, once it has begun.
     """
 
@@ -69,6 +77,7 @@ class ConvergenceMonitor(LoggingCallback):
         ignore: Iterable[str] | str = (),
         checks: Iterable[Any] = (),
         terms: bool = True,
+        recover: bool = False,
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.verbose = verbose
@@ -78,22 +87,41 @@ class ConvergenceMonitor(LoggingCallback):
         self.ignore = _kinds("ignore", ignore, known)
         self.add_to_logs = ensure.flag("add_to_logs", add_to_logs)
         self.terms = ensure.flag("terms", terms)
+        self.recover = ensure.flag("recover", recover)
         if not isinstance(optimizer, keras.Optimizer | None):
             raise ValueError(
                 f"`optimizer` must be a Keras optimizer object. Received: {optimizer=}"
             )
         self.diagnosis: Diagnosis = diagnose([])
         self.history: list[Terms] = []
+        self.recoveries: list[Recovery] = []
+        self._recoverer: Recoverer | None = None
+        self._rates = Rates([])
+        self._epoch = 0
         self._optimizer = optimizer
         self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def _around_fit(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-        others = arguments["callbacks"]
-        if self.add_to_logs and isinstance(others, list | tuple):
-            # Ahead of those that read the logs.
-            arguments["callbacks"] = [self, *(c for c in others if c is not self)]
-        with super()._around_fit(model, arguments):
+        callbacks = callbacks_of(arguments)
+        if self.add_to_logs or self.recover:
+            # Ahead of those that read the logs, or the weights.
+            ordered = [self, *(each for each in callbacks if each is not self)]
+            if isinstance(
+                given := arguments["callbacks"], keras.callbacks.CallbackList
+            ):
+                given.callbacks = ordered
+            else:
+                arguments["callbacks"] = ordered
+        with contextlib.ExitStack() as undo:
+            if self.recover:
+                neighbours.check_company(model, callbacks)
+                self._rates = Rates(callbacks)
+                undo.callback(setattr, self, "_rates", Rates([]))
+                undo.enter_context(self._rates.around_schedulers())
+                if neighbours.saves_between_batches(model, callbacks):
+                    undo.enter_context(neighbours.before_each_save(model, self._look))
+            undo.enter_context(super()._around_fit(model, arguments))
             yield
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -101,6 +129,7 @@ class ConvergenceMonitor(LoggingCallback):
         self._watch(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self._epoch = epoch
         if self._run:
             params = self.params or {}
             epochs = max((params.get("epochs") or 0) - epoch, 0)
@@ -109,16 +138,26 @@ class ConvergenceMonitor(LoggingCallback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         if self._run and self._has_begun and not self._is_in_batch:
             self._run.follow_the_count()
+        if self._recoverer:
+            self._recoverer.arrive_at(self._epoch, batch)
         super().on_train_batch_begin(batch)
+        if self._recoverer:
+            with self._failsafe("recover"):
+                self._recoverer.before_batch()
+            self._tell_recoveries()
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._run:
+            self._look(is_thorough=True)
             self._run.inspect_validation()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch)
         if not self._run:
             return
+        if self._recoverer:
+            self._look(is_thorough=True)
+            self._recoverer.after_epoch({} if logs is None else logs)
         scalars = {
             k: float(x) for k, x in (logs or {}).items() if isinstance(x, numbers.Real)
         }
@@ -139,6 +178,8 @@ class ConvergenceMonitor(LoggingCallback):
             raise ValueError(
                 "In a custom loop, pass `optimizer=` to ConvergenceMonitor."
             )
+        if self.recover:
+            raise ValueError("`recover=True` works in `model.fit` only.")
         self._end()
         self._watch(None)
         with self._failsafe("start"):
@@ -181,6 +222,7 @@ class ConvergenceMonitor(LoggingCallback):
 
     def _watch(self, model: Any) -> None:
         self.diagnosis, self.history, self._warned = diagnose([]), [], set()
+        self.recoveries = []
         with self._failsafe("start"):
             self._run = Session(
                 self._optimizer,
@@ -191,6 +233,9 @@ class ConvergenceMonitor(LoggingCallback):
                 tuple(self.ignore),
                 self.terms,
                 self._failsafe,
+            )
+            self._recoverer = (
+                Recoverer(self._run, self._rates) if self.recover else None
             )
 
     def _begin(self) -> None:
@@ -206,9 +251,30 @@ class ConvergenceMonitor(LoggingCallback):
             session.inspect(
                 Inspector(self.model, self._fit_arguments), self._take_verdict
             )
+        if self._recoverer:
+            session.once_built(self._recoverer.start)
+
+    def _look(self, is_thorough: bool = False) -> None:
+        """Go back if the run has blown up. If `is_thorough`, ask the checks first."""
+        if self._run and self._recoverer:
+            if is_thorough:
+                self._run.advance(is_charted=False)
+            with self._failsafe("recover"):
+                self._recoverer.look()
+            self._tell_recoveries()
+
+    def _tell_recoveries(self) -> None:
+        made = self._recoverer.recoveries if self._recoverer else []
+        for each in made[len(self.recoveries) :]:
+            self.recoveries.append(each)
+            if self.verbose:
+                warn(str(each), TrainingWarning)
 
     def _after_batch(self) -> None:
         if self._run and self._run.after_batch():
+            # Before a finding is warned of, or stops `fit`.
+            if self._recoverer and self._recoverer.is_alarmed():
+                self._look()
             self._take_verdict()
 
     def _take_verdict(self, may_stop: bool = True) -> None:
@@ -251,8 +317,11 @@ class ConvergenceMonitor(LoggingCallback):
                     note = f"\n{self.diagnosis.note}" if self.verbose == 2 else ""
                     print(f"ConvergenceMonitor: {self.diagnosis}{note}")
         finally:
-            self._run = None
+            self._run = self._recoverer = None
             session.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_recoverer": None, "_rates": Rates([])}
 
 
 def _kinds(name: str, given: Iterable[str] | str, known: Iterable[str]) -> list[str]:

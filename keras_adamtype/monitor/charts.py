@@ -12,6 +12,7 @@ from keras_adamtype.monitor.tally import Means
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markdown import escape
 from keras_adamtype.records.point import Point
+from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import Terms, bound
 from keras_adamtype.theory.diagnosis import Diagnosis
 
@@ -255,6 +256,19 @@ def add_layers(
             "‖update‖/‖weights‖, without weight decay: of the last update with "
             "momentum, else the root mean square since the previous point.",
         )
+
+
+def add_recovery(writer: EventWriter, recovery: Recovery, lost: int) -> None:
+    meaning = "The updates that recovery has undone so far. Each chart counts them too."
+    writer.scalar("recovery/lost_updates", lost, meaning)
+    if recovery.learning_rate:
+        meaning = (
+            "The rate, or a schedule's peak, that recovery has lowered the run to."
+        )
+        writer.scalar("recovery/learning_rate", recovery.learning_rate, meaning)
+    writer.text(
+        "Recoveries", escape(str(recovery)), "Each time that the run went back."
+    )
 
 
 def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:

@@ -37,7 +37,7 @@ class RunLog:
     ) -> None:
         self._watch, self._events, self._inherited = watch, events, inherited
         self._has_terms = has_terms
-        self._points = self._layers_point = 0
+        self._points = self._layers_point = self._lost = 0
         self._state: Any = None
         self._told: tuple[Any, int] = None, -1
         self.start_from(no_terms(), {})
@@ -56,6 +56,7 @@ class RunLog:
         is_last: bool,
     ) -> None:
         """Chart the point if it asks. Record it if so, if it `is_kept`, or is news."""
+        self._lost = point.lost
         verdict = [(each.kind, each.severity) for each in point.findings]
         is_news = verdict != (self._state[0] if self._state else [])
         state = verdict, point.step, point.mark, point.guard, str(point.logs)
@@ -87,6 +88,17 @@ class RunLog:
         if (self._points or verdict) and (diagnosis.status, verdict) != self._told[0]:
             self._tell(point.step, diagnosis, (diagnosis.status, verdict))
 
+    def add_recovery(self, point: Point) -> None:
+        """Record the point that a run has gone back to."""
+        self._lost, self._state = point.lost, None
+        self._record(point)
+        self._write(
+            point.step,
+            lambda writer: charts.add_recovery(
+                writer, point.recoveries[-1], point.lost
+            ),
+        )
+
     def close(self, step: int, diagnosis: Diagnosis) -> None:
         if self._told[0] and self._told[1] != step:
             self._tell(step, diagnosis, None)
@@ -99,7 +111,7 @@ class RunLog:
         def fill(writer: EventWriter) -> None:
             for each in inherited:
                 writer.record(TERMS_RECORD, dataclasses.asdict(each))
-                writer.commit(each.step)
+                writer.commit(each.step + each.lost)
             writer.record(TERMS_RECORD, dataclasses.asdict(point))
 
         self._write(point.step, fill)
@@ -110,4 +122,4 @@ class RunLog:
 
     def _write(self, step: int, fill: Any) -> None:
         if self._events:
-            self._events.write(step, fill)
+            self._events.write(step + self._lost, fill)

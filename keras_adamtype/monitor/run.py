@@ -9,17 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.callbacks.pacing import Pacer
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.facts.journal import Journal
+from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.updates import Updates
 from keras_adamtype.monitor.describing import Describer
 from keras_adamtype.monitor.log import RunLog
 from keras_adamtype.monitor.tally import Tally
 from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.finding import Finding
 from keras_adamtype.records.point import Point
+from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import no_terms
 from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
 from keras_adamtype.theory.history import History
@@ -28,6 +32,8 @@ _UNTRACKED = (
     "The training step was compiled before monitoring began, so its updates cannot be "
     "seen. Call it first inside the `with` block."
 )
+_READERS = "point", "layers", "epoch"
+_LOGGED_RECOVERIES = 20
 
 
 class WentBack(Exception):
@@ -42,6 +48,22 @@ class Memory:
     journal: Journal
     history: History = field(default_factory=History)
     findings: list[Finding] = field(default_factory=list)  # with the ignored ones
+
+    def copy(self) -> "Memory":
+        return Memory(
+            self.point, self.journal.copy(), self.history.copy(), self.findings
+        )
+
+
+@dataclass(frozen=True)
+class Bookmark:
+    """All that a run and its watch knew at one update."""
+
+    step: int
+    read_to: int
+    memory: Memory
+    unread: list[Updates]
+    buffers: list[tuple[Buffer, np.ndarray]]
 
 
 @dataclass(frozen=True)
@@ -67,10 +89,10 @@ class Run:
     ) -> None:
         self.watch, self._describer = describer.watch, describer
         self.memory, self._log, self._options = memory, log, options
-        self._setup, self._last_update = setup, last_update
+        self._setup, self.last_update = setup, last_update
         self._began = self._charted_step = self.step = memory.point.step
         self._status = status_at(memory.point, memory.history.points)
-        self._tally = Tally("point", "layers", "epoch")
+        self._tally = Tally(*_READERS)
         self._inbox = self.watch.inboxes.setdefault(id(self), [])
         self._losses: list[Any] = []
         self._point_pacer = Pacer(options.update_freq, options.updates_per_call)
@@ -82,7 +104,15 @@ class Run:
 
     @property
     def has_news(self) -> bool:
-        return self.step != self._began or bool(self.memory.point.findings)
+        point = self.memory.point
+        return self.step != self._began or bool(point.findings or point.recoveries)
+
+    @property
+    def described(self) -> Optimizer:
+        return self._describer.optimizer()
+
+    def is_stuck(self) -> bool:
+        return self._describer.skips(self.watch.updates()).is_stuck
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -126,7 +156,8 @@ class Run:
         # A count that has reached the end of its 32 bits stands still.
         if step < self.step or (arrived and arrived[0].start < self.step < step):
             raise WentBack
-        for updates in arrived if step > self.step else ():
+        if arrived and step > self.step:
+            updates = functools.reduce(Updates.followed_by, arrived)
             if losses := self._losses:
                 updates, self._losses = self._describer.with_losses(updates, losses), []
             sizes = self._describer.optimizer().sizes
@@ -145,7 +176,7 @@ class Run:
     def _check(self, is_last: bool) -> Training | None:
         memory, training = self.memory, None
         if memory.journal.windows:
-            optimizer, last = self._describer.optimizer(), self._last_update
+            optimizer, last = self._describer.optimizer(), self.last_update
             build = functools.partial(Training, memory.journal, optimizer)
             training = build(self._setup(None), last, is_last)
         setup = self._setup(training)
@@ -167,6 +198,7 @@ class Run:
         is_charted: bool,
         epoch: dict[str, float] | None,
         is_last: bool,
+        has_gone_back: bool = False,
     ) -> None:
         memory, before = self.memory, self.memory.point
         wants_terms = self._options.terms
@@ -193,7 +225,7 @@ class Run:
             self._charted_step = self.step
             if wants_terms:
                 memory.history.add(terms, layers)
-        if is_charted or _kinds(point) != _kinds(before):
+        if is_charted or has_gone_back or _kinds(point) != _kinds(before):
             self._status = status_at(point, memory.history.points)
             faulty = [
                 x for f in point.findings if f.kind == "non_finite" for x in f.layers
@@ -201,7 +233,9 @@ class Run:
             behind = memory.history.responsible(self._status.status, faulty)
             point = dataclasses.replace(point, layers=behind)
         memory.point = point
-        if self.has_news:
+        if has_gone_back:
+            self._log.add_recovery(point)
+        elif self.has_news:
             is_kept = is_last or epoch is not None
             self._log.add(
                 point, self.diagnosis, terms, layers, self._tally, is_kept, is_last
@@ -219,7 +253,47 @@ class Run:
             figures["effective_stepsize"] = spreads.median() if spreads else math.nan
         return figures
 
+    def overhear(self) -> None:
+        self.watch.taps[id(self)] = []
+
+    def overheard(self) -> list[Updates]:
+        """Return the updates since the last call. The checks still get them."""
+        self.watch.drain(self.watch.updates())
+        arrived, self.watch.taps[id(self)] = self.watch.taps[id(self)], []
+        return arrived
+
+    def bookmark(self) -> Bookmark:
+        buffers = [(each, each.numpy()) for each in self.watch.buffers()]
+        memory, unread = self.memory.copy(), [*self._inbox]
+        return Bookmark(self.watch.updates(), self.step, memory, unread, buffers)
+
+    def go_back(self, bookmark: Bookmark, recovery: Recovery) -> None:
+        """Forget the updates since, once the optimizer has. The log keeps them."""
+        wreck, lost = self.memory, self.step - bookmark.step
+        for buffer, value in bookmark.buffers:
+            buffer.assign(value.copy())
+        self.memory, self._inbox[:] = bookmark.memory.copy(), bookmark.unread
+        self.step, self._tally = bookmark.read_to, Tally(*_READERS)
+        self.overhear()
+        self._read(None)
+        self._charted_step = self.step
+        self.last_update = self.last_update and self.last_update - lost
+        for pacer in self._point_pacer, self._check_pacer:
+            pacer.restart(self.step)
+        earlier = [x for x in wreck.point.recoveries if x is not recovery]
+        kept = [x for x in earlier[:-_LOGGED_RECOVERIES] if x.learning_rate]
+        if recovery.action == "stopped":
+            self.memory.findings = wreck.findings
+        self.memory.point = dataclasses.replace(
+            self.memory.point,
+            lost=wreck.point.lost + lost,
+            recoveries=[*kept, *earlier[-_LOGGED_RECOVERIES:], recovery],
+        )
+        self._log.start_from(*self.watch.terms())
+        self._record(None, False, None, False, has_gone_back=True)
+
     def close(self) -> None:
+        self.watch.taps.pop(id(self), None)
         del self.watch.inboxes[id(self)]
         self._log.close(self.step, self.diagnosis)
 
@@ -236,7 +310,8 @@ def recalled(points: list[Point], start: Point, is_exact: bool) -> Memory:
         memory.point = dataclasses.replace(
             last,
             step=start.step,
-            terms=start.terms and (last.terms or (memory.history.points or [start.terms])[-1]),
+            terms=start.terms
+            and (last.terms or (memory.history.points or [start.terms])[-1]),
             findings=memory.findings,
             rate=last.rate if last.step == start.step else -1.0,
         )

@@ -17,6 +17,7 @@ from keras_adamtype.callbacks.placing import mark_of, settle
 from keras_adamtype.checks.engine import Engine, titled
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.inspection.sample import as_batch
 from keras_adamtype.monitor import charts
 from keras_adamtype.monitor.attaching import Attachment, Watched
 from keras_adamtype.monitor.log import RunLog
@@ -81,7 +82,7 @@ class Session:
         watched = self._attachment.watched
         self.place = Place(self._log_dir, (PROBE_FOLDER, *(w.part for w in watched)))
         # A stateless loop may have given the variables' values away.
-        with contextlib.suppress(RuntimeError), self._current_state():
+        with contextlib.suppress(RuntimeError), self.current_state():
             steps = {
                 w: w.watch.updates() - is_stale * w.watch.trace.count() for w in watched
             }
@@ -123,9 +124,7 @@ class Session:
             records = [x for x in read_records(files, TERMS_RECORD) if x[0] <= at.step]
             points = [Point.from_record(*each) for each in records]
         if known and at.step:
-            memory = Memory(
-                known.point, known.journal.copy(), known.history.copy(), known.findings
-            )
+            memory = known.copy()
         else:
             has_terms = watch.has_stepsize and self._options.terms
             start = Point(at.step, watch.name, no_terms() if has_terms else None)
@@ -175,6 +174,25 @@ class Session:
             else:
                 self._attachment.peek(hear)
 
+    def once_built(self, action: Callable[[], None]) -> None:
+        """TensorFlow leaves building a model to its first batch."""
+
+        def hear(batches: list[Any]) -> bool:
+            with self._failsafe("build the model"):
+                with keras_private.strategy_scope(self._main):
+                    keras_private.build_for(self.model, as_batch(batches[0]).x)
+                action()
+            return False
+
+        if self.model.built:
+            action()
+        else:
+            self._attachment.peek(hear)
+
+    def take_up_new_optimizers(self) -> None:
+        if len(self.runs) < len(self._attachment.watched):
+            self.begin()
+
     def inspect_validation(self) -> None:
         """Sample a validation dataset from the first batch that passes."""
         if self._inspector and self._inspector.wants_validation:
@@ -205,7 +223,7 @@ class Session:
         is_built = self._main.built
         return mark_of(keras_private.model_variables(self._main)) if is_built else None
 
-    def _current_state(self) -> contextlib.AbstractContextManager[Any]:
+    def current_state(self) -> contextlib.AbstractContextManager[Any]:
         """Return a context in which the variables hold their latest values."""
         keras_private.sync_state(self.model)
         if self._loop_state:
@@ -218,7 +236,7 @@ class Session:
         is_first = not self._loop_state
         self._loop_state = list(zip(variables, values, strict=True))
         if is_first:
-            with self._failsafe("start"), self._current_state():
+            with self._failsafe("start"), self.current_state():
                 starts = [w.watch.updates() - w.watch.trace.count() for w in self.runs]
                 if not starts or starts != [run.step for run in self.runs.values()]:
                     self.begin(is_stale=True)
@@ -259,13 +277,13 @@ class Session:
             with (
                 self._failsafe("log a point"),
                 contextlib.suppress(WentBack),
-                self._current_state(),
+                self.current_state(),
             ):
                 run.advance(True, is_last=True)
 
     def _do(self, actions: list[Callable[[], None]]) -> None:
         for action in actions:
-            with self._failsafe("log a point"), self._current_state():
+            with self._failsafe("log a point"), self.current_state():
                 try:
                     action()
                 except WentBack:
@@ -276,7 +294,7 @@ class Session:
         """Return each optimizer's, under its subfolder's name if it has one."""
         figures: dict[str, float] = {}
         for watched, run in self.runs.items():
-            with self._failsafe("add to the logs"), self._current_state():
+            with self._failsafe("add to the logs"), self.current_state():
                 prefix = f"{watched.part}_" if watched.part else ""
                 own = run.epoch_figures() if run.has_news else {}
                 figures |= {prefix + name: x for name, x in own.items()}

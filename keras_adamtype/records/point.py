@@ -2,11 +2,17 @@
 
 import dataclasses
 import math
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from keras_adamtype.records.finding import Finding
+from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import Terms
+
+_SCORES = re.compile(
+    r"acc|auc|precision|recall|sensitivity|specificity|iou|score|similarity|true_"
+)
 
 
 @dataclass(frozen=True)
@@ -29,6 +35,12 @@ class Point:
     baseline_loss: float | None = None
     logs: dict[str, float] = field(default_factory=dict)  # of the last epoch
     checked: list[str] = field(default_factory=list)
+    lost: int = (
+        0  # the updates that recovery has undone, which an event's step includes
+    )
+    recoveries: list[Recovery] = field(
+        default_factory=list
+    )  # the latest, and each lowering
 
     @property
     def problems(self) -> list[Finding]:
@@ -37,8 +49,15 @@ class Point:
     @classmethod
     def from_record(cls, step: int, record: dict[str, Any]) -> "Point":
         findings = [_known(Finding, each) for each in record.get("findings", [])]
-        point: Point = _known(cls, record | {"step": step, "findings": findings})
+        recoveries = [_known(Recovery, each) for each in record.get("recoveries", [])]
+        parsed = {"step": step, "findings": findings, "recoveries": recoveries}
+        point: Point = _known(cls, record | parsed)
         return point
+
+
+def is_score(metric: str) -> bool:
+    """Whether more of it is better."""
+    return bool(_SCORES.search(metric.lower())) and not metric.endswith("loss")
 
 
 def _known(cls: Any, values: dict[str, Any]) -> Any:

@@ -18,7 +18,7 @@ Records = list[tuple[int, dict[str, Any]]]
 def read_records(
     files: Iterable[Folder], tag: str, notify: Callable[[str], Any] = lambda _: None
 ) -> Records:
-    """Return the steps and records that can be read, and `notify` of the rest."""
+    """Return the counts and records that can be read, and `notify` of the rest."""
     records: Records = []
     for path in files:
         try:
@@ -30,6 +30,10 @@ def read_records(
                     notify(f"{path} was written by a newer keras-adamtype. Upgrade it.")
                     break
                 else:
+                    step -= record.get("lost", 0)
+                    # What recovery has undone is no part of the run.
+                    while records and record.get("lost") and records[-1][0] > step:
+                        records.pop()
                     records.append((step, record))
         except OSError as error:
             notify(f"cannot read {path}: {error.strerror}.")

@@ -11,7 +11,7 @@ from pathlib import Path
 from keras_adamtype.checks.engine import titled
 from keras_adamtype.records import events
 from keras_adamtype.records.folders import FILE_SUFFIX, event_files
-from keras_adamtype.records.point import Point
+from keras_adamtype.records.point import Point, is_score
 from keras_adamtype.records.reading import read_records
 from keras_adamtype.records.terms import Terms
 from keras_adamtype.theory.assumptions import Estimate, Measurement, estimate
@@ -19,11 +19,6 @@ from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
 from keras_adamtype.theory.history import History
 
 Notify = Callable[[str], None]
-
-# Metrics of which more is better.
-_SCORES = re.compile(
-    r"acc|auc|precision|recall|sensitivity|specificity|iou|score|similarity|true_"
-)
 
 
 @dataclass(frozen=True)
@@ -73,7 +68,7 @@ def in_order(runs: list[LoggedRun], key: str = "run") -> list[LoggedRun]:
         raise ValueError(
             f"--sort takes any of run, optimizer, {', '.join(known)}. Received: {key}"
         )
-    sign = -1 if _SCORES.search(key.lower()) and not key.endswith("loss") else 1
+    sign = -1 if is_score(key) else 1
 
     def value(run: LoggedRun) -> float:
         x = (run.figures | {"step": run.step}).get(key, math.nan)

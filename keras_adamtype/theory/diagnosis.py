@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from keras_adamtype.facts.training import LEAST_PATIENCE
 from keras_adamtype.records.finding import Finding
 from keras_adamtype.records.point import Point
+from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import KEYS, Terms
 from keras_adamtype.theory.status import judge
 
@@ -35,6 +36,7 @@ _NOTES = {
     "failing": "none, as the run has a problem.",
     "not_applicable": "unknown, as no terms were summed.",
 }
+_TOLD_RECOVERIES = 10
 # The gravest first.
 STATUSES = tuple(_NOTES)
 
@@ -59,6 +61,8 @@ class Diagnosis:
             knows them.
         guard: The updates that the guard has `skipped`, `clipped` and `floored`.
         progress: What was checked, and how far the loss has come.
+        recoveries: The latest times that it went back, and each that lowered a rate.
+        lost: The updates that all of them have undone.
     """
 
     status: str
@@ -71,6 +75,8 @@ class Diagnosis:
     guard: dict[str, int] = field(default_factory=dict)
     hints: list[Finding] = field(default_factory=list)
     progress: str = ""
+    recoveries: list[Recovery] = field(default_factory=list)
+    lost: int = 0
 
     @property
     def layers_heading(self) -> str:
@@ -88,6 +94,8 @@ class Diagnosis:
             text = f"No problem found {updates}."
             if self.examined < LEAST_PATIENCE:
                 text += " That is too few to judge progress."
+        if self.recoveries:
+            text += f" Recovery undid {self.lost:,} more."
         done = ", ".join(f"{what} {n:,}" for what, n in self.guard.items() if n)
         return f"{text} The guard {done}." if done else text
 
@@ -97,8 +105,9 @@ class Diagnosis:
         return f"Convergence guarantee ({self.status}): {_NOTES[self.status]}"
 
     def __str__(self) -> str:
-        if self.findings or self.examined:
+        if self.findings or self.examined or self.recoveries:
             body = [*map(str, self.findings)] or [self.progress]
+            body += map(str, self.recoveries[-_TOLD_RECOVERIES:])
             return "\n".join(filter(None, [self.summary, *body, *map(str, self.hints)]))
         lines = [f"{self.status}: {self.message}", self.advice]
         if self.layers:
@@ -141,6 +150,8 @@ def with_findings(status: Diagnosis, point: Point) -> Diagnosis:
         examined=point.examined,
         guard=point.guard,
         progress=_progress(point),
+        recoveries=point.recoveries,
+        lost=point.lost,
     )
 
 

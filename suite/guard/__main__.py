@@ -1,4 +1,4 @@
-"""Print how the guard and its rivals do, on problems that its constants never saw."""
+"""Print how the guard, recovery and rivals do, on problems new to their constants."""
 
 import argparse
 import math
@@ -10,6 +10,7 @@ import numpy as np
 from tabulate import tabulate
 
 from suite.families import FAMILIES
+from suite.guard import blow_ups
 from suite.guard.training import CONTENDERS, Case, train
 from suite.labels import has_spiked
 
@@ -119,13 +120,17 @@ def healthy(name, contenders):
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m suite.guard", description=__doc__)
-    parser.add_argument("--studies", nargs="+", choices=PROBLEMS, default=PROBLEMS)
+    studies = [*PROBLEMS, "blow_ups"]
+    parser.add_argument("--studies", nargs="+", choices=studies, default=studies)
     parser.add_argument(
         "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS
     )
     parser.add_argument("--tuning", action="store_true", help="the other problems")
     args = parser.parse_args()
     for study in args.studies:
+        if study == "blow_ups":
+            blow_ups.main(args.tuning)
+            continue
         names = PROBLEMS[study][not args.tuning].split()
         rows = [r for name in names for r in globals()[study](name, args.contenders)]
         own = ["Stepped in", "Change in loss", "Weights apart where it did not"]

@@ -77,11 +77,14 @@ def _problem(name: str):
 
 
 def train(name, contender, cases, updates, rows=None) -> Results:
-    """Train on the family's first `rows` rows, for each case and seed."""
+    """Train on the family's first `rows` rows, for each case and seed.
+
+    The contender is a name, or a function that returns an optimizer.
+    """
     model, loss_function, x, y, starts = _problem(name)
     x, y = jnp.asarray(x[:rows]), jnp.asarray(y[:rows])
     judged = len(x) if name in GENUINE else 2000
-    optimizer = CONTENDERS[contender]()
+    optimizer = CONTENDERS.get(contender, contender)()
     optimizer.build(model.trainable_variables)
     count, _, *fresh = (v.value for v in optimizer.variables)
 

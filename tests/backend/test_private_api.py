@@ -73,7 +73,13 @@ PRIVATE = [
         "_keras_logits",
     ),
     (None, weights_file, "_h5_entry_group"),
-    ("jax", lambda: h.small_model("sgd"), "_get_state_sharding_spec"),
+    ("jax", lambda: h.small_model("sgd"), "_get_state_sharding_spec _jax_state_synced"),
+    (None, imported("keras.src.backend.common.global_state"), "get_global_attribute"),
+    (
+        None if hasattr(keras.optimizers, "MultiOptimizer") else "none",
+        lambda: keras.optimizers.MultiOptimizer(lambda variable: None),
+        "_optimizer_map",
+    ),
     (
         "tensorflow",
         lambda: built("SGD"),

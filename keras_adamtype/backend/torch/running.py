@@ -58,6 +58,26 @@ def stacking_key(variable: Variable) -> Hashable | None:
     return variable.value.device if is_worth_bundling(variable) else None
 
 
+class _Stack:
+    """Small tensors, and a copy of them end to end.
+
+    It is kept between updates, as making the views costs more than the copying.
+    """
+
+    def __init__(self, members: list[Tensor]) -> None:
+        self._members = members
+        with torch.inference_mode(False), torch.no_grad():
+            self._flat = _flatten(members)
+            self._views = _unflatten(self._flat, members)
+
+    def gathered(self) -> Tensor:
+        torch._foreach_copy_(self._views, self._members)
+        return self._flat
+
+    def scatter(self) -> None:
+        torch._foreach_copy_(self._members, self._views)
+
+
 class Runner:
     """Runs a program on a store of variables, and writes back what it returns."""
 
@@ -85,7 +105,7 @@ class Runner:
         )
 
     def _tensors(self) -> tuple[Store, Store]:
-        """Return those of the store, and lists of those of each stack."""
+        """Return those of the store, and a `_Stack` for each name of each stack."""
         # Reading a variable's value costs as much as a small operation.
         is_stateless = keras_private.is_stateless()
         if self._known and not is_stateless:
@@ -93,7 +113,10 @@ class Runner:
         tensors = (
             [{name: v.value for name, v in group.items()} for group in self._store],
             [
-                {name: [group[name].value for group in stack] for name in stack[0]}
+                {
+                    name: _Stack([group[name].value for group in stack])
+                    for name in stack[0]
+                }
                 for stack in self._stacks
             ],
         )
@@ -104,12 +127,12 @@ class Runner:
         if torch.is_grad_enabled():
             return torch.no_grad()(self.read)(inputs)
         values, members = self._tensors()
-        stacked = [{k: _flatten(x) for k, x in each.items()} for each in members]
+        stacked = [{k: x.gathered() for k, x in each.items()} for each in members]
         with shards.mixing() if self._is_sharded else contextlib.nullcontext():
             outputs, written = self._run(values + stacked, inputs)
-        for each, group, names in zip(members, stacked, written, strict=True):
+        for each, names in zip(members, written, strict=True):
             for name in names:
-                torch._foreach_copy_(each[name], _unflatten(group[name], each[name]))
+                each[name].scatter()
         return outputs
 
     # A compiled model would take minutes to trace the blocks, and gain nothing.

@@ -57,6 +57,7 @@ def not_learning(training: Training) -> Evidence | None:
         message += "although the weights move freely."
         todo = (
             "Check that each target still belongs to its input, as after shuffling one "
-            "and not the other, and that the loss fits the output's activation."
+            "and not the other, and that the loss fits the output's activation. If "
+            "both hold, `find_learning_rate` shows whether another rate learns."
         )
     return Evidence(message, todo, training.start + 1, layers, figures)

@@ -48,7 +48,8 @@ def stopped_early(training: Training) -> Evidence | None:
         "still falling "
         "steadily, where a constant prediction gets "
         f"{training.as_logged(baseline):.3g}.",
-        f"Train for longer: `epochs={epochs}`.",
+        f"Train for longer: `epochs={epochs}`. `find_learning_rate` shows whether a "
+        "higher rate would get there sooner.",
         training.step,
         figures={"suggested_epochs": epochs},
     )

@@ -1,0 +1,101 @@
+"""Lowers learning rates of any form, and keeps them lowered."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adamtype.backend import keras_private, train_function
+from keras_adamtype.optimizers.scaled_schedule import ScaledSchedule
+from keras_adamtype.records.recovery import Recovery
+from keras_adamtype.recovery.series import Series
+from keras_adamtype.recovery.troubles import Trouble
+from keras_adamtype.trials.course import shape_of
+
+_LEAST_CUT, _BLIND_CUT = 3, 10
+_SAFE_STEP = 0.02  # of the kernels' size
+_SAME_PEAK = 0.2
+
+
+def lower_rate(trouble: Trouble, series: Series, is_adaptive: bool) -> float:
+    """Return the highest rate that the run should use from now on."""
+    _, _, rates, steps = series.columns
+    at = int(np.clip(trouble.step - series.step_at(0), 0, len(series) - 1))
+    rate = rates[at : at + 10].max() or rates.max()
+    if trouble.suggested_rate:
+        return float(min(trouble.suggested_rate, rates.max() / _LEAST_CUT))
+    if rates.max() > 2 * rates[0] and trouble.kind != "runaway_stepsize":
+        # It bore the warm-up until here.
+        return float(rate / _LEAST_CUT)
+    step = steps[at : at + 2].max() if is_adaptive else 0
+    return float(
+        rate / max(_BLIND_CUT, step / _SAFE_STEP if math.isfinite(step) else 0)
+    )
+
+
+class Rates:
+    """Those of a model's optimizers, for one `fit`."""
+
+    def __init__(self, callbacks: list[Any]) -> None:
+        kind = keras.callbacks.LearningRateScheduler
+        self._schedulers = [each for each in callbacks if isinstance(each, kind)]
+        self._factor = 1.0
+        self._last_call: Callable[[], float] | None = None
+
+    @contextlib.contextmanager
+    def around_schedulers(self) -> Iterator[None]:
+        """Have each `LearningRateScheduler` work on the rate as it would have been."""
+        with contextlib.ExitStack() as undo:
+            for each in self._schedulers:
+                undo.callback(setattr, each, "schedule", each.schedule)
+                each.schedule = self._scaled(each.schedule)
+            yield
+
+    def _scaled(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
+        def scaled(epoch: int, *rate: float) -> Any:
+            def call() -> Any:
+                return self._factor * schedule(epoch, *(x / self._factor for x in rate))
+
+            self._last_call = call
+            return call()
+
+        return scaled
+
+    def scale(self, model: Any, optimizers: list[Any], factor: float) -> None:
+        self._factor *= factor
+        for each in optimizers:
+            source = keras_private.learning_rate_source(each)
+            if keras_private.has_fixed_learning_rate(each):
+                each.learning_rate = factor * float(source.numpy())
+            elif isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
+                each.learning_rate = ScaledSchedule(source, factor)
+            else:
+                each.learning_rate = lambda source=source: factor * source()
+        if not all(map(keras_private.has_fixed_learning_rate, optimizers)):
+            train_function.retrace(model)
+
+    def resume(
+        self, model: Any, optimizers: list[Any], earlier: list[Recovery], length: int
+    ) -> None:
+        """A checkpoint holds a rate that is a number, but nothing of a schedule."""
+        if not (
+            peaks := [each.learning_rate for each in earlier if each.learning_rate]
+        ):
+            return
+        factor = math.prod(each.rate_factor for each in earlier)
+        if all(map(keras_private.has_fixed_learning_rate, optimizers)):
+            self._factor = factor
+            if self._last_call and len(optimizers) == 1:
+                optimizers[0].learning_rate = self._last_call()
+        # Otherwise it has been lowered already, or the user has chosen another.
+        elif math.isclose(
+            factor * peak_of(optimizers, length, 0), peaks[-1], rel_tol=_SAME_PEAK
+        ):
+            self.scale(model, optimizers, factor)
+
+
+def peak_of(optimizers: list[Any], updates: int, start: int) -> float:
+    return max(shape_of(each, max(updates, 1), start).peak for each in optimizers)

@@ -1,0 +1,43 @@
+"""A recovery in words."""
+
+import dataclasses
+
+from keras_adamtype.records.recovery import Recovery
+from keras_adamtype.recovery.troubles import Trouble
+
+
+def told(
+    facts: Recovery, trouble: Trouble, earlier: list[Recovery], is_scheduled: bool
+) -> Recovery:
+    """Return `facts` with their message and advice."""
+    place = f" (batch {facts.batch:,} of epoch {facts.epoch:,})" if facts.batch else ""
+    start = f"update {facts.back_to:,}" if facts.back_to else "the start"
+    message = (
+        f"At update {facts.step:,}{place}, {trouble.sign}. The run went back to "
+        f"{start}, and lost {facts.lost:,} update{'s' * (facts.lost != 1)}."
+    )
+    advice = "Look for NaN or a huge value in that batch's inputs and targets."
+    if facts.action == "stopped":
+        message += " Going back does not cure this, so `fit` stops there."
+        advice = (
+            "Cure the first problem that was found. If there is none, check the data "
+            "with `np.isfinite`, and the loss for a root or a logarithm taken at 0."
+        )
+    elif facts.learning_rate:
+        rate = f"{facts.learning_rate:.2g}"
+        message += f" The {'peak ' * is_scheduled}rate is lowered to {rate}."
+        setting = "a peak of " if is_scheduled else "learning_rate="
+        advice = f"Next time, start with {setting}{rate}."
+        if facts.kind == "runaway_stepsize":
+            advice = "Next time, use `guard=True` or a larger `epsilon`."
+    elif not facts.batch:
+        advice = "Look for NaN or huge values in the batches that were lost."
+        if facts.kind in ("loss_spike", "rate_too_high"):
+            advice = "If it happens again, the rate is lowered."
+    elif epochs := [
+        x.epoch for x in earlier if x.batch == facts.batch and x.epoch != facts.epoch
+    ]:
+        advice = (
+            f"The same batch did so in epoch {epochs[-1]:,}: mend it or take it out."
+        )
+    return dataclasses.replace(facts, message=message, advice=advice)

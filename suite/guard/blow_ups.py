@@ -1,0 +1,235 @@
+"""Runs that blow up: how much of a clean twin's progress each remedy saves."""
+
+import collections
+import functools
+import math
+import tempfile
+from dataclasses import dataclass
+
+import jax
+import keras
+import numpy as np
+from tabulate import tabulate
+
+from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype.monitor import session
+from suite.guard.genuine import GENUINE
+from suite.rates import problems
+from suite.rates.training import Runs
+from suite.training import BATCH
+
+TUNING = (
+    "mlp large_targets batch_norm deep_and_narrow likelihood residual cnn relu_lstm"
+)
+TUNING += " rare_class rare_thousands"
+HELD_OUT = (
+    "convolution_1d simple_rnn row_attention denoiser two_towers deep_selu counts"
+)
+HELD_OUT += " margin frozen_body long_relu_lstm very_rare_class lognormal pareto claims"
+MEMORIZING = {"mlp", "row_attention", "frozen_body"}
+EPOCHS, LONGEST, MEMORIZED = 4, 1200, 6000
+BLOWN_UP, SAVED = 0.5, 0.9  # of the twin's progress
+OPTIMIZERS = {
+    "Adam": keras.optimizers.Adam,
+    "SGD": functools.partial(keras.optimizers.SGD, momentum=0.9),
+    "Adam, clipped": functools.partial(keras.optimizers.Adam, global_clipnorm=1.0),
+    "SGD, clipped": functools.partial(
+        keras.optimizers.SGD, momentum=0.9, global_clipnorm=1.0
+    ),
+    "Adam, guarded": functools.partial(Adam, beta_2=0.999, epsilon=1e-7, guard=True),
+    "forgetful": functools.partial(keras.optimizers.Adam, beta_2=0.99, epsilon=1e-8),
+}
+REMEDIES = ("none", "clipping", "guard", "restart", "recovery")
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    times: float = 1.0  # the twin's rate
+    fault: float = 0.0  # added to one row of each bad batch
+    bad_updates: tuple[int, ...] = ()
+    warms_up: bool = False
+    seed: int = 1
+
+
+def cases(name, updates):
+    found = [
+        Case("healthy", times, seed=seed) for times, seed in [(1, 1), (1, 2), (3, 3)]
+    ]
+    if name in GENUINE:
+        return found
+    if name in problems.UNSTABLE:
+        return [Case("ReLU LSTM", x, seed=seed) for x in (3, 10, 30) for seed in (1, 2)]
+    timings = {
+        "once": (updates // 2 + 7,),
+        "in the first updates": (1, 4),
+        "in every epoch": tuple(
+            updates * k // EPOCHS + 9 + 11 * k for k in range(EPOCHS)
+        ),
+    }
+    if any(a.dtype.kind == "f" for a in problems.split(name)[0]):
+        found += [
+            Case(f"{what} batch, {title}", fault=fault, bad_updates=when)
+            for what, fault in {"NaN": math.nan, "huge": 1e6}.items()
+            for title, when in timings.items()
+        ]
+    found += [Case("rate 30 to 300 times too high", times) for times in (30, 100, 300)]
+    return [*found, Case("warm-up peaks too high", 100, warms_up=True)]
+
+
+class Study:
+    def __init__(self, name):
+        self.name, self.runs = name, Runs(name, OPTIMIZERS, MEMORIZED)
+        self._models = {}
+
+    def batches(self, case, updates, rows=None):
+        """Return the data in the order of training."""
+        order = self.runs.shuffled(updates, case.seed).ravel()
+        arrays = [a[order % rows if rows else order] for a in self.runs.rows]
+        for update in case.bad_updates:
+            next(a for a in arrays if a.dtype.kind == "f")[(update - 1) * BATCH] += (
+                case.fault
+            )
+        return arrays
+
+    def loop(self, optimizer, rates, data, judged, restarts=False):
+        """With `restarts`, an epoch that ends in NaN is undone."""
+        state = self.runs.start
+        for part in np.split(np.arange(len(rates)), EPOCHS):
+            order = part[:, None] * BATCH + np.arange(BATCH)
+            _, end = self.runs.run(optimizer, rates[part], order, data, state)
+            is_finite = all(np.isfinite(x).all() for x in jax.tree.leaves(end[:2]))
+            state = end if is_finite or not restarts else state
+        return self.runs.loss_of(state, judged)
+
+    def recovered(self, optimizer, rate, data, judged):
+        key = optimizer, callable(rate)
+        if callable(rate) or key not in self._models:
+            model = keras.models.clone_model(self.runs.model)
+            model.compile(OPTIMIZERS[optimizer](rate), problems.KNOWN[self.name].loss())
+            model.optimizer.build(model.trainable_variables)
+            self._models[key] = model, [v.numpy() for v in model.optimizer.variables]
+        model, fresh = self._models[key]
+        variables = model.trainable_variables, model.non_trainable_variables
+        pairs = (
+            jax.tree.leaves([*variables, model.optimizer.variables]),
+            jax.tree.leaves([*self.runs.start[:2], fresh]),
+        )
+        for variable, value in zip(*pairs, strict=True):
+            variable.assign(value)
+        if not callable(rate):
+            model.optimizer.learning_rate = rate
+        # The monitor is to meet the reused model as a new process would.
+        session._PASTS.clear()
+        with tempfile.TemporaryDirectory() as folder:
+            monitor = ConvergenceMonitor(
+                folder, verbose=False, terms=False, recover=True
+            )
+            model.fit(
+                *data,
+                batch_size=BATCH,
+                epochs=EPOCHS,
+                steps_per_epoch=len(data[0]) // BATCH // EPOCHS,
+                shuffle=False,
+                verbose=0,
+                callbacks=[monitor],
+            )
+        state = [[v.value for v in each] for each in variables]
+        return self.runs.loss_of(state, judged), monitor.recoveries
+
+    def outcome(self, case, optimizer, updates, rows=None):
+        """Return each remedy's share of the twin's progress, and the recoveries."""
+        rate = problems.KNOWN[self.name].sgd_rate if optimizer == "SGD" else 3e-3
+        rates, given = np.full(updates, rate), rate * case.times
+        if case.warms_up:
+            rates = np.asarray(
+                jax.vmap(problems.warm_cosine(rate, updates))(np.arange(updates))
+            )
+            given = problems.warm_cosine(given, updates)
+        data, clean = (
+            self.batches(c, updates, rows) for c in (case, Case("", seed=case.seed))
+        )
+        judged = rows and [a[:rows] for a in self.runs.rows]
+        first = self.runs.loss_of(self.runs.start, judged)
+        twin = self.loop(optimizer, rates, clean, judged)
+        rivals = {
+            "none": optimizer,
+            "clipping": f"{optimizer}, clipped",
+            "guard": f"{optimizer}, guarded",
+            "restart": optimizer,
+        }
+        losses = {
+            remedy: self.loop(
+                each, rates * case.times, data, judged, remedy == "restart"
+            )
+            for remedy, each in rivals.items()
+            if each in OPTIMIZERS
+        }
+        losses["recovery"], recoveries = self.recovered(optimizer, given, data, judged)
+        if not twin < first:
+            return None, recoveries
+        shares = {k: (first - x) / (first - twin) for k, x in losses.items()}
+        return {
+            k: x if math.isfinite(x) else -math.inf for k, x in shares.items()
+        }, recoveries
+
+
+def outcomes(name):
+    study = Study(name)
+    updates = min(study.runs.updates, LONGEST) // EPOCHS * EPOCHS
+    planned = [(c, o, updates) for o in ("Adam", "SGD") for c in cases(name, updates)]
+    if name in MEMORIZING:
+        planned += [
+            (Case("late spike", seed=k), "forgetful", MEMORIZED, 128) for k in (1, 2)
+        ]
+    for case, optimizer, *rest in planned:
+        shares, recoveries = study.outcome(case, optimizer, *rest)
+        done = [(x.kind, x.step, x.lost, x.action) for x in recoveries]
+        if shares:
+            figures = f"{shares['none']:.2f} -> {shares['recovery']:.2f}"
+            print(
+                f"{name}, {optimizer}, {case.group}, ×{case.times}: {figures}",
+                done[:6],
+                len(done),
+                flush=True,
+            )
+            yield case, shares, recoveries
+    jax.clear_caches()
+
+
+def summarize(results):
+    blown = collections.defaultdict(list)
+    for case, shares, _ in results:
+        if shares["none"] < BLOWN_UP:
+            blown[case.group].append(shares)
+    blown["all"] = [shares for each in blown.values() for shares in each]
+
+    def saved(runs, remedy):
+        known = [x[remedy] >= SAVED for x in runs if remedy in x]
+        return f"{sum(known)} of {len(known)}"
+
+    rows = [[k, *(saved(runs, r) for r in REMEDIES[1:])] for k, runs in blown.items()]
+    print(tabulate(rows, ["Blown up", *REMEDIES[1:]], "github"))
+    sound = [x for x in results if x[1]["none"] >= SAVED]
+    healthy = [bool(done) for case, _, done in sound if case.group == "healthy"]
+    print(f"Healthy runs touched: {sum(healthy)} of {len(healthy)}")
+    changes = [
+        x["recovery"] - x["none"]
+        for _, x, done in results
+        if done and x["none"] >= BLOWN_UP
+    ]
+    print(
+        f"Other runs touched: {len(changes)}, whose progress changed by",
+        np.sort(changes).round(2),
+    )
+    lowered = [
+        any(x.learning_rate for x in done)
+        for case, _, done in results
+        if case.bad_updates
+    ]
+    print(f"Rates lowered for bad batches: {sum(lowered)} of {len(lowered)}")
+
+
+def main(is_tuning):
+    names = (TUNING if is_tuning else HELD_OUT).split()
+    summarize([each for name in names for each in outcomes(name)])

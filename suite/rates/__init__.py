@@ -1,0 +1,1 @@
+"""How much is lost by training at the rate that `find_learning_rate` chooses."""
