@@ -18,7 +18,11 @@ from keras_adamtype.recovery import neighbours, rates, troubles
 from keras_adamtype.recovery.pace import Pace
 from keras_adamtype.recovery.series import Series
 from keras_adamtype.recovery.shelf import Shelf
-from keras_adamtype.recovery.statistics import Statistics, layers_with_statistics
+from keras_adamtype.recovery.statistics import (
+    Statistics,
+    have_grown,
+    layers_with_statistics,
+)
 from keras_adamtype.recovery.telling import told
 from keras_adamtype.recovery.troubles import Blame, Trouble
 
@@ -27,6 +31,7 @@ _MOST_TRIES, _MOST_WASTED = 8, 300
 _MOST_LOWERINGS = 8
 # Harm that a run may get over is not worth undoing more than so many sound updates.
 _MOST_UNDONE = 600
+_CHEAP = 40  # updates
 _BLIND_LENGTH = 10**6
 _ALARMS = "non_finite", "gradient_spike", "rate_too_high", "runaway_stepsize"
 
@@ -162,12 +167,17 @@ class Recoverer:
                 self._series[i] = self._series[i].followed_by(updates, run.described)
             found.append(self._trouble_of(run, self._series[i]))
         step, batches, self._batches = self._lead.watch.updates(), self._batches, 0
-        now = self._statistics.next(self._layers, step, batches)
+        now = self._statistics.next(self._layers, step, batches, self._is_growing)
         if isinstance(now, Statistics):
             self._statistics = now
         else:
             found.append(now)
         return next(filter(None, found), None)
+
+    def _is_growing(self) -> bool:
+        assert self._shelf
+        kernels = [v for v in self._model.trainable_variables if v.ndim > 1]
+        return have_grown(kernels, [*self._shelf.states.values()][-1].snapshot)
 
     def _trouble_of(self, run: Run, series: Series) -> Trouble | None:
         if run.is_stuck():
@@ -192,10 +202,10 @@ class Recoverer:
         target = self._shelf.before(trouble.step)
         if trouble.step - target > _MOST_UNDONE:
             return False
-        if trouble.blame == Blame.DATA:
+        if trouble.blame == Blame.DATA and series.end - target <= _CHEAP:
             return True
         kept = self._shelf.states[target].series[self._series.index(series)]
-        then, now = (x.columns[0, -10:] for x in (kept, series))
+        then, now = (x.columns[0, -30:] for x in (kept, series))
         before = np.median(then) if then.size else series.first_loss
         if trouble.kind == "runaway_stepsize":
             return bool(np.median(now) > 10 * before)

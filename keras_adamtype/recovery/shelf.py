@@ -5,7 +5,6 @@ from typing import Generic, TypeVar
 T = TypeVar("T")
 
 _RECENT, _MILESTONES, _MILESTONE_GAP = 3, 2, 200
-COPIES = 1 + _RECENT + _MILESTONES
 
 
 class Shelf(Generic[T]):

@@ -1,5 +1,6 @@
 """Spoilt moving statistics, which show in no loss and no gradient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,15 +9,27 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.snapshot import Snapshot
+from keras_adamtype.backend.types import Variable
 from keras_adamtype.recovery.troubles import Blame, Trouble
 
 _JUMP = 300.0
+_GROWN = 2.0
 
 
 def layers_with_statistics(model: Any) -> list[Any]:
     kind = keras.layers.BatchNormalization
     layers = keras_private.all_layers(model)
     return [x for x in layers if isinstance(x, kind) and x.built and x.trainable]
+
+
+def have_grown(kernels: list[Variable], earlier: Snapshot) -> bool:
+    """Whether some kernel is far larger than it was, and than most were."""
+    now, then = (
+        np.array([np.abs(x).mean(dtype=float) for x in values])
+        for values in (map(ops.to_host, kernels), earlier.values_of(kernels))
+    )
+    return bool(kernels and (now > _GROWN * np.maximum(then, np.median(then))).any())
 
 
 @dataclass(frozen=True)
@@ -35,7 +48,7 @@ class Statistics:
 
     @np.errstate(all="ignore")
     def next(
-        self, layers: list[Any], step: int, batches: int
+        self, layers: list[Any], step: int, batches: int, is_growing: Callable[[], bool]
     ) -> "Statistics | Trouble":
         """Read them again, after so many more batches."""
         moving = self.of(layers, step).moving
@@ -43,9 +56,11 @@ class Statistics:
             return self
         kept = np.array([x.momentum for x in layers]) ** batches
         fed = np.maximum((moving - kept * self.moving) / (1 - kept), 0)
-        is_spoilt = (fed > _JUMP * np.maximum(self.fed, self.moving)) | ~np.isfinite(
-            moving
-        )
+        has_jumped = fed > _JUMP * np.maximum(self.fed, self.moving)
+        # Statistics that follow growing weights are right.
+        if has_jumped.any() and is_growing():
+            has_jumped[:] = False
+        is_spoilt = has_jumped | ~np.isfinite(moving)
         onset = self.step + 1
         if self.readings == 1 and not is_spoilt.any():
             # The first batch has nothing before it, so the second must tell.

@@ -33,7 +33,7 @@ def told(
     elif not facts.batch:
         advice = "Look for NaN or huge values in the batches that were lost."
         if facts.kind in ("loss_spike", "rate_too_high"):
-            advice = "If it happens again, the rate is lowered."
+            advice = "If it keeps happening, the rate will be lowered."
     elif epochs := [
         x.epoch for x in earlier if x.batch == facts.batch and x.epoch != facts.epoch
     ]:

@@ -95,7 +95,9 @@ def _sudden(series: Series, optimizer: Optimizer, untrained: float) -> Trouble |
     if is_finite:
         before = gradient[max(at - NEIGHBOURS, 0) : at].max(initial=0)
         sign = f"the gradient was {gradient[at] / before:.2g} times those before it"
-    blame = Blame.RATE_IF_REPEATED if is_suspect else Blame.DATA
+    kind, blame = (
+        ("loss_spike", Blame.RATE_IF_REPEATED) if is_suspect else (kind, Blame.DATA)
+    )
     return Trouble(kind, series.step_at(at), blame, sign, None, is_fatal)
 
 

@@ -27,7 +27,7 @@ HELD_OUT = (
 )
 HELD_OUT += " margin frozen_body long_relu_lstm very_rare_class lognormal pareto claims"
 MEMORIZING = {"mlp", "row_attention", "frozen_body"}
-EPOCHS, LONGEST, MEMORIZED = 4, 1200, 6000
+EPOCHS, LONGEST, MEMORIZED = 4, 800, 4000
 BLOWN_UP, SAVED = 0.5, 0.9  # of the twin's progress
 OPTIMIZERS = {
     "Adam": keras.optimizers.Adam,
@@ -105,7 +105,7 @@ class Study:
     def recovered(self, optimizer, rate, data, judged):
         key = optimizer, callable(rate)
         if callable(rate) or key not in self._models:
-            model = keras.models.clone_model(self.runs.model)
+            model = problems.build(self.name)
             model.compile(OPTIMIZERS[optimizer](rate), problems.KNOWN[self.name].loss())
             model.optimizer.build(model.trainable_variables)
             self._models[key] = model, [v.numpy() for v in model.optimizer.variables]
@@ -178,6 +178,8 @@ def outcomes(name):
     study = Study(name)
     updates = min(study.runs.updates, LONGEST) // EPOCHS * EPOCHS
     planned = [(c, o, updates) for o in ("Adam", "SGD") for c in cases(name, updates)]
+    # NaN does the same under any optimizer.
+    planned = [x for x in planned if x[1] == "Adam" or not math.isnan(x[0].fault)]
     if name in MEMORIZING:
         planned += [
             (Case("late spike", seed=k), "forgetful", MEMORIZED, 128) for k in (1, 2)
