@@ -16,7 +16,10 @@ CONTENDERS = {
     "ours": (Adam, None),
     "ours, monitored": (Adam, {}),
     "terms=False": (Adam, {"terms": False}),
+    "recover=True": (Adam, {"recover": True}),
 }
+# What an option costs, over the same run without it.
+OPTIONS = {"terms=False": "ours", "recover=True": "ours, monitored"}
 
 
 class EpochClock(keras.callbacks.Callback):
@@ -50,13 +53,15 @@ def compare(build, steps: int, seconds: float) -> list[str]:
                 log_dir = f"{folder}/{index}"
                 callbacks += [ConvergenceMonitor(log_dir, verbose=False, **options)]
             fits[name] = fitter(build, steps, optimizer(), *callbacks)
-        peer, *others = interleave(fits, seconds, clock=lambda: clock.elapsed).values()
-    return [build.__name__, peer.milliseconds(steps), *(t.over(peer) for t in others)]
+        times = interleave(fits, seconds, clock=lambda: clock.elapsed)
+    ratios = [times[k].over(times[OPTIONS.get(k, "Keras")]) for k in CONTENDERS]
+    return [build.__name__, times["Keras"].milliseconds(steps), *ratios]
 
 
 def main(seconds: float) -> None:
     # At its defaults the monitor logs a point every 100 steps.
     cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 500}
     rows = [compare(build, steps, 6 * seconds) for build, steps in cases.items()]
-    header = ["", "Keras, ms a step", *CONTENDERS]
+    titles = (f"{k}, over {OPTIONS[k]}" if k in OPTIONS else k for k in CONTENDERS)
+    header = ["", "Keras, ms a step", *titles]
     print_table("model.fit with Adam, over Keras' with no monitor", header, rows)

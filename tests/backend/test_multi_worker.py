@@ -1,6 +1,7 @@
 """Several processes on loopback."""
 
 import json
+import math
 
 import pytest
 
@@ -63,6 +64,9 @@ def test_two_jax_processes_equal_one_and_only_the_first_logs(tmp_path):
     assert not (tmp_path / "1").exists()
     assert alone["data_guarded"]["guard"]["skipped"] == 1
     assert ["non_finite", 19] in alone["data_stopped"]["findings"]
+    assert [r[:2] for r in alone["model_recovered"]["recoveries"]] == [
+        ["non_finite", 19]
+    ]
     for name, expected in alone.items():
         numbers = pytest.approx(expected["numbers"], 1e-3, 1e-5, nan_ok=True)
         assert [each[name] for each in both] == [expected | {"numbers": numbers}] * 2
@@ -80,3 +84,5 @@ def test_ranks_decide_together(tmp_path):
     )
     assert first == second
     assert first["stopped"][0] < 64
+    assert 100 < first["recovered"][0] < 128
+    assert all(map(math.isfinite, first["recovered"]))

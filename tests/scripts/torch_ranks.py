@@ -1,6 +1,7 @@
 """One of two ranks under DDP, of which only the second has a fault in its data."""
 
 import json
+import math
 import sys
 from pathlib import Path
 
@@ -23,6 +24,10 @@ def train(name, x, y, **options):
 
 
 x, y = h.regression_data(256)
+stopped = train("stopped", x * (1 - rank), y, stop_on="bad_inputs")
+y[150] *= math.nan if rank else 1
 print(
-    json.dumps({"stopped": train("stopped", x * (1 - rank), y, stop_on="bad_inputs")})
+    json.dumps(
+        {"stopped": stopped, "recovered": train("recovered", x, y, recover=True)}
+    )
 )
