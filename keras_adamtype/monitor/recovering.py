@@ -15,6 +15,7 @@ from keras_adamtype.monitor.run import Bookmark, Run
 from keras_adamtype.monitor.session import Session
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.recovery import neighbours, rates, troubles
+from keras_adamtype.recovery.outliers import Outliers
 from keras_adamtype.recovery.pace import Pace
 from keras_adamtype.recovery.series import Series
 from keras_adamtype.recovery.shelf import Shelf
@@ -92,6 +93,7 @@ class Recoverer:
         self._runs = [*self._session.runs.values()]
         step, self._layers = self._lead.step, layers_with_statistics(model)
         self._series = [Series(run.step) for run in self._runs]
+        self._outliers = {run: Outliers() for run in self._runs}
         self._statistics, self._batches = Statistics.of(self._layers, step), 0
         earlier = self._lead.memory.point.recoveries
         self._rates.resume(model, self._optimizers, earlier, self._length)
@@ -193,7 +195,18 @@ class Recoverer:
             ),
             troubles.trouble_among(point.findings, series),
         ):
-            if each and (each.is_fatal or self._is_worth_undoing(each, series)):
+            if each and each.is_fatal:
+                return each
+            if (
+                each
+                and self._is_worth_undoing(each, series)
+                and (
+                    each.blame != Blame.DATA
+                    or self._outliers[run].take_as_corrupt(
+                        series, each.step, self._epoch, self._batch
+                    )
+                )
+            ):
                 return each
         return None
 
@@ -241,6 +254,8 @@ class Recoverer:
         is_rate = streak.blames.count(trouble.blame) >= needed.get(
             trouble.blame, math.inf
         )
+        if is_rate:
+            target = self._before_the_rate_did_harm(target)
         streak.wasted += 0 if is_rate else min(now - target, _MOST_WASTED // 2)
         self.has_stopped = (
             self._lowerings >= _MOST_LOWERINGS
@@ -264,6 +279,16 @@ class Recoverer:
         self._restore(self.recoveries[-1])
         self._pace.be_watchful(streak.tries, is_recurring=not is_rate)
 
+    def _before_the_rate_did_harm(self, target: int) -> int:
+        """A state's momentum may hold the blow-up already, whatever the rate."""
+        assert self._shelf
+        if target - self._shelf.start <= _CHEAP:
+            return self._shelf.start
+        has_failed = any(
+            x.learning_rate and x.back_to == target for x in self.recoveries
+        )
+        return self._shelf.before(target) if has_failed else target
+
     def _lowering(self, facts: Recovery, trouble: Trouble) -> Recovery:
         lead, series = self._lead, self._series[self._runs.index(self._lead)]
         for each in lead.memory.point.problems:
@@ -273,7 +298,7 @@ class Recoverer:
             ):
                 suggested = each.figures.get("suggested_learning_rate")
                 trouble = dataclasses.replace(trouble, suggested_rate=suggested)
-        wanted = rates.lower_rate(trouble, series, lead.described.is_adaptive)
+        wanted = rates.lower_rate(trouble, series, lead.described)
         ahead = rates.peak_of(
             [lead.watch.optimizer], self._length - facts.back_to, facts.back_to
         )

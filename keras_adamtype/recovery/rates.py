@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private, train_function
+from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.optimizers.scaled_schedule import ScaledSchedule
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.recovery.series import Series
@@ -20,7 +21,7 @@ _SAFE_STEP = 0.02  # of the kernels' size
 _SAME_PEAK = 0.2
 
 
-def lower_rate(trouble: Trouble, series: Series, is_adaptive: bool) -> float:
+def lower_rate(trouble: Trouble, series: Series, optimizer: Optimizer) -> float:
     """Return the highest rate that the run should use from now on."""
     _, _, rates, steps = series.columns
     at = int(np.clip(trouble.step - series.step_at(0), 0, len(series) - 1))
@@ -30,10 +31,13 @@ def lower_rate(trouble: Trouble, series: Series, is_adaptive: bool) -> float:
     if rates.max() > 2 * rates[0] and trouble.kind != "runaway_stepsize":
         # It bore the warm-up until here.
         return float(rate / _LEAST_CUT)
-    step = steps[at : at + 2].max() if is_adaptive else 0
-    return float(
-        rate / max(_BLIND_CUT, step / _SAFE_STEP if math.isfinite(step) else 0)
-    )
+    if optimizer.is_adaptive:
+        cut = steps[at : at + 2].max() / _SAFE_STEP
+    else:
+        # Only the first step is in proportion to the rate. Then the gradient grows.
+        first = steps[:2].max() if series.seen == len(series) else 0
+        cut = optimizer.gain * first / _SAFE_STEP
+    return float(rate / max(_BLIND_CUT, cut if math.isfinite(cut) else 0))
 
 
 class Rates:

@@ -12,10 +12,10 @@ import numpy as np
 from keras_adamtype.checks.spikes import NEIGHBOURS, SPIKE
 from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.records.finding import Finding
+from keras_adamtype.recovery.outliers import CORRUPT, SURELY_CORRUPT, has_heavy_tail
 from keras_adamtype.recovery.series import Series
 
-# Times the largest so far: a gradient with its loss, and a gradient alone.
-_CORRUPT, _CORRUPT_ALONE = 100.0, 1e6
+_CORRUPT_LOSS = 100.0  # times the largest so far
 # Times the untrained loss: for a few updates, and for good.
 _EXPLODED, _RAISED = 1e3, 3.0
 _GROWN = 5.0  # times the usual gradient
@@ -23,6 +23,8 @@ _VIOLENT_STEP = 0.1  # of the kernels' size
 # A relapse loses this share of the progress, in so many blocks of so many updates.
 _RELAPSE, _LASTING, _BLOCK = 0.6, 3, 10
 _LEARNT, _CLEAR = 0.8, 2.0  # of the untrained loss; in spreads of the batches' losses
+# Large steps move the kernels by so many sizes in so many updates, and teach nothing.
+_LARGE_STEP, _THRASHED, _PATIENCE, _UNLEARNT = 0.03, 2.0, 60, 0.95
 _FIRST_FEW = 8
 _RISING_RATE = 1.05
 
@@ -53,7 +55,12 @@ def find_trouble(
         return None
     untrained = float(np.fmax(abs(series.first_loss), abs(baseline or math.nan)))
     trouble = _sudden(series, optimizer, untrained) or _corrupt_start(series)
-    return trouble or (_relapse(series, baseline, untrained) if is_steady else None)
+    if trouble or not is_steady:
+        return trouble
+    if (trouble := _thrashing(series, baseline)) or has_heavy_tail(series):
+        # Learning the rare rows raises the loss of the others.
+        return trouble
+    return _relapse(series, baseline, untrained)
 
 
 def _sudden(series: Series, optimizer: Optimizer, untrained: float) -> Trouble | None:
@@ -62,8 +69,8 @@ def _sudden(series: Series, optimizer: Optimizer, untrained: float) -> Trouble |
     peak_loss, peak_gradient = np.fmax.accumulate(peaks, 1)
     is_broken = np.isinf(loss) | ~np.isfinite(gradient)
     is_corrupt = (peak_gradient > 0) & (
-        (gradient > _CORRUPT_ALONE * peak_gradient)
-        | ((gradient > _CORRUPT * peak_gradient) & (loss > _CORRUPT * peak_loss))
+        (gradient > SURELY_CORRUPT * peak_gradient)
+        | ((gradient > CORRUPT * peak_gradient) & (loss > _CORRUPT_LOSS * peak_loss))
     )
     is_high = loss > _EXPLODED * untrained
     has_exploded = np.convolve(is_high, np.ones(5))[: len(loss)] >= 4
@@ -114,13 +121,30 @@ def _corrupt_start(series: Series) -> Trouble | None:
     loss, gradient = series.columns[:2]
     for count in range(1, min(len(series) - 2, _FIRST_FEW)):
         if series.seen == len(series) and all(
-            x[:count].min() > _CORRUPT * np.abs(x[count:]).max() > 0
-            for x in (loss, gradient)
+            x[:count].min() > times * np.abs(x[count:]).max() > 0
+            for x, times in [(loss, _CORRUPT_LOSS), (gradient, CORRUPT)]
         ):
             times = gradient[0] / gradient[count:].max()
             sign = f"the gradient was {times:.2g} times those after it"
             return Trouble("gradient_spike", series.step_at(0), Blame.DATA, sign)
     return None
+
+
+def _thrashing(series: Series, baseline: float | None) -> Trouble | None:
+    """The finding says so too, but waits until it is sure. Going back costs less."""
+    loss, _, _, step = series.columns
+    at = int(np.argmax(step > _LARGE_STEP))
+    if len(loss) - at < _PATIENCE or step[at:][:_PATIENCE].sum() < _THRASHED:
+        return None
+    lately = loss[-_LASTING * _BLOCK :]
+    level = min(np.mean(lately), np.median(lately))
+    first = series.first_loss
+    if not level > (max(_UNLEARNT * baseline, first / 2) if baseline else first):
+        return None
+    if any(_is_jump(series, k) for k in range(max(at - 1, 3), at + 1)):
+        return None
+    sign = f"very large steps began, and left the loss up at {level:.3g}"
+    return Trouble("rate_too_high", series.step_at(max(at - 1, 0)), Blame.RATE, sign)
 
 
 def _relapse(
@@ -171,7 +195,7 @@ def trouble_among(findings: list[Finding], series: Series) -> Trouble | None:
         sign = each.message[0].lower() + each.message[1:-1]
         if each.kind == "gradient_spike":
             return Trouble(each.kind, step, Blame.DATA, sign)
-        if each.kind == "rate_too_high":
+        if each.kind == "rate_too_high" and not has_heavy_tail(series):
             rate = each.figures.get("suggested_learning_rate")
             return Trouble(
                 each.kind, step, Blame.RATE if rate else Blame.RATE_IF_AGAIN, sign, rate

@@ -176,7 +176,7 @@ class Study:
 
 def outcomes(name):
     study = Study(name)
-    updates = min(study.runs.updates, LONGEST) // EPOCHS * EPOCHS
+    updates = min(study.runs.updates or LONGEST, LONGEST) // EPOCHS * EPOCHS
     planned = [(c, o, updates) for o in ("Adam", "SGD") for c in cases(name, updates)]
     # NaN does the same under any optimizer.
     planned = [x for x in planned if x[1] == "Adam" or not math.isnan(x[0].fault)]
