@@ -64,7 +64,7 @@ PRIVATE = [
     (
         "tensorflow",
         lambda: imported("tensorflow:function")()(abs),
-        "_list_all_concrete_functions",
+        "_list_all_concrete_functions _omit_frequent_tracing_warning",
     ),
     (None, imported("keras.src.backend.common.masking"), "get_keras_mask"),
     (

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from keras import callbacks
 
+from keras_adamtype import AssumptionProbe
 from tests import helpers as h
 from tests.recovery.runs import X, Y, fit, model_with, recovering, spoilt
 
@@ -74,6 +75,15 @@ def test_a_scheduler_goes_on_from_the_lowered_rate(order, schedule, tmp_path):
     lowered = monitor.recoveries[-1].learning_rate
     assert history["learning_rate"] == pytest.approx(lowered * 0.9 ** np.arange(3))
     assert scheduler.schedule is schedule
+
+
+@both_orders
+@pytest.mark.filterwarnings("error:AssumptionProbe")
+def test_the_probe_goes_on_measuring(order, tmp_path):
+    probe = AssumptionProbe(X, Y, 8, tmp_path, update_freq=10, probe_size=16)
+    model, _, _ = fit_beside(probe, order, tmp_path)
+    assert probe.measurements[-1].step > int(model.optimizer.iterations) - 20
+    assert np.isfinite([probe.estimate.L0, probe.estimate.sigma0]).all()
 
 
 @h.only_on("torch")

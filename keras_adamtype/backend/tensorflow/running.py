@@ -67,8 +67,10 @@ def gradient_function(
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    # TensorFlow would count all functions of the same code as one that it retraces.
-    return tf.function(functools.partial(function), autograph=False)
+    traced = tf.function(function, autograph=False)
+    # A few shapes are traced on purpose, and a user can do nothing about them.
+    traced._omit_frequent_tracing_warning = True
+    return traced
 
 
 def is_traced(gradient: Any) -> bool:
