@@ -1,17 +1,22 @@
 """Whole `model.fit` steps."""
 
 import tempfile
-import time
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from functools import partial
 
 import keras
 
 from benchmarks import models
 from benchmarks.running import print_table
 from keras_adamtype import Adam, ConvergenceMonitor
-from keras_adamtype.selftest.timing import Step, interleave
+from keras_adamtype.selftest.timing import Timing, interleave
 
 # The optimizer, and the monitor's options if there is one.
 CONTENDERS = {
+    "Keras": (keras.optimizers.Adam, None),
     "Keras, watched": (keras.optimizers.Adam, {}),
     "ours": (Adam, None),
     "ours, monitored": (Adam, {}),
@@ -22,46 +27,62 @@ CONTENDERS = {
 OPTIONS = {"terms=False": "ours", "recover=True": "ours, monitored"}
 
 
-class EpochClock(keras.callbacks.Callback):
-    """A clock that runs only during epochs.
+class Turns(keras.callbacks.Callback):
+    """Holds one long `fit` in a thread, so that it trains an epoch when told to.
 
-    On TensorFlow, `fit` often idles after its last callback until 1.28, 2.56 or
-    5.12 s have passed, which would swamp the differences being timed.
+    A `fit` for each turn would repeat what a real run does once: the set-up checks.
     """
 
-    elapsed = 0.0
+    def __init__(self, pool: ThreadPoolExecutor, fit: Callable, *callbacks) -> None:
+        super().__init__()
+        self._go, self._done = threading.Semaphore(0), threading.Semaphore(0)
+        self._is_over = False
+        self._fit = pool.submit(fit, epochs=1000, callbacks=[*callbacks, self])
+        self._fit.add_done_callback(lambda _: self._done.release())
+        self._done.acquire()
 
     def on_epoch_begin(self, epoch, logs=None) -> None:
-        self._start = time.perf_counter()
+        self._done.release()
+        self._go.acquire()
+        self.model.stop_training = self._is_over
 
-    def on_epoch_end(self, epoch, logs=None) -> None:
-        self.elapsed += time.perf_counter() - self._start
+    def train_an_epoch(self) -> None:
+        if self._fit.done():
+            raise RuntimeError("`fit` has ended early.") from self._fit.exception()
+        self._go.release()
+        self._done.acquire()
+
+    def close(self) -> None:
+        self._is_over = True
+        self._go.release()
+        self._fit.result()
 
 
-def fitter(build, steps: int, optimizer, *callbacks) -> Step:
-    model, data, batch_size = build(optimizer, steps)
-    return lambda: model.fit(*data, batch_size, verbose=0, callbacks=list(callbacks))
-
-
-def compare(build, steps: int, seconds: float) -> list[str]:
-    clock, theirs = EpochClock(), keras.optimizers.Adam
-    with tempfile.TemporaryDirectory() as folder:
-        fits = {"Keras": fitter(build, steps, theirs(), clock)}
+def compare(build, steps: int, seconds: float) -> dict[str, Timing]:
+    with ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        pool, epochs = stack.enter_context(ThreadPoolExecutor(len(CONTENDERS))), {}
         for index, (name, (optimizer, options)) in enumerate(CONTENDERS.items()):
-            callbacks = [clock]
+            model, data, batch_size = build(optimizer(), steps)
+            fit, monitors = partial(model.fit, *data, batch_size, verbose=0), []
             if options is not None:
                 log_dir = f"{folder}/{index}"
-                callbacks += [ConvergenceMonitor(log_dir, verbose=False, **options)]
-            fits[name] = fitter(build, steps, optimizer(), *callbacks)
-        times = interleave(fits, seconds, clock=lambda: clock.elapsed)
-    ratios = [times[k].over(times[OPTIONS.get(k, "Keras")]) for k in CONTENDERS]
-    return [build.__name__, times["Keras"].milliseconds(steps), *ratios]
+                monitors = [ConvergenceMonitor(log_dir, verbose=False, **options)]
+            turns = stack.enter_context(closing(Turns(pool, fit, *monitors)))
+            epochs[name] = turns.train_an_epoch
+        return interleave(epochs, seconds)
 
 
 def main(seconds: float) -> None:
     # At its defaults the monitor logs a point every 100 steps.
     cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 500}
-    rows = [compare(build, steps, 6 * seconds) for build, steps in cases.items()]
-    titles = (f"{k}, over {OPTIONS[k]}" if k in OPTIONS else k for k in CONTENDERS)
-    header = ["", "Keras, ms a step", *titles]
-    print_table("model.fit with Adam, over Keras' with no monitor", header, rows)
+    peers = {k: OPTIONS.get(k, "Keras") for k in CONTENDERS if k != "Keras"}
+    ratios, starts = [], []
+    for build, steps in cases.items():
+        times, name = compare(build, steps, 12 * seconds), build.__name__
+        row = [times[k].over(times[peer]) for k, peer in peers.items()]
+        ratios.append([name, times["Keras"].milliseconds(steps), *row])
+        starts.append([name, *(f"{x.first_call:.1f}" for x in times.values())])
+    header = ["", "Keras, ms a step", *(f"{k}, over {x}" for k, x in peers.items())]
+    print_table("model.fit with Adam", header, ratios)
+    print_table("The first epoch, in seconds", ["", *CONTENDERS], starts)

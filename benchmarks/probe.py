@@ -7,11 +7,26 @@ from collections import Counter
 import keras
 
 from benchmarks import models
-from benchmarks.fit import EpochClock
 from benchmarks.running import print_table
 from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
 
 STEPS = 2400
+
+
+class EpochClock(keras.callbacks.Callback):
+    """A clock that runs only during epochs.
+
+    On TensorFlow, `fit` often idles after its last callback until 1.28, 2.56 or
+    5.12 s have passed, which would hide the probe's share.
+    """
+
+    elapsed = 0.0
+
+    def on_epoch_begin(self, epoch, logs=None) -> None:
+        self._start = time.perf_counter()
+
+    def on_epoch_end(self, epoch, logs=None) -> None:
+        self.elapsed += time.perf_counter() - self._start
 
 
 class Waiter(keras.callbacks.Callback):

@@ -39,16 +39,15 @@ def interleave(
     steps: dict[str, Step],
     seconds: float,
     wait: Step = lambda: None,
-    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time each step in turn, in a new order each round, for about `seconds` each."""
 
     def turn(name: str, calls: int = 1) -> float:
-        start = clock()
+        start = time.perf_counter()
         for _ in range(calls):
             steps[name]()
         wait()
-        return (clock() - start) / calls
+        return (time.perf_counter() - start) / calls
 
     first_calls = {name: turn(name) for name in steps}
     calls = {name: max(1, round(TURN_SECONDS / turn(name))) for name in steps}
