@@ -23,6 +23,8 @@ CONTENDERS = {
     "terms=False": (Adam, {"terms": False}),
     "recover=True": (Adam, {"recover": True}),
 }
+# Low enough that no run blows up, which recovery would be busy with.
+_RATE = 1e-4
 # What an option costs, over the same run without it.
 OPTIONS = {"terms=False": "ours", "recover=True": "ours, monitored"}
 
@@ -63,7 +65,7 @@ def compare(build, steps: int, seconds: float) -> dict[str, Timing]:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         pool, epochs = stack.enter_context(ThreadPoolExecutor(len(CONTENDERS))), {}
         for index, (name, (optimizer, options)) in enumerate(CONTENDERS.items()):
-            model, data, batch_size = build(optimizer(), steps)
+            model, data, batch_size = build(optimizer(_RATE), steps)
             fit, monitors = partial(model.fit, *data, batch_size, verbose=0), []
             if options is not None:
                 log_dir = f"{folder}/{index}"

@@ -189,6 +189,9 @@ class Backend(Protocol):
     def to_host(self, x: Any, /) -> np.ndarray:
         """Return a copy of all of it. If processes share it, each must call this."""
 
+    def reader(self, variables: list[Variable], /) -> Callable[[], list[np.ndarray]]:
+        """Return the quickest way to take these `to_host` time after time."""
+
     def may_compile(self, model: Any, /) -> bool:
         """Whether the monitor's own passes over this model may use XLA."""
 

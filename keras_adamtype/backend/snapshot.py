@@ -1,6 +1,6 @@
 """`Snapshot`: the values of some variables, kept off the accelerator."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -11,9 +11,18 @@ from keras_adamtype.backend.types import Variable
 class Snapshot:
     """If processes share the variables, each must take it and restore it."""
 
-    def __init__(self, variables: Iterable[Variable]) -> None:
-        self._pairs = [
-            (v, ops.to_host(v)) for v in {id(v): v for v in variables}.values()
+    def __init__(
+        self, variables: Iterable[Variable], earlier: "Snapshot | None" = None
+    ) -> None:
+        """It is quicker with an `earlier` one of the same variables."""
+        distinct = {id(v): v for v in variables}
+        self._read: Callable[[], list[np.ndarray]]
+        if earlier and [*distinct] == [id(v) for v, _ in earlier._pairs]:
+            self._read = earlier._read
+        else:
+            self._read = ops.reader([*distinct.values()])
+        self._pairs: list[tuple[Variable, np.ndarray]] = [
+            *zip(distinct.values(), self._read(), strict=True)
         ]
 
     @property

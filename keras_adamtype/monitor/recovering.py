@@ -83,6 +83,10 @@ class Recoverer:
     def _optimizers(self) -> list[Any]:
         return [run.watch.optimizer for run in self._runs]
 
+    @property
+    def _last_snapshot(self) -> Snapshot | None:
+        return [*self._shelf.states.values()][-1].snapshot if self._shelf else None
+
     def start(self) -> None:
         """Keep the first state, of a model that is built."""
         model = self._model
@@ -177,9 +181,9 @@ class Recoverer:
         return next(filter(None, found), None)
 
     def _is_growing(self) -> bool:
-        assert self._shelf
+        assert self._last_snapshot
         kernels = [v for v in self._model.trainable_variables if v.ndim > 1]
-        return have_grown(kernels, [*self._shelf.states.values()][-1].snapshot)
+        return have_grown(kernels, self._last_snapshot)
 
     def _trouble_of(self, run: Run, series: Series) -> Trouble | None:
         if run.is_stuck():
@@ -340,7 +344,7 @@ class Recoverer:
             *(v for each in optimizers_of(model).values() for v in each.variables),
         ]
         return _State(
-            Snapshot(v for v in variables if id(v) not in left),
+            Snapshot((v for v in variables if id(v) not in left), self._last_snapshot),
             [run.bookmark() for run in self._runs],
             [*self._series],
             self._statistics,

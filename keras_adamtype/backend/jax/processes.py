@@ -1,5 +1,6 @@
 """Values that several processes share, as on a TPU pod."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -34,3 +35,7 @@ def placed(value: np.ndarray, sharding: Any) -> Tensor:
         return jax.device_put(value, sharding)
     # `device_put` would compare the processes' copies, and NaN differs from itself.
     return jax.make_array_from_callback(value.shape, sharding, value.__getitem__)
+
+
+def reader(variables: list[Any]) -> Callable[[], list[np.ndarray]]:
+    return lambda: [*map(to_host, variables)]

@@ -1,5 +1,6 @@
 """Values that the ranks of `torch.distributed` share."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -28,3 +29,7 @@ def highest(values: np.ndarray, strategy: None) -> np.ndarray:
 def to_host(x: Any) -> np.ndarray:
     x = x.value if isinstance(x, keras.Variable) else x
     return np.array(keras.ops.convert_to_numpy(shards.whole(x)))
+
+
+def reader(variables: list[Any]) -> Callable[[], list[np.ndarray]]:
+    return lambda: [*map(to_host, variables)]
