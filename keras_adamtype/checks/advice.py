@@ -30,6 +30,8 @@ def lower_rate(training: Training, rate: float) -> float | None:
         return None
     else:
         wanted = _plain_rate(training)
+    if training.is_pretrained:
+        wanted = min(wanted, fine_tuning_rate(training))
     least = rate / _LEAST_CHANGE
     return rounded(min(wanted, least) if wanted > 0 else rate / _BLIND_CHANGE)
 
