@@ -68,12 +68,16 @@ def updater(
     optimizer: Any, weights: list[Variable], gradients: list[Tensor]
 ) -> Callable[[], Any]:
     optimizer.build(weights)
-    apply = jax.jit(optimizer.stateless_apply, donate_argnums=(0, 2))
+    # JAX reuses buffers in order, and copies if the results come in another.
+    apply = jax.jit(
+        lambda values, state, given: optimizer.stateless_apply(state, given, values),
+        donate_argnums=(0, 1),
+    )
     values, state = ([v.value for v in each] for each in (weights, optimizer.variables))
 
     def update() -> Any:
         nonlocal values, state
-        values, state = apply(state, gradients, values)
+        values, state = apply(values, state, gradients)
         return state[0]
 
     return update
