@@ -30,14 +30,14 @@ def lower_rate(training: Training, rate: float) -> float | None:
         return None
     else:
         wanted = _plain_rate(training)
-    if training.is_pretrained:
-        wanted = min(wanted, fine_tuning_rate(training))
+    wanted = min(wanted, fine_tuning_rate(training))
     least = rate / _LEAST_CHANGE
     return rounded(min(wanted, least) if wanted > 0 else rate / _BLIND_CHANGE)
 
 
 def fine_tuning_rate(training: Training) -> float:
-    if not training.optimizer.is_adaptive:
+    """Return the most that pretrained weights bear, or infinity if none is known."""
+    if not (training.is_pretrained and training.optimizer.is_adaptive):
         return math.inf
     return _FINE_TUNING_RATE * training.typical(training.first.first_weight)
 
@@ -46,8 +46,7 @@ def higher_rate(training: Training, rate: float) -> float:
     wanted = _plain_rate(training)
     if training.optimizer.is_adaptive:
         wanted = _adaptive_rate(training, training.first.step)
-    if training.is_pretrained:
-        wanted = min(wanted, fine_tuning_rate(training))
+    wanted = min(wanted, fine_tuning_rate(training))
     least = rate * _LEAST_CHANGE
     return rounded(max(wanted, least) if wanted > 0 else rate * _BLIND_CHANGE)
 
