@@ -15,6 +15,7 @@ SUITES = (
     "scaling",
     "first_call",
     "fit",
+    "watching",
     "probe",
     "monitor",
     "long_run",

@@ -39,3 +39,26 @@ def transformer(optimizer: keras.Optimizer, steps: int):
     random, samples = np.random.default_rng(0), 16 * steps
     ids = random.integers(_VOCABULARY, size=(samples, _LENGTH), dtype="int32")
     return model, (ids, random.integers(2, size=samples)), 16
+
+
+def language_model(optimizer: keras.Optimizer, steps: int):
+    """One batch's logits take 100 MB."""
+    layers, words = keras.layers, 50_000
+    stack = [layers.Embedding(words, 32), layers.Dense(32, "relu"), layers.Dense(words)]
+    model = keras.Sequential([keras.Input((_LENGTH,), dtype="int32"), *stack])
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True))
+    shape = 16 * steps, _LENGTH + 1
+    ids = np.random.default_rng(0).integers(words, size=shape, dtype="int32")
+    return model, (ids[:, :-1], ids[:, 1:]), 16
+
+
+def segmentation(optimizer: keras.Optimizer, steps: int):
+    layers, shape = keras.layers, (384, 384, 1)
+    stack = [
+        layers.Conv2D(4, 3, padding="same", activation="relu"),
+        layers.Conv2D(1, 1),
+    ]
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model.compile(optimizer, keras.losses.BinaryCrossentropy(True))
+    x = np.random.default_rng(0).random((4 * steps, *shape), "float32")
+    return model, (x, (x > 0.7).astype("float32")), 4

@@ -17,7 +17,8 @@ OPTIMIZERS = {
     for name in keras_adamtype.__all__
     if isinstance(cls := getattr(keras_adamtype, name), type)
     and issubclass(cls, keras_adamtype.GeneralizedAdam)
-    and cls is not keras_adamtype.GeneralizedAdam
+    # In lower case, `RMSprop` would hide the paper's `RMSProp`.
+    and name not in ("GeneralizedAdam", "RMSprop")
 }
 
 

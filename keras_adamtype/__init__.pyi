@@ -4,6 +4,8 @@ from .monitor.callback import ConvergenceMonitor as ConvergenceMonitor
 from .optimizers.base import GeneralizedAdam as GeneralizedAdam
 from .optimizers.conformance import check_rule as check_rule
 from .optimizers.conversion import from_keras as from_keras
+from .optimizers.keras_rules import AdamW as AdamW
+from .optimizers.keras_rules import RMSprop as RMSprop
 from .optimizers.rules import ADOPT as ADOPT
 from .optimizers.rules import SGD as SGD
 from .optimizers.rules import AdaFom as AdaFom
@@ -20,6 +22,7 @@ from .optimizers.rules import NosAdam as NosAdam
 from .optimizers.rules import Padam as Padam
 from .optimizers.rules import RMSProp as RMSProp
 from .probe.callback import AssumptionProbe as AssumptionProbe
+from .rate_finder.finder import find_learning_rate as find_learning_rate
 from .records.finding import Finding as Finding
 from .records.finding import TrainingWarning as TrainingWarning
 from .records.recovery import Recovery as Recovery
@@ -27,4 +30,3 @@ from .sampling import cyclic_batches as cyclic_batches
 from .sampling import iid_batches as iid_batches
 from .theory.diagnosis import Diagnosis as Diagnosis
 from .theory.diagnosis import diagnose as diagnose
-from .trials.finder import find_learning_rate as find_learning_rate

@@ -12,38 +12,14 @@ import numpy as np
 from keras_adamtype import ensure
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import FitParticipant
-
-
-def as_arrays(x: Any, y: Any) -> tuple[Any, int]:
-    """Return `(x, y)`, or `(x,)` without targets, as NumPy arrays, and their length."""
-
-    def convert(part: Any) -> Any:
-        # A list of numbers is one array; a list of arrays is several inputs.
-        if isinstance(part, list) and not any(
-            hasattr(a, "shape") and a.shape for a in part
-        ):
-            return np.asarray(part)
-        return keras.tree.map_structure(_to_numpy, part)
-
-    data = (convert(x),) if y is None else (convert(x), convert(y))
-    lengths = [len(a) if a.ndim else 0 for a in keras.tree.flatten(data)]
-    if len(set(lengths)) != 1 or not lengths[0]:
-        raise ValueError(
-            "`x` and `y` must be arrays with the same number of samples, at least one. "
-            f"Received lengths: {lengths}"
-        )
-    return data, lengths[0]
-
-
-def _to_numpy(array: Any) -> np.ndarray:
-    is_tensor = keras.ops.is_tensor(array)
-    return keras.ops.convert_to_numpy(array) if is_tensor else np.asarray(array)
+from keras_adamtype.model import arrays
 
 
 class _CyclicBatches(FitParticipant, keras.utils.PyDataset):
     def __init__(self, x: Any, y: Any, batch_size: int) -> None:
         super().__init__()
-        self._data, self._samples = as_arrays(x, y)
+        data, self._samples = arrays.checked(x, y)
+        self._data = arrays.mapped(arrays.on_the_host, data)
         self._batch_size = ensure.integer("batch_size", batch_size)
 
     def __len__(self) -> int:

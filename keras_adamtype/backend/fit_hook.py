@@ -9,9 +9,13 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import keras
+
+from keras_adamtype import failsafe
+from keras_adamtype.backend.kept import kept
 
 
 class FitParticipant:
@@ -22,6 +26,17 @@ class FitParticipant:
     ) -> contextlib.AbstractContextManager[None]:
         """Return the context for a call of `fit`, whose `arguments` it may change."""
         raise NotImplementedError
+
+
+@dataclass
+class FitStart:
+    """What `fit` has changed by the time that it calls a callback."""
+
+    had_train_function: bool = False
+
+
+def has_own_step(model: Any) -> bool:
+    return type(model).train_step is not keras.Model.train_step
 
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
@@ -38,6 +53,10 @@ def optimizers_of(model: Any) -> dict[str, Any]:
     }
 
 
+def inner_optimizers_of(model: Any) -> list[Any]:
+    return [x for each in optimizers_of(model).values() for x in inner_optimizers(each)]
+
+
 def callbacks_of(arguments: dict[str, Any]) -> list[Any]:
     """Return those among `fit`'s arguments, which may be nested or a `CallbackList`."""
     given = arguments.get("callbacks")
@@ -48,10 +67,6 @@ def _participants(candidates: list[Any]) -> list[FitParticipant]:
     return [each for each in candidates if isinstance(each, FitParticipant)]
 
 
-def _optimizers(model: Any) -> list[Any]:
-    return [x for each in optimizers_of(model).values() for x in inner_optimizers(each)]
-
-
 def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     signature = inspect.signature(fit)
 
@@ -59,15 +74,20 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     def fit_with_participants(model: Any, *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(model, *args, **kwargs)
         callbacks = callbacks_of(call.arguments)
-        known = _optimizers(model)
+        known = inner_optimizers_of(model)
         with contextlib.ExitStack() as contexts:
-            for each in _participants([call.arguments.get("x"), *known, *callbacks]):
+            if present := _participants([call.arguments.get("x"), *known, *callbacks]):
+                start = kept(model, FitStart)
+                start.had_train_function = model.train_function is not None
+                if call.arguments.get("verbose", "auto") in ("auto", 1):
+                    contexts.enter_context(failsafe.beside_a_progress_bar())
+            for each in present:
                 contexts.enter_context(each._around_fit(model, call.arguments))
             try:
                 return fit(*call.args, **call.kwargs)
             finally:
                 # A `MultiOptimizer` may find its optimizers only as `fit` builds it.
-                for each in _participants(_optimizers(model)):
+                for each in _participants(inner_optimizers_of(model)):
                     if each not in known:
                         contexts.enter_context(each._around_fit(model, call.arguments))
 
@@ -75,3 +95,28 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
 
 
 keras.Model.fit = _wrap(keras.Model.fit)
+
+
+class _Arrived(BaseException):
+    """No `except Exception` on the way may take it."""
+
+
+class _Interceptor(FitParticipant, keras.callbacks.Callback):
+    def _around_fit(self, model: Any, arguments: dict[str, Any]) -> Any:
+        raise _Arrived({k: x for k, x in arguments.items() if x is not model})
+
+
+def as_passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return what Keras' own `fit` would get, from one that prepares the data first.
+
+    A KerasHub task's does so.
+    """
+    own = inspect.unwrap(type(model).fit)
+    # One that never names `fit` has a loop of its own, and would train.
+    if type(model).fit is keras.Model.fit or "fit" not in own.__code__.co_names:
+        return arguments
+    try:
+        model.fit(**arguments | {"callbacks": [_Interceptor()]})
+    except _Arrived as arrival:
+        return {**arrival.args[0], "callbacks": arguments.get("callbacks")}
+    raise ValueError(f"{type(model).__name__}.fit must pass its `callbacks` on.")

@@ -1,12 +1,16 @@
 """Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
 
+import collections
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
+from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
 
+from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.types import Group, Variable
 
 
@@ -48,7 +52,7 @@ def _exclusions(optimizer: Any) -> tuple[Any, Any]:
 
 def strategy(optimizer: Any) -> Any:
     is_tensorflow = keras.backend.backend() == "tensorflow"
-    return optimizer._distribution_strategy if is_tensorflow else None
+    return optimizer._distribution_strategy if is_tensorflow and optimizer else None
 
 
 def strategy_scope(optimizer: Any) -> contextlib.AbstractContextManager[Any]:
@@ -113,21 +117,6 @@ def public_class(optimizer: Any) -> Any:
     return getattr(keras.optimizers, cls.__name__) if is_swapped else cls
 
 
-def builtin_state(optimizer: Any, index: int) -> Group:
-    """Return the moments of a built-in optimizer, under this package's names."""
-    adam = {"momentum": "_momentums", "v": "_velocities"}
-    if getattr(optimizer, "amsgrad", False):
-        adam["v_hat"] = "_velocity_hats"
-    names = {
-        "SGD": {"momentum": "momentums"},
-        "Adagrad": {"square_sum": "_accumulators"},
-        "RMSprop": {"v": "_velocities", "mean": "_average_gradients"},
-        "Adamax": {"momentum": "_m", "u": "_u"},
-    }.get(public_class(optimizer).__name__, adam)
-    lists = {ours: getattr(optimizer, theirs) for ours, theirs in names.items()}
-    return {name: variables[index] for name, variables in lists.items() if variables}
-
-
 def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
     """Return `step` as Keras would compile it, with more values after the metrics."""
     sync_state(model)
@@ -140,43 +129,38 @@ def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
             return (*others, [*metrics, *[None] * extra_metrics])
 
         overrides["_get_state_sharding_spec"] = extended
-    with _overriding(model, overrides):
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(patched(model, **overrides))
+        if keras.config.is_nnx_enabled():
+            # Keras would go round `step`, only because NNX cannot compile a method.
+            trainer = sys.modules["keras.src.backend.jax.trainer"]
+            undo.enter_context(patched(trainer, is_nnx_enabled=lambda: False))
         model.make_train_function()
         return model.train_function
 
 
 @contextlib.contextmanager
-def _overriding(owner: Any, overrides: dict[str, Any]) -> Iterator[None]:
-    """Set attributes for a while, unseen by Keras' tracking of them."""
-    own = {name: x for name, x in vars(owner).items() if name in overrides}
-    vars(owner).update(overrides)
-    try:
-        yield
-    finally:
-        for name in overrides:
-            del vars(owner)[name]
-        vars(owner).update(own)
-
-
-def training_with(
-    model: Any, optimizer: Any
-) -> contextlib.AbstractContextManager[None]:
-    """Return a context in which single steps are compiled anew, for this optimizer."""
+def training_with(model: Any, optimizer: Any, step: Any) -> Iterator[None]:
+    """Have `train_on_batch` of a built model run `step`, with this optimizer."""
     sync_state(model)
-    overrides = {
-        "optimizer": optimizer,
-        "train_function": None,
-        "steps_per_execution": 1,
-    }
+    overrides = {"optimizer": optimizer, "steps_per_execution": 1}
+    # It would take a batch apart to build what the batch leaves unused.
+    overrides |= dict.fromkeys(
+        ("_symbolic_build", "_maybe_symbolic_build"), lambda **_: None
+    )
     if keras.backend.backend() == "jax":
         # A step that is interrupted leaves values there, for the next call to take up.
         overrides |= {"_jax_state": None, "_jax_state_synced": True}
-    return _overriding(model, overrides)
+    with (
+        patched(model, **overrides),
+        patched(model, train_function=new_train_function(model, step)),
+    ):
+        yield
 
 
 def copy_with_a_fixed_rate(optimizer: Any) -> Any:
     # A schedule need not have a config.
-    with _overriding(optimizer, {"_learning_rate": keras.ops.ones(())}):
+    with patched(optimizer, _learning_rate=keras.ops.ones(())):
         config = optimizer.get_config()
     copy = public_class(optimizer).from_config(config | {"learning_rate": 1.0})
     keys, pattern = _exclusions(optimizer)
@@ -202,12 +186,6 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
-def forward_state(model: Any) -> list[Variable]:
-    """Return what a forward pass may change: statistics and seeds, no frozen weight."""
-    weights = {id(v) for each in all_layers(model) for v in each._trainable_variables}
-    return [v for v in model.variables if id(v) not in weights]
-
-
 def own_weights(layer: Any) -> list[Variable]:
     """Return those that it would train if it were not frozen."""
     return list(layer._trainable_variables)
@@ -221,7 +199,10 @@ def mask_of(tensor: Any) -> Any:
 
 def keeps_logits(tensor: Any) -> bool:
     """Whether a cross-entropy would be given the input of this sigmoid or softmax."""
-    return keras.backend.backend() == "tensorflow" and hasattr(tensor, "_keras_logits")
+    if keras.backend.backend() != "tensorflow":
+        return False
+    # The loss casts any other type, which drops them.
+    return hasattr(tensor, "_keras_logits") and tensor.dtype == keras.config.floatx()
 
 
 def resolved_losses(model: Any) -> list[tuple[tuple[Any, ...], Any, float | None]]:
@@ -230,14 +211,8 @@ def resolved_losses(model: Any) -> list[tuple[tuple[Any, ...], Any, float | None
     return [(each.path, each.loss, each.loss_weights) for each in found or ()]
 
 
-def options_of(loss: Any) -> dict[str, Any]:
-    """Return the arguments of a loss that wraps a function."""
-    return dict(loss._fn_kwargs)
-
-
 def batches_in(item: Any, steps_per_execution: int) -> list[Any]:
     """Return those in what JAX's iterator yields: later releases stack several."""
-    from keras.src.trainers.data_adapters import data_adapter_utils
 
     if steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
         return [item]
@@ -250,20 +225,63 @@ def batches_in(item: Any, steps_per_execution: int) -> list[Any]:
     ]
 
 
-def build_for(model: Any, x: Any) -> None:
-    """Build the layers, which on TensorFlow `fit` leaves to the first step."""
+def _symbolic(arrays: Any) -> Any:
+    return keras.tree.map_structure(
+        lambda a: a if a is None else keras.KerasTensor(a.shape, a.dtype), arrays
+    )
+
+
+def build_layers(model: Any, x: Any) -> None:
     from keras.src.backend import compute_output_spec
 
-    if not all(layer.built for layer in all_layers(model)):
-        symbolic = keras.tree.map_structure(
-            lambda a: a if a is None else keras.KerasTensor(a.shape, a.dtype), x
-        )
-        compute_output_spec(model, symbolic)
+    mode = {"training": False} if takes_training(model) else {}
+    compute_output_spec(model, _symbolic(x), **mode)
+
+
+def build_as_fit_does(model: Any, batch: Any) -> None:
+    """Build the layers, the loss and the metrics, and not the optimizer."""
+    with patched(model, optimizer=None):
+        model._symbolic_build(data_batch=batch)
 
 
 def build_loss(model: Any, y: Any, outputs: Any) -> None:
     if model._compile_loss is not None and not model._compile_loss.built:
-        model._compile_loss.build(y, outputs)
+        model._compile_loss.build(_symbolic(y), outputs)
+
+
+def with_a_spare_loss(model: Any) -> contextlib.AbstractContextManager[None]:
+    """Return a context that leaves the loss and the metrics for `fit` to build.
+
+    To do so it starts the data once more, which moves its shuffling and the seeds.
+    """
+    loss, metrics, spares = model._compile_loss, model._compile_metrics, {}
+    if loss is not None and not loss.built:
+        spares["_compile_loss"] = type(loss)(
+            model.loss, loss._user_loss_weights, output_names=loss.output_names
+        )
+    if metrics is not None and not metrics.built:
+        given = metrics._user_metrics, metrics._user_weighted_metrics
+        spares["_compile_metrics"] = type(metrics)(
+            *given, output_names=metrics.output_names
+        )
+    return patched(model, **spares)
+
+
+def data_adapter(x: Any, y: Any, sample_weight: Any, **options: Any) -> Any:
+    return get_data_adapter(x, y, sample_weight, **options)
+
+
+def weights_of_classes(y: Any, class_weight: dict[int, float]) -> Any:
+    return data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
+
+
+def pipeline_steps(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each traced function of a `tf.data.Dataset`, with its stage."""
+    stages = collections.deque([dataset] if hasattr(dataset, "_functions") else [])
+    while stages:
+        stage = stages.popleft()
+        stages += stage._inputs()
+        yield from ((stage, each.function) for each in stage._functions())
 
 
 def takes_training(model: Any) -> bool:

@@ -11,10 +11,10 @@ from keras_adamtype.backend.types import (
     Loss,
     Measure,
     Move,
-    Program,
     Sparse,
     Stacks,
     Store,
+    StoreFunction,
     Tensor,
     Variable,
 )
@@ -157,31 +157,49 @@ class Backend(Protocol):
     ) -> Any:
         """Run `step`, with logs of `last(first(), logs)`. Both see current values."""
 
-    def forward_state(self, model: Any, /) -> list[Variable]:
-        """Return what a forward pass may change, such as statistics and seeds."""
-
-    def peek(
-        self, model: Any, is_wrapped: bool, /, *arguments: Any
-    ) -> tuple[list[Any], Any]:
+    def peek(self, model: Any, /, *arguments: Any) -> tuple[list[Any], Any]:
         """Return the batches in a train function's arguments, and arguments as good.
 
-        The model's variables then hold their current values. There are no batches
-        where a user's wrapper of that function would notice.
+        The model's variables then hold their current values.
         """
 
-    def keeping_randomness(self) -> AbstractContextManager[Any]:
-        """Return a context in which a `compiled` function draws on no global state."""
+    def batches_from(self, adapter: Any, /) -> Iterable[Any]:
+        """Return an epoch of one of Keras' data adapters, as `fit` reads it."""
+
+    def build_step(self, model: Any, batch: Any, /) -> None:
+        """Make the variables that the first step would, apart from the optimizer's."""
+
+    def ready_for_a_step(self, model: Any, batch: Any, /) -> Any:
+        """Do what `fit` does before a step, and `train_on_batch` leaves out.
+
+        Return the batch, which that may have shared out among replicas.
+        """
+
+    def foreign_state(self, model: Any, /) -> list[Variable]:
+        """Return what a forward pass may change outside Keras' variables."""
+
+    def call_with(
+        self, model: Any, pairs: list[tuple[Variable, Tensor]], call: Callable[[], T], /
+    ) -> T:
+        """Call with these values in those variables, none of which is written to."""
+
+    def keeping_modules(self, model: Any, /) -> AbstractContextManager[Any]:
+        """Return a context that undoes what `call_with` leaves in foreign modules."""
+
+    def random_state(self) -> Callable[[], None]:
+        """Return what puts the framework's global generators back as they are now."""
 
     def overwrite(self, variable: Variable, value: Tensor, /) -> None: ...
-    def written_by(
-        self, functions: Iterable[Any], variables: list[Variable], /
-    ) -> set[int] | None:
-        """Return the ids of those that a kept trace assigns, or None without one."""
 
     # Tracing and devices
     def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...
+    def for_a_few_calls(
+        self, function: Callable[..., T], has_loops: bool, /
+    ) -> Callable[..., T]:
+        """Return it in the form that is the quickest to call about ten times."""
+
     def gradient_function(
-        self, loss: Loss, model: Any, /
+        self, loss: Loss, /
     ) -> Callable[[list[Tensor], Any], list[Tensor]]: ...
     def highest(self, values: np.ndarray, strategy: Any, /) -> np.ndarray:
         """Return the maximum over all processes, each of which must call this."""
@@ -219,7 +237,7 @@ class Backend(Protocol):
 
     def Runner(
         self,
-        program: Program,
+        program: StoreFunction,
         store: Store,
         jit_compile: bool | str,
         strategy: Any,

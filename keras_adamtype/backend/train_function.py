@@ -1,21 +1,26 @@
 """Puts instruments around a model's training step for a while, and takes them off."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_adamtype.backend import closures, freezing, keras_private
-from keras_adamtype.backend.active import ops
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import NAME, ops
+from keras_adamtype.backend.fit_hook import FitStart, has_own_step, inner_optimizers_of
+from keras_adamtype.backend.kept import kept
 from keras_adamtype.backend.protocol import Buffer, Step
 
 _KEPT_FUNCTIONS = 4
 
 
+class StepLeftAlone(Exception):
+    """A new trace would not do what the user's does."""
+
+
 @dataclass(frozen=True)
 class Instrument:
-    """Two of one `key` do the same. Nothing in it may keep the model alive."""
+    """Two of one `key` do the same."""
 
     key: Hashable
     around: Callable[..., Any]  # (model, step, *its arguments) -> what the step returns
@@ -23,34 +28,33 @@ class Instrument:
 
 
 @dataclass
-class _Bench:
+class _Instrumentation:
     instruments: list[Instrument] = field(default_factory=list)
     peekers: list[Callable[[list[Any]], bool]] = field(default_factory=list)
-    plain: Any = None  # the model's own function, while one of ours stands in
-    installed: Any = None
-    # By the plain function and the instruments, so that a series of fits compiles once.
-    compiled: dict[Hashable, Any] = field(default_factory=dict)
-
-
-_BENCHES: weakref.WeakKeyDictionary[Any, _Bench] = weakref.WeakKeyDictionary()
+    installed: Any = None  # our function, while it stands in
+    plain: Any = None  # the model's own, to which the rest belongs
+    # The ids of the variables that it trains, if it may have been traced.
+    trained: set[int] = field(default_factory=set)
+    compiled: dict[Hashable, Any] = field(default_factory=dict)  # by the instruments
 
 
 @contextlib.contextmanager
 def instrumented(model: Any, instrument: Instrument) -> Iterator[None]:
-    bench = _BENCHES.setdefault(model, _Bench())
-    bench.instruments.append(instrument)
+    state = kept(model, _Instrumentation)
+    state.instruments.append(instrument)
     try:
-        _install(model, bench)
+        _install(model, state)
         yield
     finally:
-        bench.instruments.remove(instrument)
-        _install(model, bench)
+        state.instruments.remove(instrument)
+        with contextlib.suppress(StepLeftAlone):
+            _install(model, state)
 
 
 @contextlib.contextmanager
 def peeking(model: Any, hear: Callable[[list[Any]], bool]) -> Iterator[None]:
     """Show `hear` an instrumented model's batches, for as long as it returns True."""
-    peekers = _BENCHES.setdefault(model, _Bench()).peekers
+    peekers = kept(model, _Instrumentation).peekers
     peekers.append(hear)
     try:
         yield
@@ -64,83 +68,99 @@ def peek_at_next_test(model: Any, hear: Callable[[list[Any]], None]) -> None:
 
     def test_function(*arguments: Any) -> Any:
         model.test_function = plain
-        batches, arguments = ops.peek(model, False, *arguments)
+        batches, arguments = ops.peek(model, *arguments)
         hear(batches)
         return plain(*arguments)
 
     model.test_function = test_function
 
 
-def retrace(model: Any) -> None:
-    """Make the next step use the settings as they are now."""
-    bench = _BENCHES.get(model, _Bench())
-    _uninstall(model, bench)
-    bench.compiled.clear()
+def retrace(model: Any) -> bool:
+    """Make the next step use the settings as they are now. Return whether it will."""
+    state = kept(model, _Instrumentation)
+    _uninstall(model, state)
+    if model.train_function is None:
+        return True
     fresh = keras_private.new_train_function(model, _step_of(model, []))
-    if twin := closures.twin_beneath(model.train_function, fresh, model):
-        closures.exchange(twin, fresh)
-    _install(model, bench)
+    if _is_wrapped(model.train_function, fresh):
+        return False
+    model.train_function = state.plain = fresh
+    state.trained, state.compiled = _ids(model.trainable_variables), {}
+    _install(model, state)
+    return True
 
 
-def _uninstall(model: Any, bench: _Bench) -> None:
+def _uninstall(model: Any, state: _Instrumentation) -> None:
     # Otherwise `compile` or the user has replaced it since.
-    if bench.installed is not None and model.train_function is bench.installed:
-        model.train_function = bench.plain
-    bench.plain = bench.installed = None
+    if state.installed is not None and model.train_function is state.installed:
+        model.train_function = state.plain
+    state.installed = None
 
 
-def _install(model: Any, bench: _Bench) -> None:
-    _uninstall(model, bench)
-    plain = model.train_function
-    if not bench.instruments or plain is None:
+def _install(model: Any, state: _Instrumentation) -> None:
+    _uninstall(model, state)
+    if not state.instruments or model.train_function is None:
         return
-    instruments = {each.key: each for each in bench.instruments}
-    key = weakref.ref(plain), *instruments
+    if model.train_function is not state.plain:
+        state.plain, state.compiled = model.train_function, {}
+        state.trained = set()
+    if not state.trained and kept(model, FitStart).had_train_function:
+        state.trained = _ids(_optimized(model))
+    instruments = {each.key: each for each in state.instruments}
     buffers = [*{id(b): b for i in instruments.values() for b in i.buffers}.values()]
-    step = _step_of(model, [*instruments.values()], freezing.as_traced(model, plain))
-
-    is_wrapped = False
 
     def compile_step(step: Step, extra_metrics: int) -> Step:
-        nonlocal is_wrapped
-        if (ours := bench.compiled.pop(key, None)) is None:
+        if (ours := state.compiled.pop(key := (*instruments,), None)) is None:
             ours = keras_private.new_train_function(model, step, extra_metrics)
-            closures.hold_weakly(ours, model)
-        bench.compiled = dict([*bench.compiled.items(), (key, ours)][-_KEPT_FUNCTIONS:])
-        twin = closures.twin_beneath(plain, ours, model)
-        if twin is None:
-            raise ValueError("`model.train_function` does not call Keras' own.")
-        is_wrapped = twin is not plain
-        found: Step = closures.exchanged(twin, ours)(plain) if is_wrapped else ours
+            _check_that_it_can_stand_in(model, state, ours)
+        state.compiled = dict([*state.compiled.items(), (key, ours)][-_KEPT_FUNCTIONS:])
+        found: Step = ours
         return found
 
+    step = _step_of(model, [*instruments.values()])
     function = ops.carrying(buffers, step, compile_step)
 
     def train_function(*arguments: Any) -> Any:
-        if bench.peekers:
-            batches, arguments = ops.peek(model, is_wrapped, *arguments)
-            bench.peekers[:] = [hear for hear in bench.peekers if hear(batches)]
+        if state.peekers:
+            batches, arguments = ops.peek(model, *arguments)
+            state.peekers[:] = [hear for hear in state.peekers if hear(batches)]
         return function(*arguments)
 
-    bench.plain = plain
-    model.train_function = bench.installed = train_function
+    model.train_function = state.installed = train_function
 
 
-def _step_of(
-    model: Any,
-    instruments: list[Instrument],
-    context: Callable[[Any], Any] | None = None,
-) -> Step:
-    reference = weakref.ref(model)
+def _check_that_it_can_stand_in(model: Any, state: _Instrumentation, ours: Any) -> None:
+    if _is_wrapped(state.plain, ours):
+        raise StepLeftAlone(
+            "`model.train_function` has been replaced, so it runs as it is."
+        )
+    keeps_a_trace = NAME == "tensorflow" and state.trained and not model.run_eagerly
+    if keeps_a_trace and state.trained != _ids(model.trainable_variables):
+        cause = "may have" if has_own_step(model) else "has"
+        raise StepLeftAlone(
+            f"`trainable` {cause} changed since the step was traced, which Keras "
+            "ignores, so the step runs as it is. Call `compile` again."
+        )
 
+
+def _is_wrapped(function: Any, fresh: Any) -> bool:
+    own, made = (getattr(each, "__code__", type(each)) for each in (function, fresh))
+    return own is not made
+
+
+def _optimized(model: Any) -> list[Any]:
+    built = [each for each in inner_optimizers_of(model) if each.built]
+    return [v for each in built for v in keras_private.model_variables(each)]
+
+
+def _ids(variables: list[Any]) -> set[int]:
+    return set(map(id, variables))
+
+
+def _step_of(model: Any, instruments: list[Instrument]) -> Step:
     def step(*arguments: Any, depth: int = 0) -> Any:
-        model: Any = reference()
         if depth == len(instruments):
-            # `torch.compile` cannot resume inside a `with`.
-            if context is None:
-                return model.train_step(*arguments)
-            with context(model):
-                return model.train_step(*arguments)
+            return model.train_step(*arguments)
         return instruments[depth].around(
             model, lambda *inner: step(*inner, depth=depth + 1), *arguments
         )

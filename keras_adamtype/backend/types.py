@@ -17,7 +17,7 @@ Store = list[Group]
 Stacks = Sequence[Store]
 
 # (store, inputs) -> (new store, outputs)
-Program = Callable[[Store, Any], tuple[Store, Any]]
+StoreFunction = Callable[[Store, Any], tuple[Store, Any]]
 
 # Values to add up. A pair stands for its product, which then need not be stored.
 Summand = Tensor | tuple[Tensor, Tensor]

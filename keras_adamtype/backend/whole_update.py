@@ -103,7 +103,7 @@ def by_position(optimizer: Any, pairs: Iterable[Any]) -> list[Any]:
     """Return one gradient, or None, per variable that `build` was given."""
     gradients: list[Any] = [None] * len(optimizer._trainable_variables)
     for gradient, variable in pairs:
-        i = optimizer._get_variable_index(variable)
+        i = keras_private.position(optimizer, variable)
         if gradients[i] is not None:
             # A variable that is listed twice, as shared weights can be.
             gradient = _dense_and_wide(gradients[i]) + _dense_and_wide(gradient)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_adamtype.checks import kinds
 from keras_adamtype.checks.declaration import Check, Evidence, declaration_of
-from keras_adamtype.records.failsafe import warn
+from keras_adamtype.failsafe import warn
 from keras_adamtype.records.finding import Finding
 
 

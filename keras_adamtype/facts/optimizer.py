@@ -20,6 +20,8 @@ class Optimizer:
     weight_decay: float = 0.0
     is_loss_scaled: bool = False
     is_guarded: bool = False
+    is_clipped: bool = False
+    has_sqrt_decay: bool = False
     is_convertible: bool = True  # by `from_keras`
 
 

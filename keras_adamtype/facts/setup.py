@@ -30,7 +30,7 @@ class Setup:
         has_own_step: Whether a `train_step` or `compute_loss` of the user's may change
             the data, so that nothing seen in it is certain.
         survives_nan: Whether the optimizer skips a bad batch.
-        keeps_best: Whether a callback keeps the weights of the best epoch.
+        best_by: The metric by which a callback keeps the weights of the best epoch.
         has_statistics: Whether inference uses running statistics.
         modes: Measured only where the run gives reason to.
     """
@@ -42,7 +42,7 @@ class Setup:
     unused: tuple[str, ...] | None = None
     has_own_step: bool = False
     survives_nan: bool = False
-    keeps_best: bool = False
+    best_by: str = ""
     has_statistics: bool = False
     inputs: Inputs | None = None
     entries: Sequence[Entry] = ()
@@ -50,6 +50,10 @@ class Setup:
     order: Order = field(default_factory=Order)
     shift: Shift | None = None
     modes: Modes | None = None
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.best_by)
 
     @property
     def checked(self) -> list[str]:

@@ -29,6 +29,7 @@ class Training:
         step: The optimizer's count of updates.
         last_update: The count at which `fit` will end, if that is known.
         is_over: Whether this is the last check of the `fit`.
+        is_continued: Whether an earlier `fit` in this program began the run.
         epochs: Each epoch's logs, with its `epoch` (from 1) and its `step`.
         updates: The numbers of the updates that are kept. The next four go with them.
         rate: The learning rate.
@@ -46,8 +47,9 @@ class Training:
         setup: Setup,
         last_update: int | None = None,
         is_over: bool = False,
+        began: int = 0,
     ) -> None:
-        self.is_over = is_over
+        self.is_over, self.is_continued = is_over, began > journal.start
         self.optimizer, self.setup, self.last_update = optimizer, setup, last_update
         self.start, self.step = journal.start, journal.end
         self.epochs = list(journal.epochs)
@@ -112,6 +114,12 @@ class Training:
     def is_warming_up(self) -> bool:
         rate = self.late.rate
         return bool(rate[-1] > _RISING_RATE * rate[0] and self.step != self.last_update)
+
+    @cached_property
+    def rate_swings(self) -> bool:
+        """Whether the rate turns more often than the once that ends a warm-up."""
+        moves = np.sign(np.diff(self.rate))
+        return bool(np.count_nonzero(np.diff(moves[moves != 0])) > 1)
 
     @cached_property
     def first_loss(self) -> float:

@@ -6,8 +6,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
-
 _OUTLIER = 20  # times the distance from the median that 99% of targets are within
 _BISECTIONS = 40
 CROSS_ENTROPIES = (
@@ -28,19 +26,19 @@ FORMULAS = (
     "cosine_similarity",
 )
 
-Span = tuple[float, float]
+LossRange = tuple[float, float]
 
 
 def name_of(loss: Any) -> str | None:
     """Return the name of a loss of Keras' own, over the last axis."""
-    function = getattr(loss, "fn", None)
-    is_built_in = getattr(function, "__module__", "").startswith("keras.")
-    is_usual = is_built_in and options_of(loss).get("axis", -1) == -1
-    return getattr(function, "__name__", None) if is_usual else None
+    is_usual = (options := options_of(loss)) and options.get("axis", -1) == -1
+    return getattr(loss.fn, "__name__", None) if is_usual else None
 
 
 def options_of(loss: Any) -> dict[str, Any]:
-    return keras_private.options_of(loss) if hasattr(loss, "fn") else {}
+    """Return the arguments of a loss of Keras' own."""
+    is_built_in = getattr(getattr(loss, "fn", None), "__module__", "")[:6] == "keras."
+    return dict(loss.get_config()) if is_built_in else {}
 
 
 def is_plain(loss: Any) -> bool:
@@ -49,7 +47,7 @@ def is_plain(loss: Any) -> bool:
     return is_mean and options_of(loss).get("ignore_class") is None
 
 
-def of_equal_classes(name: str, classes: int, loss: Any) -> Span:
+def of_equal_classes(name: str, classes: int, loss: Any) -> LossRange:
     classes = 2 if name.startswith("binary") else classes
     lowest = _entropy(_smoothed(np.arange(classes) == 0, classes, loss)).sum()
     return lowest, math.log(classes)
@@ -83,7 +81,7 @@ def _smoothed(y: np.ndarray, classes: int, loss: Any) -> np.ndarray:
     return y * (1 - share) + share / classes
 
 
-def of_targets(name: str, y: np.ndarray, loss: Any) -> Span | None:
+def of_targets(name: str, y: np.ndarray, loss: Any) -> LossRange | None:
     """Return the lowest loss and the baseline, where they have a formula."""
     if name not in CROSS_ENTROPIES:
         y = without_outliers(y)
@@ -97,7 +95,7 @@ def of_targets(name: str, y: np.ndarray, loss: Any) -> Span | None:
         case "mean_squared_logarithmic_error":
             return 0, np.log1p(y.clip(keras.config.epsilon())).var(0).mean()
         case "huber":
-            delta = keras_private.options_of(loss).get("delta", 1.0)
+            delta = options_of(loss).get("delta", 1.0)
             miss = np.abs(y - _root(y, lambda miss: miss.clip(-delta, delta)))
             return 0, np.mean(miss.clip(max=delta) * (miss - miss.clip(max=delta) / 2))
         case "log_cosh":

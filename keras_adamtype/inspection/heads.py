@@ -11,13 +11,13 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.facts.data import Targets
 from keras_adamtype.facts.output import Output, task_of
-from keras_adamtype.inspection import baseline, scanning, searching
-from keras_adamtype.inspection.baseline import Span
+from keras_adamtype.inspection import baseline, loss_descent, scanning
+from keras_adamtype.inspection.baseline import LossRange
 from keras_adamtype.inspection.ranges import Range
-from keras_adamtype.inspection.sources import View
-from keras_adamtype.inspection.tracing import Pass
+from keras_adamtype.inspection.sources import FEWEST_WHOLE_TARGETS, TARGET_VALUES, View
+from keras_adamtype.inspection.survey import Pass, Survey
 
-_SEARCHED_VALUES, _SEARCHED_ROWS, _FEWEST_SEARCHED = 200_000, 2048, 16
+_SEARCHED_ROWS = 2048
 _ROUNDING = 0.02  # of a row's sum
 _NO_GAIN = 0.01  # of the baseline
 
@@ -31,6 +31,7 @@ class Head:
     target: int  # among the targets
     bounds: Range
     keeps_logits: bool
+    shape: tuple[int, ...]  # of one prediction
 
     def pick(self, arrays: Any) -> Any:
         """Return its part of the targets, or of their weights."""
@@ -38,9 +39,8 @@ class Head:
         return each[self.target if len(each) > 1 else 0]
 
 
-def heads_of(
-    model: Any, y: Any, outputs: Any, ranges: list[Range], keeps_logits: list[bool]
-) -> list[Head]:
+def heads_of(model: Any, y: Any, survey: Survey, ranges: list[Range]) -> list[Head]:
+    outputs = survey.outputs
     paths = [path for path, _ in keras.tree.flatten_with_path(outputs)]
     targets = [path for path, _ in keras.tree.flatten_with_path(y)]
     names, heads = getattr(model, "output_names", None) or [], []
@@ -54,9 +54,9 @@ def heads_of(
             target = targets.index((name,)) if (name,) in targets else at
             weight = 1.0 if weight is None else float(weight)
             name *= len(paths) > 1
-            heads += [
-                Head(name, loss, weight, at, target, ranges[at], keeps_logits[at])
-            ]
+            shape = tuple(keras.tree.flatten(outputs)[at].shape[1:])
+            seen = ranges[at], survey.keeps_logits[at], shape
+            heads.append(Head(name, loss, weight, at, target, *seen))
     return heads
 
 
@@ -89,7 +89,7 @@ def _leading(weights: np.ndarray, rank: int) -> np.ndarray:
 
 def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
     name, options = baseline.name_of(head.loss), baseline.options_of(head.loss)
-    guess = np.asarray(keras.tree.flatten(seen.outputs)[head.position], "float64")
+    guess = seen.figures[head.position]
     y = rows.y.astype("float64")
     counts = np.ones(y.shape, bool)
     if rows.weights is not None:
@@ -104,11 +104,14 @@ def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
     if not whole:
         raise ValueError("every target is masked, ignored or of weight 0, or is text.")
     targets = _targets(y, counts, whole, view.is_complete and counts.all())
+    if rows.y.shape[1:] != (shape := head.pick(view.batches[0].y).shape[1:]):
+        # Only some lines of each were kept.
+        targets = dataclasses.replace(targets, shape=shape)
     output = Output(
         head.name,
         name,
         bool(options.get("from_logits")),
-        guess.shape[1:],
+        head.shape,
         targets,
         *head.bounds,
         head.keeps_logits,
@@ -121,7 +124,7 @@ def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
     )
     return dataclasses.replace(
         output,
-        first_miss=math.sqrt(np.mean((values - guess.mean()) ** 2) + guess.var()),
+        first_miss=math.sqrt(np.mean((values - guess.mean) ** 2) + guess.variance),
         out_of_reach=float(np.mean(beyond**2) / values.var()) if values.var() else 0.0,
     )
 
@@ -154,28 +157,28 @@ def has_formula(head: Head, output: Output, rows: Rows) -> bool:
     return is_plain and output.loss in baseline.FORMULAS
 
 
-def by_formula(head: Head, output: Output, rows: Rows) -> Span | None:
+def by_formula(head: Head, output: Output, rows: Rows) -> LossRange | None:
     assert output.loss
     return baseline.of_targets(output.loss, rows.y.astype("float64"), head.loss)
 
 
 def by_search(
     head: Head, output: Output, rows: Rows, seen: Pass
-) -> tuple[Span | None, Output]:
+) -> tuple[LossRange | None, Output]:
     """Return the span, and the output with what the search has shown of its loss."""
-    guess = keras.tree.flatten(seen.outputs)[head.position]
-    count = min(_SEARCHED_VALUES // guess[0].size, _SEARCHED_ROWS, len(rows.y))
+    if (start := seen.mean_rows[head.position]) is None:
+        return None, output
+    count = min(TARGET_VALUES // start.size, _SEARCHED_ROWS, len(rows.y))
     # Other predictions, such as a mean and a variance, may have no lowest loss.
-    is_alike = guess[0].size == rows.y[0].size or output.task == "sparse"
-    if count < _FEWEST_SEARCHED or not is_alike or output.targets.flaw:
+    is_alike = start.size == rows.y[0].size or output.task == "sparse"
+    if count < FEWEST_WHOLE_TARGETS or not is_alike or output.targets.flaw:
         return None, output
     picked = np.linspace(0, len(rows.y) - 1, count).astype(int)
     weights = None if rows.weights is None else rows.weights[picked].astype("float32")
     if rows.is_masked and weights is not None:
         # Keras averages over what a mask leaves.
         weights /= np.mean(weights != 0)
-    y, start = rows.y[picked], guess.astype("float32").mean(0)
-    found = searching.search(head.loss, y, weights, start, head.bounds)
+    found = loss_descent.search(head.loss, rows.y[picked], weights, start, head.bounds)
     gain = found.constant - found.by_row
     if not output.loss and output.targets.distinct > 1:
         is_at_zero = abs(found.unbounded) < _NO_GAIN * found.constant

@@ -8,9 +8,10 @@ import keras
 import numpy as np
 
 from keras_adamtype.facts.data import Entry, Flaw, Inputs, Shift
-from keras_adamtype.inspection import sample, scanning
+from keras_adamtype.inspection import scanning
 from keras_adamtype.inspection.sources import View
-from keras_adamtype.inspection.tracing import Pass, Tracer, weights_of
+from keras_adamtype.inspection.survey import Pass, Survey, weights_of
+from keras_adamtype.model import arrays
 
 _FEWEST_ROWS = 16  # to tell a constant or a spread by
 _DENSE = 0.9  # of a column's values are not zero
@@ -23,7 +24,7 @@ _NORMALIZING = (
 )
 
 
-def inputs_of(view: View, tracer: Tracer | None) -> Inputs | None:
+def inputs_of(view: View, survey: Survey | None) -> Inputs | None:
     each = [scan for name, scan in view.scans.items() if name.startswith("x")]
     if not (scans := [scan for scan in each if scan]):
         return None
@@ -33,38 +34,38 @@ def inputs_of(view: View, tracer: Tracer | None) -> Inputs | None:
         is_constant and view.rows >= _FEWEST_ROWS,
         min(scan.low for scan in scans),
         max(scan.high for scan in scans),
-        flaw if flaw and tracer and _gets_through(flaw, view, tracer) else None,
+        flaw if flaw and survey and _gets_through(flaw, view, survey) else None,
     )
 
 
-def _gets_through(flaw: Flaw, view: View, tracer: Tracer) -> bool:
+def _gets_through(flaw: Flaw, view: View, survey: Survey) -> bool:
     """A model may mask or impute, and an id may well be 9999."""
     assert view.flawed
-    seen = tracer(view.flawed)
+    seen = survey(view.flawed)
     if not math.isfinite(flaw.value):
         # A ReLU can hide it from the outputs.
-        values = *seen.heard, *sample.leaves(seen.outputs)
+        values = *seen.heard, np.array([each.mean for each in seen.figures])
         return not all(np.isfinite(each).all() for each in values)
     return any(
         np.abs(columns[2:4]).max() > _REACHED * abs(flaw.value)
-        for layer, columns in zip(tracer.heard, seen.heard, strict=True)
+        for layer, columns in zip(survey.heard, seen.heard, strict=True)
         if not _looks_up(layer, columns)
     )
 
 
-def entries_of(view: View, tracer: Tracer, passes: list[Pass]) -> list[Entry]:
+def entries_of(view: View, survey: Survey, passes: list[Pass]) -> list[Entry]:
     """A column that stays as it is when the weights change comes from the data."""
-    random, layers = np.random.default_rng(0), tracer.called
-    last = max((layers.index(each) for each in tracer.heard), default=0)
+    random, layers = np.random.default_rng(0), survey.called
+    last = max((layers.index(each) for each in survey.heard), default=0)
     changed = {
         id(v): keras.ops.cast(v.value * 0.5 + random.uniform(0.01, 0.02), v.dtype)
         for layer in layers[:last]
         for v in weights_of(layer)
         if "float" in v.dtype
     }
-    after = tracer(view.batches[0], changed).heard if changed else passes[0].heard
-    entries, rows = [], sum(sample.length(batch.x) for batch in view.batches)
-    for i, layer in enumerate(tracer.heard):
+    after = survey(view.batches[0], changed).heard if changed else passes[0].heard
+    entries, rows = [], sum(arrays.length(batch.x) for batch in view.batches)
+    for i, layer in enumerate(survey.heard):
         is_raw = (passes[0].heard[i] == after[i]).all(0) & (after[i][4] > 0)
         columns = np.stack([each.heard[i] for each in passes]).astype("float64")
         if isinstance(layer, _NORMALIZING) or _looks_up(layer, columns[0]):
@@ -110,6 +111,8 @@ def shift_between(view: View, validation: Any) -> Shift | None:
     others, shifts = dict(scanning.named(validation, "x")), []
     batches = [dict(scanning.named(batch.x, "x")) for batch in view.batches]
     for name in batches[0].keys() & others.keys():
+        if not arrays.is_dense(others[name]):
+            continue
         pair = np.concatenate([each[name] for each in batches]), others[name]
         if min(map(len, pair)) >= _FEWEST_ROWS and pair[1].dtype.kind in "fiu":
             means, spreads = (

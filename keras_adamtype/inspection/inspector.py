@@ -11,22 +11,38 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.fit_hook import callbacks_of, inner_optimizers
+from keras_adamtype.backend.fit_hook import callbacks_of, has_own_step, inner_optimizers
+from keras_adamtype.backend.kept import kept
 from keras_adamtype.facts.journal import LONG_WINDOW
 from keras_adamtype.facts.output import Output
 from keras_adamtype.facts.setup import Modes, Setup
 from keras_adamtype.facts.training import Training
-from keras_adamtype.inspection import baseline, heads, inputs, order, sample, sources
-from keras_adamtype.inspection.baseline import Span
-from keras_adamtype.inspection.forward import Forward, as_tensors, loss_of
+from keras_adamtype.inspection import baseline, heads, inputs, order, sources
+from keras_adamtype.inspection.baseline import LossRange
 from keras_adamtype.inspection.heads import Head
-from keras_adamtype.inspection.ranges import ranges_of
-from keras_adamtype.inspection.tracing import Pass, Tracer
+from keras_adamtype.inspection.ranges import Range, ranges_of
+from keras_adamtype.inspection.survey import Pass, Survey
 from keras_adamtype.inspection.unused import unused
+from keras_adamtype.model import arrays
+from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.look import Look, build_layers, loss_of
 
 _REPRESENTATIVE_ROWS = 500  # of a stream
 _SETTLED_STATISTICS = 1000  # updates
 _SORTED = 0.5
+
+
+@dataclasses.dataclass
+class _Known:
+    """What a further `fit` of the model need not find out again."""
+
+    compiled: Any = None  # the loss and the variables to which the rest belongs
+    survey: Survey | None = None
+    ranges: list[Range] | None = None
+    losses: dict[bool, Look] = dataclasses.field(default_factory=dict)  # by `training`
+    # Arrays in which a whole `fit` found nothing wrong, and their facts.
+    sound: tuple[Any, Setup, list[Head]] | None = None
 
 
 class Inspector:
@@ -35,20 +51,19 @@ class Inspector:
     fault: What kept the model from being called on the data, if anything did.
     """
 
-    def __init__(self, model: Any, arguments: dict[str, Any]) -> None:
-        self._model, self._arguments = model, arguments
-        self._view: sources.View = sources.Stream()
-        self._tracer: Tracer | None = None
+    def __init__(self, model: Any, data: Batches) -> None:
+        self._model, self._data = model, data
+        shapes = [x.shape for x in getattr(model, "inputs", None) or ()]
+        self._has_fixed_batch = not shapes or any(x[0] is not None for x in shapes)
+        self._view: sources.View = sources.Stream(self._has_fixed_batch)
+        self._known = _Known()
         self._passes: list[Pass] = []
         self._heads: list[Head] = []
         self._validation: Any = None
         self._described_rows = self._compared_at = 0
-        self._has_sought_unused = False
-        self._losses = functools.cache(
-            lambda mode: Forward(model, functools.partial(loss_of, training=mode))
-        )
+        self._has_sought_unused = self._is_recalled = False
         self.fault: Exception | None = None
-        self.setup = _of_the_model(model, arguments)
+        self.setup = Setup(**_of_the_model(model, data.arguments))
 
     @property
     def has_sample(self) -> bool:
@@ -56,21 +71,22 @@ class Inspector:
 
     @property
     def wants_validation(self) -> bool:
-        is_given = self._arguments.get("validation_data") is not None
+        is_given = self._data.arguments.get("validation_data") is not None
         return is_given and self._validation is None and self.has_sample
 
     def take_arrays(self) -> bool:
         """Inspect a sample, and return True, if the data can be read out of turn."""
         with self._trying():
-            self._validation = sources.validation_inputs(self._arguments)
-        if not sample.are_arrays(self._arguments.get("x")):
+            self._validation = sources.validation_inputs(self._data)
+        if not self._data.arrays:
             return False
-        shapes = [x.shape for x in getattr(self._model, "inputs", None) or ()]
-        is_free = bool(shapes) and all(shape[0] is None for shape in shapes)
+        strategy = keras_private.strategy(self._model.optimizer)
+        replicas = strategy.num_replicas_in_sync if strategy else 1
         with self._trying():
-            self._view = sources.Arrays(self._arguments, has_fixed_batch=not is_free)
-            self._probe()
-        self._describe()
+            self._view = sources.Arrays(self._data, self._has_fixed_batch, replicas)
+            if self._recall(self._view):
+                return True
+        self._read_arrays()
         return True
 
     def take(self, batches: list[Any]) -> bool:
@@ -78,10 +94,10 @@ class Inspector:
         stream, is_first = self._view, not self.has_sample
         assert isinstance(stream, sources.Stream)
         with self._trying():
-            for batch in batches:
-                stream.add(sample.as_batch(batch))
+            for data in batches:
+                stream.add(Batch.of(data))
             if is_first:
-                self._probe()
+                self._survey()
         wants_more = bool(batches) and stream.wants_more and not self.fault
         if is_first or not wants_more:
             self._describe()
@@ -90,11 +106,14 @@ class Inspector:
     def take_validation(self, batches: list[Any]) -> None:
         self._validation = ()
         with self._trying():
-            self._validation = sample.as_batch(batches[0]).x
-            self._update(shift=inputs.shift_between(self._view, self._validation))
+            self._validation = arrays.copied(Batch.of(batches[0]).x)
+            self._compare_with_validation()
 
     def follow(self, training: Training, variables: list[Any]) -> None:
         """Find out what the run so far has made worth knowing."""
+        if self._is_recalled and training.broken_at is not None:
+            # A row may have been changed in place.
+            self._read_arrays()
         if self._view.rows > self._described_rows:
             has_grown = self._view.rows >= 4 * self._described_rows
             if has_grown or training.is_over or training.broken_at is not None:
@@ -104,6 +123,39 @@ class Inspector:
                 self._find_unused(training, variables)
             with self._trying():
                 self._compare_modes(training)
+
+    def finish(self, is_sound: bool) -> None:
+        """Spare the next `fit` on the same arrays a pass over them, if they are."""
+        self._known.sound = None
+        if is_sound and not self.fault and isinstance(self._view, sources.Arrays):
+            self._known.sound = self._view.identity, self.setup, self._heads
+
+    def _recall(self, view: sources.Arrays) -> bool:
+        self._take_up_what_is_known()
+        if not (self._known.sound and self._known.sound[0] == view.identity):
+            return False
+        _, self.setup, self._heads = self._known.sound
+        self._is_recalled, self._described_rows = True, view.rows
+        now = _of_the_model(self._model, self._data.arguments)
+        self._update(**now, modes=None, shift=None)
+        self._has_sought_unused = self.setup.unused is not None
+        self._compare_with_validation()
+        return True
+
+    def _take_up_what_is_known(self) -> None:
+        model, self._known = self._model, kept(self._model, _Known)
+        # `compile` makes a new tracker of the loss.
+        compiled = model.metrics[:1], [(id(v), v.trainable) for v in model.variables]
+        if self._known.compiled != compiled:
+            vars(self._known).update(vars(_Known(compiled)))
+
+    def _read_arrays(self) -> None:
+        self._is_recalled = False
+        with self._trying():
+            assert isinstance(self._view, sources.Arrays)
+            self._view.read_all()
+            self._survey()
+        self._describe()
 
     @contextlib.contextmanager
     def _trying(self) -> Iterator[None]:
@@ -117,34 +169,46 @@ class Inspector:
     def _update(self, **facts: Any) -> None:
         self.setup = dataclasses.replace(self.setup, **facts)
 
-    def _probe(self) -> None:
+    def _survey(self) -> None:
         """Learn what the model computes, while it has its first weights."""
         model, view = self._model, self._view
         first = view.batches[0]
-        if type(model).train_step is keras.Model.train_step:
-            keras_private.build_for(model, as_tensors(first.x))
+        if not has_own_step(model):
+            build_layers(model, first)
         if not model.built:
             return
-        self.setup, tracer = _of_the_model(model, self._arguments), Tracer(model)
-        self._passes = passes = [*map(tracer, view.batches)]
-        self._tracer, outputs = tracer, passes[0].outputs
-        self._update(entries=inputs.entries_of(view, tracer, passes))
-        keras_private.build_loss(model, *as_tensors((first.y, outputs)))
+        self._take_up_what_is_known()
+        self._update(**_of_the_model(model, self._data.arguments))
+        known = self._known
+        survey = known.survey or Survey(model)
+        self._passes = passes = [*map(survey, view.batches)]
+        known.survey = survey
+        self._update(entries=inputs.entries_of(view, survey, passes))
+        keras_private.build_loss(model, arrays.as_tensors(first.y), survey.outputs)
         if type(model).compute_loss is keras.Model.compute_loss:
-            ranges = ranges_of(tracer, first, passes[0])
-            self._heads = heads.heads_of(
-                model, first.y, outputs, ranges, tracer.keeps_logits
+            known.ranges = known.ranges or ranges_of(survey, first, passes[0])
+            self._heads = heads.heads_of(model, first.y, survey, known.ranges)
+
+    def _loss(self, training: bool) -> Look:
+        if training not in (losses := self._known.losses):
+            losses[training] = Look(
+                self._model, functools.partial(loss_of, training=training)
             )
+        return losses[training]
 
     def _describe(self) -> None:
         view = self._view
         self._described_rows = view.rows
         with self._trying():
-            self._update(inputs=inputs.inputs_of(view, self._tracer))
-            if self._validation is not None and self.has_sample:
-                self._update(shift=inputs.shift_between(view, self._validation))
+            survey = self._known.survey if self._passes else None
+            self._update(inputs=inputs.inputs_of(view, survey))
+            self._compare_with_validation()
         with self._trying():
             self._describe_heads()
+
+    def _compare_with_validation(self) -> None:
+        if self._validation is not None and self.has_sample:
+            self._update(shift=inputs.shift_between(self._view, self._validation))
 
     def _describe_heads(self) -> None:
         if not (each := [*map(self._describe_head, self._heads)]):
@@ -171,7 +235,7 @@ class Inspector:
             if 1e-9 * abs(constant) < constant - lowest < math.inf:
                 self._update(lowest_loss=lowest, baseline_loss=constant)
 
-    def _describe_head(self, head: Head) -> tuple[Output, Span | None]:
+    def _describe_head(self, head: Head) -> tuple[Output, LossRange | None]:
         view, seen = self._view, self._passes[0]
         rows = heads.rows_of(head, view, self._passes)
         output, span = heads.describe(head, view, rows, seen), None
@@ -179,6 +243,9 @@ class Inspector:
             rows.y.size >= _REPRESENTATIVE_ROWS
             and order.is_shuffled(rows.y, view.batch_size)
         )
+        if output.task == "one_hot" and len(rows.y) < view.rows:
+            # Fewer rows than classes cannot show how the classes are spread.
+            is_representative &= rows.y.size >= output.units**2
         if is_representative and not self.setup.has_own_step:
             if heads.has_formula(head, output, rows):
                 span = heads.by_formula(head, output, rows)
@@ -199,7 +266,9 @@ class Inspector:
         has_none |= ~training.late.has_gradient
         names = training.optimizer.names
         if suspects := {names[i]: variables[i] for i in np.flatnonzero(has_none)}:
-            self._update(unused=unused(self._model, self._view.batches[0], suspects))
+            self._update(
+                unused=unused(self._loss(True), self._view.batches[0], suspects)
+            )
 
     def _compare_modes(self, training: Training) -> None:
         """Measure the loss as `fit` and as `predict` see it, where they may differ."""
@@ -214,7 +283,7 @@ class Inspector:
             self._update(modes=None)
             return
         losses = (
-            float(np.mean([*map(self._losses(mode), self._view.batches)]))
+            float(np.mean([*map(self._loss(mode), self._view.batches)]))
             for mode in (True, False)
         )
         momenta = [each.momentum for each in _with_statistics(self._model)]
@@ -231,20 +300,20 @@ def _with_statistics(model: Any) -> list[Any]:
     ]
 
 
-def _of_the_model(model: Any, arguments: dict[str, Any]) -> Setup:
-    kind = type(model)
-    return Setup(
-        has_penalty=any(v.regularizer for v in model.trainable_variables)
+def _of_the_model(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    inner, callbacks = inner_optimizers(model.optimizer), callbacks_of(arguments)
+    has_own_loss = type(model).compute_loss is not keras.Model.compute_loss
+    return {
+        "has_penalty": any(v.regularizer for v in model.trainable_variables)
         or any(x.activity_regularizer for x in keras_private.all_layers(model)),
-        has_own_step=kind.train_step is not keras.Model.train_step
-        or kind.compute_loss is not keras.Model.compute_loss,
-        survives_nan=any(
-            getattr(each, "guard", False) for each in inner_optimizers(model.optimizer)
-        ),
-        keeps_best=any(
-            getattr(each, name, False)
-            for each in callbacks_of(arguments)
-            for name in ("restore_best_weights", "save_best_only")
-        ),
-        has_statistics=bool(_with_statistics(model)),
-    )
+        "has_own_step": has_own_step(model) or has_own_loss,
+        "survives_nan": any(getattr(each, "guard", False) for each in inner),
+        "best_by": next((str(x.monitor) for x in callbacks if _keeps_best(x)), ""),
+        "has_statistics": bool(_with_statistics(model)),
+    }
+
+
+def _keeps_best(callback: Any) -> bool:
+    names = "restore_best_weights", "save_best_only"
+    is_set = any(getattr(callback, name, False) for name in names)
+    return is_set and hasattr(callback, "monitor")

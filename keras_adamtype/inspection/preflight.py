@@ -1,18 +1,19 @@
 """`preflight`: the checks of the set-up, without any training."""
 
 import html
-import inspect
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, overload
 
 import keras
 
+from keras_adamtype.backend import keras_private
 from keras_adamtype.checks.engine import Engine
-from keras_adamtype.inspection import sample, sources
-from keras_adamtype.inspection.forward import keeping_randomness
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.inspection.sources import PASSING_BATCHES
+from keras_adamtype.model.batches import Batches
 from keras_adamtype.records.finding import Finding
+
+_MOST_BYTES = 2**27
 
 
 class Preflight(Sequence[Finding]):
@@ -65,7 +66,7 @@ def preflight(
     ```
 
     It leaves the model, its optimizer and the random state as they were. A model that
-    is not yet built is built. A dataset that reshuffles itself does so once more.
+    is not yet built is built. A `tf.data` shuffle moves on to its next order.
 
     Args:
         model: A compiled model.
@@ -75,17 +76,9 @@ def preflight(
     """
     if not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(f"`preflight` takes a compiled model. Received: {model=}")
-    arguments = {"x": x, "y": y, **fit_arguments}
-    inspect.signature(keras.Model.fit).bind(model, **arguments)
-    validation = arguments.get("validation_data")
-    if isinstance(x, Iterator) or isinstance(validation, Iterator):
-        raise ValueError(
-            "`preflight` would use up a generator's batches. Pass arrays or a dataset, "
-            "or add `ConvergenceMonitor()` to `fit`: it checks the batches as "
-            "they pass."
-        )
-    check_the_data(arguments)
-    findings, inspector = examine(model, arguments)
+    data = Batches.for_a_call(model, {"x": x, "y": y, **fit_arguments})
+    with keras_private.with_a_spare_loss(model):
+        findings, inspector = examine(model, data)
     is_unexplained = all(each.is_hint for each in findings)
     if inspector.fault and not inspector.setup.has_own_step and is_unexplained:
         raise ValueError(
@@ -94,57 +87,17 @@ def preflight(
     return findings
 
 
-def examine(model: Any, arguments: dict[str, Any]) -> tuple[Preflight, Inspector]:
-    inspector, validation = (
-        Inspector(model, arguments),
-        arguments.get("validation_data"),
-    )
+def examine(
+    model: Any, data: Batches, already_read: list[Any] | None = None
+) -> tuple[Preflight, Inspector]:
+    inspector = Inspector(model, data)
     if not inspector.take_arrays():
-        _read(inspector, arguments["x"], arguments.get("class_weight"))
-    if inspector.wants_validation and not isinstance(
-        validation, tuple | list | Iterator
-    ):
-        with keeping_randomness():
-            inspector.take_validation([*itertools.islice(_batches(validation), 1)])
+        batches = already_read or data.read(PASSING_BATCHES, _MOST_BYTES)
+        # An empty list ends the stream.
+        for each in [*([x] for x in batches), []]:
+            if not inspector.take(each):
+                break
+    if inspector.wants_validation and (validation := data.validation):
+        inspector.take_validation(validation.read(1, _MOST_BYTES))
     setup = inspector.setup
     return Preflight(Engine().examine([], setup=setup), setup.checked), inspector
-
-
-def check_the_data(arguments: dict[str, Any]) -> None:
-    x, y = arguments["x"], arguments["y"]
-    if sample.are_arrays(x):
-        given = sample.leaves([x, y, arguments.get("sample_weight")])
-        lengths = {a.shape[0] for a in given} if sample.are_arrays(given) else set()
-        if len(lengths) != 1 or 0 in lengths:
-            raise ValueError(
-                "`x`, `y` and `sample_weight` must be arrays with the same number of "
-                f"rows, at least one. Received lengths: {sorted(lengths)}"
-            )
-    elif isinstance(x, list | tuple | dict | str | None) or y is not None:
-        raise ValueError(
-            "`x` must be arrays, or a dataset that holds its own targets. Received: "
-            f"x of type {type(x).__name__}, y of type {type(y).__name__}"
-        )
-
-
-def _read(inspector: Inspector, dataset: Any, class_weight: Any) -> None:
-    batches = itertools.islice(_batches(dataset), sources.PASSING_BATCHES)
-    while True:
-        # Building the model draws random numbers, as it would in `fit`.
-        with keeping_randomness():
-            each = [*map(sample.as_batch, itertools.islice(batches, 1))]
-        each = [sample.with_class_weight(batch, class_weight) for batch in each]
-        if not (each or inspector.has_sample):
-            raise ValueError("`x` has no batches.")
-        if not inspector.take([*map(tuple, each)]):
-            return
-
-
-def _batches(dataset: Any) -> Iterable[Any]:
-    if isinstance(dataset, keras.utils.PyDataset):
-        count = dataset.num_batches
-        yield from map(
-            dataset.__getitem__, range(count) if count else itertools.count()
-        )
-    else:
-        yield from dataset

@@ -1,13 +1,14 @@
 """The range of each output, found by shoving the weights of the last layers."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_adamtype.inspection.sample import Batch
-from keras_adamtype.inspection.tracing import Pass, Tracer, weights_of
+from keras_adamtype.inspection.survey import Figures, Pass, Survey, weights_of
+from keras_adamtype.model.arrays import Batch
 
 # Both fit float16. A true bound is the same under both.
 _SHOVES = 1e3, 1e4
@@ -20,9 +21,9 @@ class Range(NamedTuple):
     is_distribution: bool = False
 
 
-def ranges_of(tracer: Tracer, batch: Batch, plain: Pass) -> list[Range]:
-    outputs, random = _flat(plain), np.random.default_rng(0)
-    layers = tracer.called[-(2 * len(outputs) - 1) :]
+def ranges_of(survey: Survey, batch: Batch, plain: Pass) -> list[Range]:
+    outputs, random = keras.tree.flatten(survey.outputs), np.random.default_rng(0)
+    layers = survey.called[-(2 * len(outputs) - 1) :]
     # A bias is enough, and much smaller than its kernel.
     variables = [
         v
@@ -30,39 +31,47 @@ def ranges_of(tracer: Tracer, batch: Batch, plain: Pass) -> list[Range]:
         for v in [v for v in weights_of(each) if v.ndim < 2] or weights_of(each)
         if "float" in v.dtype
     ]
-    probes = []
+    shoved = []
     for shove in _SHOVES:
-        signs = {id(v): random.choice([-1, 1], v.shape) for v in variables}
-        draw = {i: x * random.uniform(0.5, 1, x.shape) for i, x in signs.items()}
+        draws = {id(v): [_signed(random, n) for n in v.shape] for v in variables}
         for sign in 1, -1:
             values = {
-                id(v): keras.ops.cast(np.float32(sign * shove * draw[id(v)]), v.dtype)
+                id(v): keras.ops.cast(_outer(sign * shove, draws[id(v)]), v.dtype)
                 for v in variables
             }
-            probes.append(_flat(tracer(batch, values)))
-    return [_range(x, [each[i] for each in probes]) for i, x in enumerate(outputs)]
+            shoved.append(survey(batch, values).figures)
+    return [
+        _range(x.shape, plain.figures[i], [each[i] for each in shoved])
+        for i, x in enumerate(outputs)
+    ]
 
 
-def _flat(seen: Pass) -> list[np.ndarray]:
-    return [np.asarray(x, "float64") for x in keras.tree.flatten(seen.outputs)]
-
-
-def _range(plain: np.ndarray, probes: list[np.ndarray]) -> Range:
-    sums = np.stack([np.atleast_1d(each).sum(-1) for each in (plain, *probes)])
-    is_distribution = plain.ndim > 1 and bool(
-        np.all(np.abs(sums - 1) < 2 * _CLOSE) and plain.min() >= 0
+def _signed(random: Any, count: int) -> np.ndarray:
+    return np.asarray(
+        random.choice([-1, 1], count) * random.uniform(0.5, 1, count), "f"
     )
-    if is_distribution:
-        return Range(float(plain.shape[-1] == 1), 1.0, True)
-    if np.isnan(sums).any() or all((each == plain).all() for each in probes):
+
+
+def _outer(scale: float, axes: list[np.ndarray]) -> Any:
+    """A draw for each axis, as one for each weight of a large kernel fills the host."""
+    start: Any = np.float32(scale)
+    return functools.reduce(np.multiply.outer, axes, start)
+
+
+def _range(shape: tuple[int, ...], plain: Figures, shoved: list[Figures]) -> Range:
+    sums_to_one = all(each.off_one < 2 * _CLOSE for each in (plain, *shoved))
+    if len(shape) > 1 and sums_to_one and plain.low >= 0:
+        return Range(float(shape[-1] == 1), 1.0, True)
+    if np.isnan([x.off_one for x in (plain, *shoved)]).any() or {*shoved} == {plain}:
         return Range()
-    weak, strong = np.stack(probes[:2]), np.stack(probes[2:])
-    return Range(-_top(-plain, -weak, -strong), _top(plain, weak, strong))
+    lows, highs = np.array([(x.low, x.high) for x in (plain, *shoved)]).T
+    return Range(-_top(-lows), _top(highs))
 
 
-def _top(plain: np.ndarray, weak: np.ndarray, strong: np.ndarray) -> float:
-    first, second = float(weak.max()), float(strong.max())
-    if second == math.inf or second > max(3 * first, plain.max(), _SHOVES[0]):
+def _top(highs: np.ndarray) -> float:
+    """`highs` are of the plain pass, then two weak shoves and two strong ones."""
+    plain, first, second = highs[0], float(highs[1:3].max()), float(highs[3:].max())
+    if second == math.inf or second > max(3 * first, plain, _SHOVES[0]):
         return math.inf
     is_bound = abs(first - second) < 1e-4 * (1 + abs(second))
-    return second if is_bound and second >= plain.max() - _CLOSE else math.nan
+    return second if is_bound and second >= plain - _CLOSE else math.nan

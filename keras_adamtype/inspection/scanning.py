@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_adamtype.facts.data import Flaw
-from keras_adamtype.inspection import sample
+from keras_adamtype.model.arrays import is_dense, rows_of
 
 _CHUNK = 2**21  # values
 _HUGE = 1e20
@@ -35,7 +35,7 @@ def named(arrays: Any, root: str) -> Iterator[tuple[str, Any]]:
 
 def scan(name: str, array: Any, rows: int, first_row: int = 0) -> Scan | None:
     """Return what the first `rows` hold, or None for text and sparse matrices."""
-    if hasattr(array, "toarray"):
+    if hasattr(array, "toarray") or not is_dense(array):
         return None
     lows: Any = None
     highs: Any = None
@@ -76,7 +76,7 @@ def joined(first: Scan | None, second: Scan | None) -> Scan | None:
 def _chunks(array: Any, rows: int) -> Iterator[tuple[int, np.ndarray]]:
     size = max(_CHUNK // max(math.prod(array.shape[1:]), 1), 1)
     for start in range(0, rows, size):
-        yield start, sample.rows_of(array, slice(start, min(start + size, rows)))
+        yield start, rows_of(array, slice(start, min(start + size, rows)))
 
 
 def _sentinels(chunk: np.ndarray, low: Any, high: Any) -> np.ndarray | None:

@@ -1,18 +1,26 @@
 """A bounded view of the data: of arrays at once, or of batches as they pass."""
 
+import functools
+import hashlib
 import math
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_adamtype.inspection import sample, scanning
-from keras_adamtype.inspection.sample import Batch
+from keras_adamtype.inspection import scanning
 from keras_adamtype.inspection.scanning import Scan
+from keras_adamtype.model import arrays
+from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.batches import Batches
 
-_ROWS, _MOST_BATCHES, _DEFAULT_BATCH_SIZE = 128, 4, 32
-_TARGET_VALUES, _FEWEST_TARGETS = 200_000, 256
 PASSING_BATCHES = 100
+# What goes through the model: so many rows, in so many batches, of so many values.
+_ROWS, _MOST_BATCHES, _INPUT_VALUES = 128, 4, 2**22
+TARGET_VALUES = 200_000
+# Where fewer whole targets fit, as of masks, some lines of many stand in for them.
+FEWEST_WHOLE_TARGETS, _ROWS_OF_LINES = 16, 256
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class View:
@@ -25,7 +33,8 @@ class View:
     sequence: Targets as they follow each other in training, unless that is random.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, has_fixed_batch: bool) -> None:
+        self._has_fixed_batch = has_fixed_batch
         self.batches: list[Batch] = []
         self.labelled = self.held_out = Batch(None)
         self.scans: dict[str, Scan | None] = {}
@@ -34,96 +43,155 @@ class View:
         self.is_complete = False
         self.rows = self.batch_size = 0
 
+    def _sample_shape(self, like: Any, size: int) -> tuple[int, int]:
+        """Return how many batches to keep, of how many rows."""
+        most = max(min(_ROWS, _INPUT_VALUES // arrays.row_size(like)), 2)
+        size = size if self._has_fixed_batch else min(size, most)
+        return min(math.ceil(most / size), _MOST_BATCHES), size
+
 
 class Arrays(View):
-    def __init__(self, arguments: dict[str, Any], has_fixed_batch: bool) -> None:
-        super().__init__()
-        self._arguments = arguments
-        total, is_split = sample.length(arguments["x"]), not _has_validation(arguments)
-        split = (arguments.get("validation_split") or 0) * is_split
-        self.is_complete, self.rows = True, math.floor(total * (1 - split))
-        rows = self.rows
-        self.batch_size = min(arguments.get("batch_size") or _DEFAULT_BATCH_SIZE, rows)
-        size = self.batch_size if has_fixed_batch else min(self.batch_size, _ROWS)
-        count = min(math.ceil(_ROWS / size), _MOST_BATCHES, rows // size)
-        picked = np.random.default_rng(0).choice(rows, (count, size), replace=False)
-        self.batches = [self._rows(np.sort(each)) for each in picked]
-        for root in "xy":
-            for name, array in scanning.named(arguments.get(root), root):
+    """Only `read_all` takes a pass over them."""
+
+    def __init__(self, data: Batches, has_fixed_batch: bool, replicas: int) -> None:
+        super().__init__(has_fixed_batch)
+        self._data, self.is_complete = data, True
+        self.rows, self.batch_size = data.rows, data.size
+        count, size = self._sample_shape(data.arrays, max(data.size // replicas, 1))
+        shape = min(count, self.rows // size), size
+        self._picked = np.random.default_rng(0).choice(self.rows, shape, replace=False)
+        self.batches = [data.of_rows(np.sort(each)) for each in self._picked]
+
+    @functools.cached_property
+    def identity(self) -> Any:
+        """Equal for the same arrays, unless their sampled rows have changed."""
+        arguments, digest = self._data.arguments, hashlib.sha256()
+        for each in arrays.leaves([*map(tuple, self.batches)]):
+            digest.update(
+                repr(each).encode() if each.dtype == object else each.tobytes()
+            )
+        given = arrays.leaves([*map(arguments.get, arrays.PARTS)])
+        sizes = self.rows, self.batch_size, arguments.get("shuffle", True)
+        return [*map(id, given)], sizes, digest.digest()
+
+    def read_all(self) -> None:
+        data, rows = self._data, self.rows
+        assert data.arrays
+        for root, each in ("x", data.arrays.x), ("y", data.arrays.y):
+            for name, array in scanning.named(each, root):
                 self.scans[name] = found = scanning.scan(name, array, rows)
                 if root == "x" and found and found.flaw and not self.flawed:
-                    self.flawed = self._rows(np.r_[found.flaw.row, picked[0, 1:]])
-        most = _most_targets(arguments.get("y"))
-        self.labelled = self._rows(sample.spread_over(0, rows, most), False)
-        if rows < total:
-            self.held_out = self._rows(sample.spread_over(rows, total, most), False)
-        if arguments.get("shuffle", True) is not True:
-            self.sequence = self._rows(slice(min(rows, most)), False).y
+                    around = np.r_[found.flaw.row, self._picked[0, 1:]]
+                    self.flawed = data.of_rows(around)
+        most = _most_targets(data.arrays.y)
+        self.labelled = self._targets(_spread_over(0, rows, most))
+        if rows < data.total:
+            self.held_out = self._targets(_spread_over(rows, data.total, most))
+        if data.arguments.get("shuffle", True) is not True:
+            self.sequence = self._targets(np.arange(min(rows, most))).y
 
-    def _rows(self, rows: np.ndarray | slice, has_inputs: bool = True) -> Batch:
-        x, y, weights = (
-            self._arguments.get(name) for name in ("x", "y", "sample_weight")
-        )
-        parts = (
-            sample.rows_of(a, rows) for a in (x if has_inputs else None, y, weights)
-        )
-        class_weight = self._arguments.get("class_weight")
-        return sample.with_class_weight(Batch(*parts), class_weight)
+    def _targets(self, rows: np.ndarray) -> Batch:
+        assert self._data.arrays
+        size = max(_INPUT_VALUES // arrays.row_size(self._data.arrays.y), 1)
+        parts = [
+            _thinned(self._data.of_rows(rows[i : i + size], False), i, len(rows))
+            for i in range(0, len(rows), size)
+        ]
+        joined: Batch = keras.tree.map_structure(_joined, *parts)
+        return joined
 
 
 class Stream(View):
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, has_fixed_batch: bool) -> None:
+        super().__init__(has_fixed_batch)
         self._count = 0
+        self._shapes: Any = None
 
     @property
     def wants_more(self) -> bool:
         return self._count < PASSING_BATCHES
 
     def add(self, batch: Batch) -> None:
-        size, first = sample.length(batch.x), (self.batches or [batch])[0]
-        self.batch_size, self._count = sample.length(first.x), self._count + 1
-        is_wanted = self.rows < _ROWS and len(self.batches) < _MOST_BATCHES
-        if is_wanted and _shapes(batch, 0) == _shapes(first, 0):
-            self.batches.append(batch)
-        for root, arrays in ("x", batch.x), ("y", batch.y):
-            for name, array in scanning.named(arrays, root):
-                found = scanning.scan(name, array, len(array), self.rows)
+        size = arrays.length(batch.x)
+        self._shapes = self._shapes or _shapes(batch, 0)
+        self.batch_size, self._count = self.batch_size or size, self._count + 1
+        count, kept = self._sample_shape(batch, size)
+        if len(self.batches) < count and _shapes(batch, 0) == self._shapes:
+            self.batches.append(_some(batch, 0, kept))
+        for root, each in ("x", batch.x), ("y", batch.y):
+            for name, array in scanning.named(each, root):
+                found = scanning.scan(name, array, size, self.rows)
                 self.scans[name] = scanning.joined(self.scans.get(name), found)
                 if root == "x" and found and found.flaw and not self.flawed:
-                    self.flawed = batch
-        more = Batch(None, batch.y, batch.sample_weight)
-        if not self.rows:
-            self.labelled = more
-        elif (
-            sample.leaves(more.y)
-            and _shapes(more, 1) == _shapes(self.labelled, 1)
-            and sample.length(self.labelled.y) < _most_targets(more.y)
-        ):
-            self.labelled = keras.tree.map_structure(_joined, self.labelled, more)
+                    start = min(found.flaw.row - self.rows, size - kept)
+                    self.flawed = _some(batch, start, kept)
+        has = arrays.length(self.labelled.y) if self.labelled.y is not None else 0
+        if arrays.leaves(batch.y) and (room := _most_targets(batch.y) - has) > 0:
+            more = _some(batch.without_inputs, 0, room)
+            more = _thinned(more, self.rows, _ROWS_OF_LINES)
+            if not has:
+                self.labelled = more
+            elif _shapes(more, 1) == _shapes(self.labelled, 1):
+                self.labelled = keras.tree.map_structure(_joined, self.labelled, more)
         self.rows, self.sequence = self.rows + size, self.labelled.y
 
 
-def validation_inputs(arguments: dict[str, Any]) -> Any:
+def validation_inputs(data: Batches) -> Any:
     """Return a sample of them, if they are given as arrays."""
-    given = arguments.get("validation_data")
-    if not (isinstance(given, tuple | list) and sample.are_arrays(given[0])):
+    if not ((given := data.validation) and given.arrays):
         return None
-    rows = sample.spread_over(0, sample.length(given[0]), _ROWS)
-    return sample.rows_of(given[0], rows)
+    count = min(_ROWS, max(_INPUT_VALUES // arrays.row_size(given.arrays.x), 2))
+    return arrays.rows_of(given.arrays.x, _spread_over(0, given.total, count))
 
 
-def _has_validation(arguments: dict[str, Any]) -> bool:
-    return arguments.get("validation_data") is not None
+def _spread_over(start: int, stop: int, count: int) -> np.ndarray:
+    """Return so many rows at most, in order, and the same ones each time."""
+    if count >= stop - start:
+        return np.arange(start, stop)
+    return start + np.sort(np.random.default_rng(0).choice(stop - start, count, False))
+
+
+def _some(batch: Batch, start: int, count: int) -> Batch:
+    if count < arrays.length(tuple(batch)) and all(
+        map(arrays.is_dense, arrays.leaves(tuple(batch)))
+    ):
+        batch = Batch(*arrays.rows_of(tuple(batch), slice(start, start + count)))
+    return Batch(*arrays.copied(tuple(batch)))
+
+
+def _has_lines(y: Any) -> bool:
+    is_large = FEWEST_WHOLE_TARGETS * arrays.row_size(y) > TARGET_VALUES
+    return len(y.shape) > 2 and is_large
 
 
 def _most_targets(y: Any) -> int:
-    return max(_TARGET_VALUES // sample.row_size(y), _FEWEST_TARGETS)
+    size = sum(
+        arrays.row_size(each) // (each.shape[1] if _has_lines(each) else 1)
+        for each in arrays.leaves(y)
+    )
+    most = max(TARGET_VALUES // max(size, 1), 1)
+    return min(most, _ROWS_OF_LINES) if any(map(_has_lines, arrays.leaves(y))) else most
+
+
+def _thinned(batch: Batch, first_row: int, rows: int) -> Batch:
+    """Keep some lines of large targets, and of their weights: other lines in each."""
+    heights = {y.shape[1] for y in arrays.leaves(batch.y) if _has_lines(y)}
+    share = TARGET_VALUES / (rows * arrays.row_size(batch.y))
+
+    def thin(array: np.ndarray) -> np.ndarray:
+        if array.ndim < 2 or (height := array.shape[1]) not in heights:
+            return array
+        count, each = int(np.clip(share * height, 1, height)), np.arange(len(array))
+        offsets = (each + first_row)[:, None] * _GOLDEN % 1
+        lines = ((np.arange(count) + offsets) * height / count).astype(int)
+        return np.asarray(array[each[:, None], lines])
+
+    return Batch(*arrays.mapped(thin, tuple(batch)))
 
 
 def _shapes(batch: Batch, first_axis: int) -> list[tuple[int, ...]]:
-    return [each.shape[first_axis:] for each in sample.leaves(tuple(batch))]
+    return [tuple(each.shape)[first_axis:] for each in arrays.leaves(tuple(batch))]
 
 
-def _joined(first: Any, second: Any) -> Any:
-    return None if first is None else np.concatenate([first, second])
+def _joined(*parts: Any) -> Any:
+    return None if parts[0] is None else np.concatenate(parts)

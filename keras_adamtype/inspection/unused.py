@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
-from keras_adamtype.inspection.forward import Forward, loss_of
-from keras_adamtype.inspection.sample import Batch
+from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.look import Look
 
 _MOST_LAYERS = 12
 # Enough to wake a dead ReLU. NaN gets past zero weights, but not past every ReLU.
 _SHOVE = 1e3
 
 
-def unused(model: Any, batch: Batch, suspects: dict[str, Any]) -> tuple[str, ...]:
+def unused(forward: Look, batch: Batch, suspects: dict[str, Any]) -> tuple[str, ...]:
     """Return the names of the variables that no change of makes the loss change."""
-    forward, random = Forward(model, loss_of), np.random.default_rng(0)
+    random = np.random.default_rng(0)
     loss = forward(batch)
 
     def is_ignored(names: list[str]) -> bool:
@@ -26,7 +26,9 @@ def unused(model: Any, batch: Batch, suspects: dict[str, Any]) -> tuple[str, ...
             == forward(
                 batch,
                 {
-                    id(v): (x * random.normal(size=v.shape)).astype(v.dtype)
+                    id(v): (x * random.standard_normal(v.shape, "float32")).astype(
+                        v.dtype
+                    )
                     for v in variables
                 },
             )

@@ -10,18 +10,21 @@ from typing import Any, Self
 import keras
 
 from keras_adamtype import ensure
+from keras_adamtype.backend import patches
 from keras_adamtype.backend.fit_hook import callbacks_of
-from keras_adamtype.callbacks.base import LoggingCallback
+from keras_adamtype.backend.listening import loss_name
 from keras_adamtype.checks.engine import Engine
+from keras_adamtype.failsafe import warn
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.lifecycle.callback import LoggingCallback
+from keras_adamtype.model.batches import Batches
 from keras_adamtype.monitor.recovering import Recoverer
 from keras_adamtype.monitor.run import Run
 from keras_adamtype.monitor.session import Session
-from keras_adamtype.records.failsafe import warn
 from keras_adamtype.records.finding import TrainingWarning
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import Terms
-from keras_adamtype.recovery import neighbours
+from keras_adamtype.recovery import other_callbacks
 from keras_adamtype.recovery.rates import Rates
 from keras_adamtype.theory.diagnosis import STATUSES, Diagnosis, diagnose
 
@@ -53,6 +56,8 @@ class ConvergenceMonitor(LoggingCallback):
             them there is no status, but every finding, at far less cost.
         recover: Whether a `fit` that blows up goes back to a sound state and carries
             on, at a lower rate if that was the cause. Without it, nothing is changed.
+        loss: Which of a custom `train_step`'s logs is the loss, such as `"g_loss"`.
+            By default it is `loss`, or else the first with that word in its name.
 
     Attributes:
         diagnosis: The latest `Diagnosis`. With several optimizers it has the findings
@@ -78,6 +83,7 @@ class ConvergenceMonitor(LoggingCallback):
         checks: Iterable[Any] = (),
         terms: bool = True,
         recover: bool = False,
+        loss: str | None = None,
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.verbose = verbose
@@ -88,6 +94,9 @@ class ConvergenceMonitor(LoggingCallback):
         self.add_to_logs = ensure.flag("add_to_logs", add_to_logs)
         self.terms = ensure.flag("terms", terms)
         self.recover = ensure.flag("recover", recover)
+        if not isinstance(loss, str | None):
+            raise ValueError(f"`loss` must be a name in the logs. Received: {loss=}")
+        self.loss = loss
         if not isinstance(optimizer, keras.Optimizer | None):
             raise ValueError(
                 f"`optimizer` must be a Keras optimizer object. Received: {optimizer=}"
@@ -115,12 +124,12 @@ class ConvergenceMonitor(LoggingCallback):
                 arguments["callbacks"] = ordered
         with contextlib.ExitStack() as undo:
             if self.recover:
-                neighbours.check_company(model, callbacks)
+                other_callbacks.check_company(model, callbacks)
                 self._rates = Rates(callbacks)
                 undo.callback(setattr, self, "_rates", Rates([]))
                 undo.enter_context(self._rates.around_schedulers())
-                if neighbours.saves_between_batches(model, callbacks):
-                    undo.enter_context(neighbours.before_each_save(model, self._look))
+                if other_callbacks.saves_between_batches(model, callbacks):
+                    undo.enter_context(patches.before_each_save(model, self._look))
             undo.enter_context(super()._around_fit(model, arguments))
             yield
 
@@ -161,10 +170,21 @@ class ConvergenceMonitor(LoggingCallback):
         scalars = {
             k: float(x) for k, x in (logs or {}).items() if isinstance(x, numbers.Real)
         }
+        with self._failsafe("read the loss"):
+            scalars |= self._under_the_usual_names(scalars)
         self._run.advance(self.update_freq == "epoch", {**scalars, "epoch": epoch + 1})
         if self.add_to_logs and logs is not None:
             logs.update(self._run.epoch_figures())
         self._take_verdict()
+
+    def _under_the_usual_names(self, logs: dict[str, float]) -> dict[str, float]:
+        name = loss_name(self._model, logs, self.loss)
+        if self.loss and not name:
+            raise ValueError(
+                f"`loss` takes any of {', '.join(logs)}. Received: loss={self.loss!r}"
+            )
+        names = {"loss": name, "val_loss": f"val_{name}"}
+        return {usual: logs[own] for usual, own in names.items() if own in logs}
 
     def on_train_end(self, logs: Any = None) -> None:
         # For later callbacks to read. One of them may still load other weights.
@@ -232,6 +252,7 @@ class ConvergenceMonitor(LoggingCallback):
                 Engine(self.checks),
                 tuple(self.ignore),
                 self.terms,
+                self.loss,
                 self._failsafe,
             )
             self._recoverer = (
@@ -249,7 +270,7 @@ class ConvergenceMonitor(LoggingCallback):
         }
         if session.model is not None:
             session.inspect(
-                Inspector(self.model, self._fit_arguments), self._take_verdict
+                Inspector(self.model, Batches(self._fit_arguments)), self._take_verdict
             )
         if self._recoverer:
             session.once_built(self._recoverer.start)
@@ -314,11 +335,18 @@ class ConvergenceMonitor(LoggingCallback):
             self._take_verdict(may_stop=False)
             with self._failsafe("print the diagnosis"):
                 if self.verbose and session.is_chief:
-                    note = f"\n{self.diagnosis.note}" if self.verbose == 2 else ""
-                    print(f"ConvergenceMonitor: {self.diagnosis}{note}")
+                    self._print_the_diagnosis(session.tell(self.diagnosis))
         finally:
             self._run = self._recoverer = None
             session.close()
+
+    def _print_the_diagnosis(self, told: Diagnosis | None) -> None:
+        now = self.diagnosis
+        lines = [now.news_since(told) if told else str(now)]
+        if self.verbose == 2 and not (told and told.status == now.status):
+            lines.append(now.note)
+        if text := "\n".join(filter(None, lines)):
+            print(f"ConvergenceMonitor: {text}")
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_recoverer": None, "_rates": Rates([])}

@@ -45,12 +45,12 @@ _OVERVIEW = {
         "The change of the stepsize per update, where the gradients are, should fall."
     ),
     "4 log10 oscillation over stepsize": (
-        "The summed oscillation over the summed stepsize should keep falling, as "
-        "Chen et al.'s guarantee needs."
+        "The oscillation over the smallest stepsize, since the previous point, should "
+        "keep falling, as Chen et al.'s guarantee needs."
     ),
     "5 log10 step energy over stepsize": (
-        "The summed squared steps over the summed stepsize should keep falling, or "
-        "else the run is at a noise floor."
+        "The squared steps over the smallest stepsize, since the previous point, "
+        "should keep falling, or else the run is at a noise floor."
     ),
     "6 log10 update over weights": (
         "An update should change the weights by 0.1% to 1%, which is −3 to −2 here."
@@ -154,9 +154,11 @@ def _add_overview(
 ) -> None:
     loss = means.loss if means else math.nan
     terms = [math.nan] * 3
-    if now and (stepsize := now["stepsize_min"]):
-        sums = [now[key] / stepsize for key in ("oscillation_weighted", "step_energy")]
-        terms = [_per_step("oscillation_weighted", now, before), *sums]
+    # Since the previous point, or the first updates would decide the whole chart.
+    if now and (stepsize := _per_step("stepsize_min", now, before)) > 0:
+        oscillation = _per_step("oscillation_weighted", now, before)
+        energy = _per_step("step_energy", now, before)
+        terms = [oscillation, oscillation / stepsize, energy / stepsize]
     values = loss, median, *terms, means.total_update_to_weight if means else math.nan
     for (title, meaning), value in zip(_OVERVIEW.items(), values, strict=True):
         if 0 < value < math.inf:

@@ -10,11 +10,13 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import optimizers_of
-from keras_adamtype.backend.snapshot import Snapshot
+from keras_adamtype.model.state import Snapshot, of_a_step
 from keras_adamtype.monitor.run import Bookmark, Run
 from keras_adamtype.monitor.session import Session
+from keras_adamtype.optimizers.rate_shape import peak_of
 from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.recovery import neighbours, rates, troubles
+from keras_adamtype.recovery import other_callbacks, rates, troubles
+from keras_adamtype.recovery.messages import told
 from keras_adamtype.recovery.outliers import Outliers
 from keras_adamtype.recovery.pace import Pace
 from keras_adamtype.recovery.series import Series
@@ -24,7 +26,6 @@ from keras_adamtype.recovery.statistics import (
     have_grown,
     layers_with_statistics,
 )
-from keras_adamtype.recovery.telling import told
 from keras_adamtype.recovery.troubles import Blame, Trouble
 
 # `fit` stops after so many tries from one state, or so many updates lost on them.
@@ -135,7 +136,7 @@ class Recoverer:
     def after_epoch(self, logs: dict[str, Any]) -> None:
         """Keras took the metrics before the last look."""
         if self._sound_logs:
-            neighbours.mend(logs, self._sound_logs[1])
+            other_callbacks.mend(logs, self._sound_logs[1])
         self._last_logs, self._sound_logs = dict(logs), None
         if self._shelf:
             self._pace.end_epoch()
@@ -303,12 +304,12 @@ class Recoverer:
                 suggested = each.figures.get("suggested_learning_rate")
                 trouble = dataclasses.replace(trouble, suggested_rate=suggested)
         wanted = rates.lower_rate(trouble, series, lead.described)
-        ahead = rates.peak_of(
+        ahead = peak_of(
             [lead.watch.optimizer], self._length - facts.back_to, facts.back_to
         )
         own = np.array([max(ahead / wanted, 3) if wanted > 0 else 10], "float32")
         factor = 1 / float(ops.highest(own, lead.watch.strategy)[0])
-        peak = factor * rates.peak_of(self._optimizers, self._length, 0)
+        peak = factor * peak_of(self._optimizers, self._length, 0)
         self._rates.scale(self._model, self._optimizers, factor)
         self._lowerings += 1
         self._streak = _Streak(facts.back_to)
@@ -337,12 +338,7 @@ class Recoverer:
         model = self._model
         # A rate is left as it is: recovery, or another callback, may have lowered it.
         left = {id(keras_private.learning_rate_source(x)) for x in self._optimizers}
-        variables = [
-            *model.variables,
-            *ops.forward_state(model),
-            *model.metrics_variables,
-            *(v for each in optimizers_of(model).values() for v in each.variables),
-        ]
+        variables = of_a_step(model, optimizers_of(model).values())
         return _State(
             Snapshot((v for v in variables if id(v) not in left), self._last_snapshot),
             [run.bookmark() for run in self._runs],

@@ -10,22 +10,27 @@ from typing import Any
 import numpy as np
 
 from keras_adamtype.backend.protocol import Buffer
-from keras_adamtype.callbacks.pacing import Pacer
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.facts.journal import Journal
 from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.facts.training import Training
 from keras_adamtype.facts.updates import Updates
-from keras_adamtype.monitor.describing import Describer
+from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.lifecycle.pacing import Pacer
 from keras_adamtype.monitor.log import RunLog
+from keras_adamtype.monitor.optimizer_facts import OptimizerFacts
 from keras_adamtype.monitor.tally import Tally
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.finding import Finding
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import no_terms
-from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
+from keras_adamtype.theory.diagnosis import (
+    Diagnosis,
+    remedies_in_use,
+    status_at,
+    with_findings,
+)
 from keras_adamtype.theory.history import History
 
 _UNTRACKED = (
@@ -48,10 +53,11 @@ class Memory:
     journal: Journal
     history: History = field(default_factory=History)
     findings: list[Finding] = field(default_factory=list)  # with the ignored ones
+    told: Diagnosis | None = None  # as it was last printed
 
     def copy(self) -> "Memory":
-        return Memory(
-            self.point, self.journal.copy(), self.history.copy(), self.findings
+        return dataclasses.replace(
+            self, journal=self.journal.copy(), history=self.history.copy()
         )
 
 
@@ -80,14 +86,14 @@ class Options:
 class Run:
     def __init__(
         self,
-        describer: Describer,
+        facts: OptimizerFacts,
         memory: Memory,
         log: RunLog,
         setup: Callable[[Training | None], Setup],
         last_update: int | None,
         options: Options,
     ) -> None:
-        self.watch, self._describer = describer.watch, describer
+        self.watch, self._facts = facts.watch, facts
         self.memory, self._log, self._options = memory, log, options
         self._setup, self.last_update = setup, last_update
         self._began = self._charted_step = self.step = memory.point.step
@@ -109,10 +115,10 @@ class Run:
 
     @property
     def described(self) -> Optimizer:
-        return self._describer.optimizer()
+        return self._facts.optimizer()
 
     def is_stuck(self) -> bool:
-        return self._describer.skips(self.watch.updates()).is_stuck
+        return self._facts.skips(self.watch.updates()).is_stuck
 
     @property
     def diagnosis(self) -> Diagnosis:
@@ -134,7 +140,7 @@ class Run:
             is_charted = may_chart and self._point_pacer.is_due(step)
             is_checked = may_check and self._check_pacer.is_due(step)
             # Skipped updates hold the count back.
-            if is_charted or is_checked or self._describer.skips(step).is_stuck:
+            if is_charted or is_checked or self._facts.skips(step).is_stuck:
                 self.advance(is_charted)
 
         return advance_if_due if may_chart or may_check else None
@@ -159,8 +165,8 @@ class Run:
         if arrived and step > self.step:
             updates = functools.reduce(Updates.followed_by, arrived)
             if losses := self._losses:
-                updates, self._losses = self._describer.with_losses(updates, losses), []
-            sizes = self._describer.optimizer().sizes
+                updates, self._losses = self._facts.with_losses(updates, losses), []
+            sizes = self._facts.optimizer().sizes
             journal.add(updates, sizes)
             self._tally.add(updates, sizes)
         self._check_pacer.set_period(journal.check_interval)
@@ -176,13 +182,15 @@ class Run:
     def _check(self, is_last: bool) -> Training | None:
         memory, training = self.memory, None
         if memory.journal.windows:
-            optimizer, last = self._describer.optimizer(), self.last_update
-            build = functools.partial(Training, memory.journal, optimizer)
+            optimizer, last = self._facts.optimizer(), self.last_update
+            build = functools.partial(
+                Training, memory.journal, optimizer, began=self._began
+            )
             training = build(self._setup(None), last, is_last)
         setup = self._setup(training)
         if training and setup is not training.setup:
             training = build(setup, last, is_last)
-        skips = self._describer.skips(self.step)
+        skips = self._facts.skips(self.step)
         memory.findings = self._options.engine.examine(
             memory.findings,
             self._options.ignore,
@@ -219,7 +227,7 @@ class Run:
             logs={k: x for k, x in epoch.items() if k != "epoch"}
             if epoch
             else before.logs,
-            **_progress(training, before),
+            **_progress(training, before, self.watch.rule.forgets),
         )
         if is_charted:
             self._charted_step = self.step
@@ -322,7 +330,9 @@ def _kinds(point: Point) -> list[str]:
     return [each.kind for each in point.problems]
 
 
-def _progress(training: Training | None, before: Point) -> dict[str, Any]:
+def _progress(
+    training: Training | None, before: Point, forgets: bool
+) -> dict[str, Any]:
     if not training:
         return {}
     first = training.as_logged(training.first_loss)
@@ -332,4 +342,6 @@ def _progress(training: Training | None, before: Point) -> dict[str, Any]:
         "loss": training.recent_loss,
         "baseline_loss": training.setup.baseline_loss,
         "checked": training.checked,
+        "best_by": training.setup.best_by,
+        "remedies": remedies_in_use(training, forgets),
     }

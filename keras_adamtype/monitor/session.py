@@ -13,24 +13,26 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.train_function import peek_at_next_test
-from keras_adamtype.callbacks.placing import mark_of, settle
 from keras_adamtype.checks.engine import Engine, titled
 from keras_adamtype.facts.setup import Setup
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.inspection.inspector import Inspector
-from keras_adamtype.inspection.sample import as_batch
+from keras_adamtype.lifecycle.run_folder import mark_of, settle
+from keras_adamtype.model import arrays
+from keras_adamtype.model.step import build_for_a_step
 from keras_adamtype.monitor import charts
-from keras_adamtype.monitor.attaching import Attachment, Watched
+from keras_adamtype.monitor.attachment import Attachment, Watched
 from keras_adamtype.monitor.log import RunLog
 from keras_adamtype.monitor.run import Memory, Options, Run, WentBack, recalled
 from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.records.event_log import EventLog
 from keras_adamtype.records.events import PROBE_FOLDER, TERMS_RECORD
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.folders import Folder, Place, event_files, inside
 from keras_adamtype.records.lineage import Origin, Position, find_origin
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.reading import read_records
 from keras_adamtype.records.terms import no_terms
+from keras_adamtype.theory.diagnosis import Diagnosis
 
 
 @dataclass
@@ -54,11 +56,14 @@ class Session:
         engine: Engine,
         ignore: tuple[str, ...],
         terms: bool,
+        loss: str | None,
         failsafe: Failsafe,
     ) -> None:
         self.model, self._log_dir, self._failsafe = model, log_dir, failsafe
         self._main: Any = optimizer or getattr(model, "optimizer", None)
-        self._attachment = attachment = Attachment(optimizer, model, failsafe, terms)
+        self._attachment = attachment = Attachment(
+            optimizer, model, failsafe, terms, loss
+        )
         self._options = Options(
             engine,
             ignore,
@@ -148,9 +153,9 @@ class Session:
         last_update = at.step + self.batches // period if self.batches else None
         setup = functools.partial(self._setup, watched)
         self.runs[watched] = Run(
-            watched.describer, memory, log, setup, last_update, self._options
+            watched.facts, memory, log, setup, last_update, self._options
         )
-        watched.describer.begin(at.step)
+        watched.facts.begin(at.step)
         terms = memory.point.terms or (memory.history.points or [no_terms()])[-1]
         watch.go_on_from(terms, memory.point.rate, is_stale)
         log.start_from(*((terms, {}) if is_stale else watch.terms()))
@@ -179,8 +184,7 @@ class Session:
 
         def hear(batches: list[Any]) -> bool:
             with self._failsafe("build the model"):
-                with keras_private.strategy_scope(self._main):
-                    keras_private.build_for(self.model, as_batch(batches[0]).x)
+                build_for_a_step(self.model, arrays.copied(batches[0]))
                 action()
             return False
 
@@ -290,6 +294,13 @@ class Session:
                     self.begin()
                     return
 
+    def tell(self, diagnosis: Diagnosis) -> Diagnosis | None:
+        """Note what is printed. Return what an earlier `fit` of this run printed."""
+        earlier = [run.memory.told for run in self.runs.values() if run.memory.told]
+        for run in self.runs.values():
+            run.memory.told = diagnosis
+        return next(iter(earlier), None)
+
     def epoch_figures(self) -> dict[str, float]:
         """Return each optimizer's, under its subfolder's name if it has one."""
         figures: dict[str, float] = {}
@@ -311,4 +322,8 @@ class Session:
 
     def close(self) -> None:
         with self._failsafe("end"), contextlib.closing(self._attachment):
+            if self._inspector:
+                found = [f for run in self.runs.values() for f in run.memory.findings]
+                # Those of the set-up are from before the first update.
+                self._inspector.finish(all(f.step for f in found))
             self._close_runs()

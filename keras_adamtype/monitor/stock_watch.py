@@ -3,7 +3,6 @@
 import contextlib
 from typing import Any
 
-import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
@@ -12,13 +11,14 @@ from keras_adamtype.backend.parts import arithmetic_type
 from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.backend.types import Store
 from keras_adamtype.backend.whole_update import by_position
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.optimizers import stock
 from keras_adamtype.optimizers.interface import Rule
+from keras_adamtype.optimizers.keras_moments import moments_of
 from keras_adamtype.optimizers.programs import Program, without_terms
 from keras_adamtype.optimizers.update import Observation
 from keras_adamtype.records import format_1
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.terms import Terms, no_terms
 
 
@@ -46,15 +46,14 @@ class StockWatch(Watch):
         if not self._store:
             self._make_sums()
             calls = keras_private.batch_counter(self.optimizer)
-            groups = [self._group(i, v) for i, v in enumerate(self.variables)]
+            groups = map(self._group, self.variables, moments_of(self.optimizer))
             self._store = [{"calls": calls, **self._shared}, *groups]
         return self._store
 
-    def _group(self, position: int, variable: Any) -> dict[str, Any]:
+    def _group(self, variable: Any, found: dict[str, Any]) -> dict[str, Any]:
         if getattr(variable, "overwrite_with_gradient", False):
             return {}
         state = (*self.rule.coordinate_state, *["momentum"] * self.rule.bias_correction)
-        found = keras_private.builtin_state(self.optimizer, position) if state else {}
         return {"weight": variable, **{name: found[name] for name in state}}
 
     def buffers(self) -> list[Buffer]:
@@ -109,9 +108,8 @@ class StockWatch(Watch):
 
     def _starting_values(self) -> dict[str, np.ndarray]:
         dtype = max(map(arithmetic_type, self.variables), default="float32")
-        counter = keras_private.batch_counter(self.optimizer)
-        count_type = keras.backend.standardize_dtype(counter.dtype)
         return {
-            slot.name: np.zeros(slot.shape, count_type if slot.is_integer else dtype)
+            slot.name: np.zeros(slot.shape, dtype)
             for slot in format_1.shared_slots(len(self.variables), ())
+            if not slot.is_integer
         } | {"rate": np.array(self._first_rate, dtype)}

@@ -13,11 +13,11 @@ from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.backend.types import Store
 from keras_adamtype.facts.journal import LONG_WINDOW, SHORT_WINDOW
 from keras_adamtype.facts.updates import Updates
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.stepsizes import Reader, Spreads
 from keras_adamtype.optimizers.custom import settled
 from keras_adamtype.optimizers.exclusions import path_of
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.terms import Terms, is_broken, no_terms
 from keras_adamtype.tracking import sums
 from keras_adamtype.tracking.trace import Trace
@@ -45,7 +45,7 @@ class Watch:
         self.calls = 0
         self.may_compile = True
         # Of each monitor at work: whether it wants the terms.
-        self._wishes: list[bool] = []
+        self._terms_wanted: list[bool] = []
         self._reader: Reader | None = None
 
     @property
@@ -68,24 +68,24 @@ class Watch:
 
     @property
     def sums_terms(self) -> bool:
-        return any(self._wishes)
+        return any(self._terms_wanted)
 
     @contextlib.contextmanager
     def tracking(self, failsafe: Failsafe, terms: bool) -> Iterator[None]:
         with contextlib.ExitStack() as undo:
-            if not self._wishes:
+            if not self._terms_wanted:
                 undo.enter_context(self._hooked(failsafe))
-            self._wishes.append(terms)
-            undo.callback(self._wishes.remove, terms)
+            self._terms_wanted.append(terms)
+            undo.callback(self._terms_wanted.remove, terms)
             yield
 
     def _hooked(self, failsafe: Failsafe) -> contextlib.AbstractContextManager[None]:
-        def tracer() -> tuple[dict[str, Buffer], bool]:
+        def source() -> tuple[dict[str, Buffer], bool]:
             self.calls += 1
             return self.trace.group(len(self.variables)), self.sums_terms
 
         hooked: contextlib.AbstractContextManager[None]
-        hooked = self.optimizer._traced_by(tracer)
+        hooked = self.optimizer._traced_by(source)
         return hooked
 
     def buffers(self) -> list[Buffer]:

@@ -20,6 +20,10 @@ _HELP = {
     "initial_accumulator_value": "Added to the sum of g², as in Keras.",
     "sum_gradients": "Whether D = 1 − β1, which turns the average into the decaying "
     "sum that Keras and PyTorch use as momentum.",
+    "amsgrad": "Whether D uses the largest v so far.",
+    "rho": "The decay of the average v of g², in [0, 1).",
+    "momentum": "The decay of the sum of g/D that makes the step, in [0, 1).",
+    "centered": "Whether v is less the squared average of g.",
     "power": "Half the exponent of D, in [0, 0.5].",
     "gamma": "The γ of the formula above, at least 0.",
     "b0": "D before the first gradient.",
@@ -65,12 +69,14 @@ def parameters(cls: type) -> dict[str, inspect.Parameter]:
 
 def document(cls: type) -> None:
     """Add every argument that `cls` takes to its docstring."""
-    own = {f"{k}={p.default!r}": _HELP[k] for k, p in parameters(cls).items()}
+    named, helps = parameters(cls), _HELP | _KERAS_HELP
+    own = {f"{k}={p.default!r}": helps[k] for k, p in named.items()}
+    own |= {k: text for k, text in _KERAS_HELP.items() if k not in named}
     lines = [
         textwrap.fill(
             f"{k}: {text}", 80, initial_indent=" " * 4, subsequent_indent=" " * 8
         )
-        for k, text in (own | _KERAS_HELP).items()
+        for k, text in own.items()
     ]
     cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Args:", *lines])
 

@@ -34,7 +34,7 @@ _STATE_OF_SETTING = {
 }
 
 # Returns the buffers that an update is to write to, and whether to sum the terms.
-Tracer = Callable[[], tuple[Group, bool]]
+TraceSource = Callable[[], tuple[Group, bool]]
 
 
 class Runtime:
@@ -46,7 +46,7 @@ class Runtime:
         self.pending: loading.SavedState | None = None
         self.exclusions = Exclusions()
         self.alarm = Alarm()
-        self.tracers: list[Tracer] = []
+        self.trace_sources: list[TraceSource] = []
 
 
 class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
@@ -64,6 +64,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
 
     # Checks for a subclass's own settings, applied whenever one is set.
     _ranges: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    _fixed_once_built: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         foreign_arguments.refuse(cls, args, kwargs)
@@ -135,7 +136,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         elif callable(self.beta_1):
             rates["beta_1"] = self.beta_1()
         runtime = self._runtime
-        trace, wants_terms = runtime.tracers[-1]() if runtime.tracers else ({}, False)
+        trace, wants_terms = (
+            runtime.trace_sources[-1]() if runtime.trace_sources else ({}, False)
+        )
         program = runtime.programs.get(
             self, runtime.store, trace, wants_terms, gradients
         )
@@ -145,12 +148,12 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             runtime.alarm.after_update(runtime.store[0]["guard_counts"], gradient)
 
     @contextlib.contextmanager
-    def _traced_by(self, tracer: Tracer) -> Iterator[None]:
-        self._runtime.tracers.append(tracer)
+    def _traced_by(self, source: TraceSource) -> Iterator[None]:
+        self._runtime.trace_sources.append(source)
         try:
             yield
         finally:
-            self._runtime.tracers.remove(tracer)
+            self._runtime.trace_sources.remove(source)
 
     @contextlib.contextmanager
     def _around_fit(self, model: Any, arguments: Any) -> Iterator[None]:
@@ -192,9 +195,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 f"optimizer was built, so it stores no {state}. Create a new "
                 f"optimizer. Received: {name}={value!r}"
             )
-        if name == "state_dtype" and store:
+        if name in ("state_dtype", *self._fixed_once_built) and store:
             raise ValueError(
-                "`state_dtype` is fixed once the optimizer is built. Create a new "
+                f"`{name}` is fixed once the optimizer is built. Create a new "
                 f"optimizer, and load the weights into it. Received: {name}={value!r}"
             )
         if name == "guard" and self._runtime.programs.is_in_fit:
@@ -247,7 +250,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
 
     def _add_shared_state(self, var_list: list[Variable]) -> Group:
         slots = format_1.shared_slots(len(var_list), self.shared_state)
-        return {"calls": keras_private.batch_counter(self), **self._add_slots(slots)}
+        shared = self._add_slots(slots)
+        del shared["first_fault"]  # Only its place in the format is left.
+        return {"calls": keras_private.batch_counter(self), **shared}
 
     def _add_guard_state(self) -> None:
         """It comes last, so that an unguarded run's state is the start of ours."""

@@ -6,8 +6,9 @@ from typing import Any
 import keras
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.optimizers import rules
+from keras_adamtype.optimizers import keras_rules, rules
 from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.keras_moments import moments_of
 
 _builtin = keras.optimizers
 _SHARED_ARGUMENTS = (
@@ -89,26 +90,20 @@ def _copy_of(source: GeneralizedAdam, changes: dict[str, Any]) -> GeneralizedAda
 
 
 def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
-    def refuse(*options: str) -> None:
-        for name in options:
-            if value := getattr(source, name):
-                raise ValueError(
-                    f"{type(source).__name__} with `{name}` is not of the form "
-                    f"x − (α/D)·m, so it has no equivalent. Received: {name}={value}"
-                )
-
     # Not `isinstance`: a subclass may have an update of its own.
     match keras_private.public_class(source):
         case _builtin.Adam | _builtin.AdamW:
-            names = ("beta_1", "beta_2", "epsilon")
+            names: tuple[str, ...] = ("beta_1", "beta_2", "epsilon")
             arguments = {name: getattr(source, name) for name in names}
             rule = rules.AMSGrad if source.amsgrad else rules.Adam
             return rule, {**arguments, "bias_correction": True}
         case _builtin.Adamax:
             names = ("beta_1", "beta_2", "epsilon")
             return rules.Adamax, {name: getattr(source, name) for name in names}
+        case _builtin.RMSprop if source.centered or source.momentum:
+            names = ("rho", "momentum", "epsilon", "centered")
+            return keras_rules.RMSprop, {name: getattr(source, name) for name in names}
         case _builtin.RMSprop:
-            refuse("centered", "momentum")
             arguments = {"epsilon": 0, "root_epsilon": source.epsilon}
             return rules.RMSProp, {"beta_2": source.rho, **arguments}
         case _builtin.Adagrad:
@@ -128,11 +123,11 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
 
 
 def _warn_of_differences(source: Any) -> None:
-    has_momentum = isinstance(source, _builtin.SGD) and source.momentum
+    has_momentum = getattr(source, "momentum", 0)
     if has_momentum and not keras_private.has_fixed_learning_rate(source):
         warnings.warn(
             "With `momentum` and a changing `learning_rate`, the steps will differ: "
-            "Keras keeps past rates in its momentum, and HeavyBall uses the latest.",
+            "Keras keeps past rates in its momentum, and ours uses the latest.",
             stacklevel=3,
         )
     if source.use_ema and source.gradient_accumulation_steps:
@@ -153,22 +148,23 @@ def _copy_state(source: Any, target: GeneralizedAdam) -> None:
     target.build(keras_private.model_variables(source))
     shared, *groups = target._runtime.store
     shared["calls"].assign(keras_private.batch_counter(source).numpy())
-    for index, group in enumerate(groups):
-        theirs = keras_private.base_state(source, index)
-        theirs.update(keras_private.builtin_state(source, index))
+    for index, theirs in enumerate(moments_of(source)):
+        group = groups[index]
+        theirs |= keras_private.base_state(source, index)
         for name in group.keys() & theirs.keys():
             value = theirs[name].numpy().astype("float64")
             if name == "square_sum":
                 value = (value - source.initial_accumulator_value).clip(min=0)
-            if name == "momentum" and isinstance(source, _builtin.SGD):
-                value = value * _mean_gradient_per_velocity(source)
+            if name == "momentum" and hasattr(source, "momentum"):
+                value = value * _momentum_per_step(source)
             group[name].assign(value)
 
 
-def _mean_gradient_per_velocity(source: Any) -> float:
-    """Keras' SGD stores its last step, −rate·m/(1 − momentum), in place of m."""
+def _momentum_per_step(source: Any) -> float:
+    """Keras' SGD and RMSprop store their last step in place of m."""
     rate = float(keras.ops.convert_to_numpy(source.learning_rate))
-    return -(1 - source.momentum) / rate if rate else 0.0
+    factor = source.momentum - 1 if isinstance(source, _builtin.SGD) else 1
+    return factor / rate if rate else 0.0
 
 
 def _with_loss_scale(source: Any, inner: keras.Optimizer) -> keras.Optimizer:

@@ -20,7 +20,8 @@ def refuse(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if not (kwargs and is_ours(cls)):
         return
     known = arguments.parameters(cls)
-    foreign = [k for k in kwargs if k in _WITHOUT_NEW_NAME or _OURS.get(k) in known]
+    others = [k for k in kwargs if k not in known]
+    foreign = [k for k in others if k in _WITHOUT_NEW_NAME or _OURS.get(k) in known]
     if not foreign:
         return
     given = dict(zip(known, args, strict=False)) | kwargs
@@ -33,14 +34,17 @@ def refuse(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
 
 
 def _translated(name: str, given: dict[str, Any], known: Any) -> tuple[str, Any]:
-    new = {_OURS.get(k, k): x for k, x in given.items() if k not in _WITHOUT_NEW_NAME}
+    new = {
+        k if k in known else _OURS.get(k, k): x
+        for k, x in given.items()
+        if k in known or k not in _WITHOUT_NEW_NAME
+    }
     new |= zip(("beta_1", "beta_2"), given.get("betas", ()), strict=False)
     momentum = given.get("momentum")
     if name == "RMSProp" and (momentum or given.get("centered")):
-        # Neither is of the form x − (α/D)·m.
         kept = {k: given[k] for k in ("momentum", "centered") if k in given}
         new = {"rho" if k == "beta_2" else k: x for k, x in new.items()}
-        return "keras.optimizers.RMSprop", new | kept
+        return "RMSprop", new | kept
     if momentum and name in ("SGD", "HeavyBall"):
         summed = {"beta_1": momentum, "sum_gradients": True}
         return "HeavyBall", {"learning_rate": 0.01} | new | summed

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Tensor, Variable
-from keras_adamtype.records.failsafe import warn
+from keras_adamtype.failsafe import warn
 from keras_adamtype.records.format_1 import GUARD_COUNTS
 
 FROZEN_AFTER = 20  # skips in a row

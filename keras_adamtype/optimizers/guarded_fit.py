@@ -13,8 +13,9 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.train_function import Instrument, instrumented
 from keras_adamtype.backend.types import Tensor, Variable
+from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.model.state import of_a_pass
 from keras_adamtype.optimizers.guard_alarm import FROZEN_AFTER
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.format_1 import GUARD_COUNTS
 
 # Reading the counts waits for the device.
@@ -27,7 +28,7 @@ def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Add a callback to `fit`, ahead of those that read the logs."""
     others: Any = arguments.get("callbacks")
     with contextlib.ExitStack() as undo:
-        callback = _Escort(optimizer, undo)
+        callback = _GuardCallback(optimizer, undo)
         if isinstance(others, keras.callbacks.CallbackList):
             callback.set_model(others.model)
             others.callbacks.insert(0, callback)
@@ -38,7 +39,7 @@ def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
         yield
 
 
-class _Escort(keras.callbacks.Callback):
+class _GuardCallback(keras.callbacks.Callback):
     def __init__(self, optimizer: Any, undo: contextlib.ExitStack) -> None:
         super().__init__()
         self._optimizer, self._undo = optimizer, undo
@@ -78,7 +79,7 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
         return [group["guard_counts"] for group in optimizer._runtime.store[:1]]
 
     def remember() -> dict[int, Tensor]:
-        variables = ops.forward_state(model) + model.metrics_variables + counts()
+        variables = of_a_pass(model) + model.metrics_variables + counts()
         return {id(v): ops.unaliased(_value(v)) for v in variables}
 
     def undo(before: dict[int, Tensor], logs: Any) -> Any:
@@ -88,7 +89,7 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
         for v in model.metrics_variables + counts():
             if id(v) not in before:
                 before[id(v)] = ops.zeros_like(_value(v))
-        state = [v for v in ops.forward_state(model) if id(v) in before]
+        state = [v for v in of_a_pass(model) if id(v) in before]
         old, new = before[id(counts()[0])], _value(counts()[0])
         signs = [(new[_SKIPPED] != old[_SKIPPED]) & (new[_IN_A_ROW] > 0)]
         telltales = state

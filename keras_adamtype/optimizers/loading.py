@@ -106,7 +106,8 @@ def _rule_by_name(saved_name: str, optimizer: Any) -> str | None:
         return None
     rules = {
         stem(cls.__name__): rule_name(cls)
-        for cls in keras.saving.get_custom_objects().values()
+        # The first of a name is release 0.1's: `RMSProp`, and not `RMSprop`.
+        for cls in reversed(keras.saving.get_custom_objects().values())
         if isinstance(cls, type) and issubclass(cls, Rule)
     }
     return rules.get(stem(saved_name))

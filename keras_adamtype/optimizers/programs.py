@@ -15,7 +15,6 @@ from keras_adamtype.optimizers.custom import settled
 from keras_adamtype.optimizers.update import Update
 from keras_adamtype.tracking import trace
 
-_TRACKING_STATE = ("term_sums", "first_fault")
 _RECOMPILATIONS_TO_WARN = 3
 
 
@@ -132,11 +131,9 @@ class Programs:
         if not self._is_traced:
             return
         self._is_traced = False
-        for model in self._models:
-            if model.train_function is not None:
-                train_function.retrace(model)
+        are_retraced = [train_function.retrace(model) for model in self._models]
         self._recompilations += self.is_in_fit
-        if self._is_traced_outside_fit:
+        if self._is_traced_outside_fit or not all(are_retraced):
             problem = "a training step that is already compiled keeps the old value"
         elif self.is_in_fit and self._recompilations == _RECOMPILATIONS_TO_WARN:
             problem = "each such change compiles the training step again"
@@ -150,4 +147,4 @@ class Programs:
 
 
 def without_terms(shared: Group) -> Group:
-    return {name: v for name, v in shared.items() if name not in _TRACKING_STATE}
+    return {name: v for name, v in shared.items() if name != "term_sums"}

@@ -20,14 +20,21 @@ from keras_adamtype.optimizers.base import GeneralizedAdam
 Class = TypeVar("Class", bound=type)
 
 
-def _register(cls: Class) -> Class:
+def register(cls: Class) -> Class:
     # Saved configs name this module and this package.
     keras.saving.register_keras_serializable(package="keras_adamtype")(cls)
     arguments.document(cls)
     return cls
 
 
-@_register
+def average_of_squares(v: Tensor, gradient: Tensor, beta_2: float) -> Tensor:
+    # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
+    if beta_2 < 0.5:
+        return ops.move_towards(gradient * gradient, v, beta_2)
+    return ops.move_towards(v, gradient * gradient, 1 - beta_2)
+
+
+@register
 class SGD(GeneralizedAdam):
     """x ← x − α·g."""
 
@@ -40,7 +47,7 @@ class SGD(GeneralizedAdam):
         return 1.0
 
 
-@_register
+@register
 class HeavyBall(SGD):
     """x ← x − α·m, where m is an average of the gradients."""
 
@@ -70,7 +77,7 @@ class HeavyBall(SGD):
         return 1 - self.beta_1 if self.sum_gradients else 1.0
 
 
-@_register
+@register
 class AdaGrad(GeneralizedAdam):
     """D = √v + ε, where v is the mean of g² so far. α is `learning_rate`/√t."""
 
@@ -102,7 +109,7 @@ class AdaGrad(GeneralizedAdam):
         return ops.sqrt(total * (1 / t)) + self.epsilon
 
 
-@_register
+@register
 class AdaGradMomentum(AdaGrad):
     """AdaGrad's D with momentum (Chen, Algorithm 5). Also known as `AdaFom`."""
 
@@ -120,7 +127,7 @@ class AdaGradMomentum(AdaGrad):
 AdaFom = AdaGradMomentum
 
 
-@_register
+@register
 class RMSProp(GeneralizedAdam):
     """v ← β2·v + (1 − β2)·g², and D = √v + ε."""
 
@@ -142,11 +149,7 @@ class RMSProp(GeneralizedAdam):
         self.root_epsilon = root_epsilon
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
-        v, square = state["v"], gradient * gradient
-        # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
-        if self.beta_2 < 0.5:
-            return {"v": ops.move_towards(square, v, self.beta_2)}
-        return {"v": ops.move_towards(v, square, 1 - self.beta_2)}
+        return {"v": average_of_squares(state["v"], gradient, self.beta_2)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         return self._root(state["v"])
@@ -161,7 +164,7 @@ class RMSProp(GeneralizedAdam):
         return 2 * (self.epsilon + math.sqrt(self.root_epsilon))
 
 
-@_register
+@register
 class Adam(RMSProp):
     """RMSProp's D with momentum."""
 
@@ -179,7 +182,7 @@ class Adam(RMSProp):
         self.bias_correction = bias_correction
 
 
-@_register
+@register
 class AMSGrad(Adam):
     """Adam with v̂ ← max(v̂, v) and D = √v̂ + ε (Chen, Algorithm 3)."""
 
@@ -194,7 +197,7 @@ class AMSGrad(Adam):
         return self._root(state["v_hat"])
 
 
-@_register
+@register
 class Padam(AMSGrad):
     """AMSGrad's D to the power 2·`power`: 0 is HeavyBall, and 0.5 is AMSGrad.
 
@@ -233,7 +236,7 @@ class Padam(AMSGrad):
         return float(super().epsilon_threshold ** (2 * self.power))
 
 
-@_register
+@register
 class NosAdam(GeneralizedAdam):
     """Adam whose v weighs gradient k by k^−γ, so that the past counts for more.
 
@@ -275,7 +278,7 @@ class NosAdam(GeneralizedAdam):
         return ops.sqrt(state["v"]) + self.epsilon
 
 
-@_register
+@register
 class Adamax(GeneralizedAdam):
     """u ← max(β2·u, |g|), D = u + ε, and c = 1/(1 − Πβ1), as in Keras.
 
@@ -303,7 +306,7 @@ class Adamax(GeneralizedAdam):
         return state["u"] + self.epsilon
 
 
-@_register
+@register
 class ADOPT(GeneralizedAdam):
     """m averages g over the previous D = max(√v, ε), clipped to ±(t − 1)^¼.
 
@@ -340,7 +343,7 @@ class ADOPT(GeneralizedAdam):
         return ops.maximum(ops.minimum(ratio, limit), -limit)
 
 
-@_register
+@register
 class AdaGradNorm(GeneralizedAdam):
     """D = √(b0² + Σ‖g‖²), one stepsize for all coordinates (Faw)."""
 
@@ -392,7 +395,7 @@ class _ByGradientNorm(GeneralizedAdam):
         return {"norm": state["grad_norm"]}
 
 
-@_register
+@register
 class NormalizedSGD(_ByGradientNorm):
     """D = γ + ‖g‖ (Faw)."""
 
@@ -400,7 +403,7 @@ class NormalizedSGD(_ByGradientNorm):
         return self.gamma + state["norm"]
 
 
-@_register
+@register
 class ClippedSGD(_ByGradientNorm):
     """D = max(γ, ‖g‖) (Faw)."""
 

@@ -42,6 +42,7 @@ class StockRule(Rule):
 
 class _SGD(StockRule):
     has_stepsize = True
+    forgets = False
     momentum: float
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:

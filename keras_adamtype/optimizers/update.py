@@ -107,13 +107,11 @@ class Update:
         elif has_terms:
             measured = measuring.by_norm(now, before, norms.each_sq(), seen)
         squares = measured.column("grad_norm_sq") if has_terms else norms.each_sq()
-        raw_squares = squares
         if raw_norms is not norms and raw_norms.are_known:
             # Clipping by the global norm spreads a NaN to every variable.
-            raw_squares = raw_norms.each_sq()
-            squares = ops.where(ops.is_finite(squares), squares, raw_squares)
+            squares = ops.where(ops.is_finite(squares), squares, raw_norms.each_sq())
         if has_terms:
-            new |= sums.add_update(old, measured, raw_squares, t)
+            new |= sums.add_update(old, measured, t)
         if has_trace:
             new |= trace.add_update(old, seen, weights, squares, rates["learning_rate"])
         return new, now, before

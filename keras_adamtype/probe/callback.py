@@ -10,16 +10,16 @@ import keras
 from keras_adamtype import ensure
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.callbacks.base import LoggingCallback
-from keras_adamtype.callbacks.pacing import Pacer
-from keras_adamtype.callbacks.placing import mark_of, settle
+from keras_adamtype.lifecycle.callback import LoggingCallback
+from keras_adamtype.lifecycle.pacing import Pacer
+from keras_adamtype.lifecycle.run_folder import mark_of, settle
+from keras_adamtype.model.arrays import checked
 from keras_adamtype.probe import charts
 from keras_adamtype.probe.gradients import Gradients, ProbeSet, Weights
 from keras_adamtype.records import events
 from keras_adamtype.records.event_log import EventLog
 from keras_adamtype.records.folders import Folder, Place
 from keras_adamtype.records.lineage import Position, find_origin
-from keras_adamtype.sampling import as_arrays
 from keras_adamtype.theory import assumptions
 from keras_adamtype.theory.assumptions import Estimate, Measurement
 
@@ -72,7 +72,7 @@ class AssumptionProbe(LoggingCallback):
     ) -> None:
         super().__init__(log_dir, update_freq)
         self.measurements: list[Measurement] = []
-        data, samples = as_arrays(x, y)
+        data, samples = checked(x, y)
         if samples < 2:
             raise ValueError("A variance needs at least 2 samples. Received: 1")
         self._set = ProbeSet(
@@ -95,6 +95,7 @@ class AssumptionProbe(LoggingCallback):
 
     def _begin(self) -> None:
         model, step = self.model, self._updates()
+        self._set.prepare_for(model)
         self.measurements = [m for m in self.measurements if m.step <= step]
         place = Place(self.log_dir, (events.PROBE_FOLDER,))
         log = EventLog(lambda: self._folder(place), self._failsafe)

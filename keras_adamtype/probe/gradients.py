@@ -3,6 +3,7 @@
 Weights and gradients stay on their devices and in their shards. Only scalars leave.
 """
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,10 @@ import numpy as np
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import arithmetic_type
 from keras_adamtype.backend.types import Tensor
+from keras_adamtype.model import arrays
+from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.look import Look, loss_of
 from keras_adamtype.theory.assumptions import Measurement
 
 # The probe set is evaluated in this many parts, whose scatter gives the variance.
@@ -30,13 +35,19 @@ class ProbeSet:
         self.parts = min(PARTS, size, samples)
         self._size = min(size, samples) // self.parts * self.parts
         chosen = self._random.choice(samples, self._size, replace=False)
-        self._data = keras.tree.map_structure(lambda array: array[chosen], data)
+        self._given = self._data = Batch(*arrays.rows_of(data, chosen))
         self._unseen_share = 1 - self._size / samples
         self._batch_size = batch_size
 
+    def prepare_for(self, model: Any) -> None:
+        """Let a `fit` that preprocesses its data do so."""
+        given = {"x": self._given.x, "y": self._given.y, "batch_size": self._size}
+        if not (data := Batches.for_a_call(model, given)).arrays:
+            self._data = Batch.of(data.read(1, 0)[0])
+
     def measure(self, at: "Gradients", before: Weights, step: int) -> Any:
         """Return a `Measurement` along the way from `before`, if there is one."""
-        # Under a strategy's scope, Keras would divide the loss by the replicas.
+        # Under a strategy's scope, its arithmetic would be distributed.
         return ops.run_once(lambda: self._measure(at, before, step))
 
     def _measure(self, at: "Gradients", before: Weights, step: int) -> Any:
@@ -53,7 +64,7 @@ class ProbeSet:
         # A new split each time, so that the errors of the variance average out.
         parts = self._random.permutation(self._size).reshape(self.parts, -1)
         for count, rows in enumerate(parts, 1):
-            inputs = at.others(), self._batch(rows)
+            inputs = Batch(*arrays.rows_of(tuple(self._data), rows))
             pair = at.gradient(here, inputs), at.gradient(shifted, inputs)
             mean, change, squares = at.add(mean, change, *pair, _scalar(1 / count))
             deviation_sq, norm_sq, change_sq = _floats(squares)
@@ -70,42 +81,25 @@ class ProbeSet:
             batch_size=self._batch_size,
         )
 
-    def _batch(self, rows: np.ndarray) -> Any:
-        def convert(array: np.ndarray) -> Any:
-            # As `fit` does.
-            dtype = keras.config.floatx() if array.dtype.kind == "f" else None
-            return keras.ops.convert_to_tensor(array[rows], dtype)
-
-        return keras.tree.map_structure(convert, self._data)
-
 
 class Gradients:
     """A model's gradient, and arithmetic on lists of its weights, compiled once."""
 
     def __init__(self, model: keras.Model) -> None:
-        def loss(weights: Weights, inputs: Any) -> Tensor:
-            others, batch = inputs
-            variables = model.trainable_variables + model.non_trainable_variables
-            values = list(zip(variables, [*weights, *others], strict=True))
-            # The scope swallows every write: statistics, seeds and metrics.
-            with keras.StatelessScope(values, collect_losses=True):
-                x, y, _ = keras.utils.unpack_x_y_sample_weight(batch)
-                return model.compute_loss(x=x, y=y, y_pred=model(x, training=True))
-
         self._model = model
-        self.gradient = ops.gradient_function(loss, model)
+        self._look = functools.cache(lambda: Look(model, loss_of))
         self._copy = ops.compiled(lambda weights: [w * 1 for w in weights])
         self.zeros = ops.compiled(lambda weights: [_wide(w) * 0 for w in weights])
         self.distance_and_size = ops.compiled(_distance_and_size)
         self.shift = ops.compiled(_shift)
         self.add = ops.compiled(_add)
 
+    def gradient(self, weights: Weights, batch: Batch) -> Weights:
+        return self._look().gradient(weights, batch)
+
     def weights(self) -> Weights:
         """Return a copy, which the next update leaves alone."""
         return self._copy(_values(self._model.trainable_variables))
-
-    def others(self) -> list[Tensor]:
-        return _values(self._model.non_trainable_variables)
 
 
 def _values(variables: list[Any]) -> list[Tensor]:

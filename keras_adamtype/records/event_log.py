@@ -6,8 +6,8 @@ import threading
 from collections.abc import Callable
 from pathlib import Path
 
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.records.events import EventWriter
-from keras_adamtype.records.failsafe import Failsafe
 from keras_adamtype.records.folders import Folder
 
 Fill = Callable[[EventWriter], None]

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import itertools
+import os
 import re
 import tempfile
 from collections.abc import Iterator
@@ -57,18 +58,26 @@ class Place:
 
     def take(self, folder: Folder) -> bool:
         """Return whether `folder` was free, and is now held."""
-        if isinstance(folder, Path):
+        is_local = isinstance(folder, Path)
+        if is_local:
             folder.mkdir(parents=True, exist_ok=True)
-            path = folder / _LOCK
+        if is_local and _has_locks(Path(str(folder))):
+            path = Path(str(folder), _LOCK)
         else:
-            # A remote store has no locks, so this holds only within the machine.
-            digest = hashlib.sha256(str(folder).encode()).hexdigest()
+            # This holds only within the machine.
+            name = os.path.realpath(str(folder)) if is_local else str(folder)
+            digest = hashlib.sha256(name.encode()).hexdigest()
             path = Path(tempfile.gettempdir(), digest + _LOCK)
         lock = filelock.FileLock(path, timeout=0, thread_local=False)
-        with contextlib.suppress(filelock.Timeout):
+        try:
             lock.acquire()
-            self._lock, self.last = lock, folder
-        return bool(lock.is_locked)
+        except (OSError, NotImplementedError):
+            if _has_locks(path.parent):
+                return False
+            # A log matters more than a lock that cannot be had.
+            path.touch()
+        self._lock, self.last = lock, folder
+        return True
 
     def folder(self) -> Folder:
         """Return the one that is held. If there is none, take one that is unused."""
@@ -94,6 +103,19 @@ class Place:
             if isinstance(self.last, Path) and self.last != self._log_dir:
                 with contextlib.suppress(OSError):
                     self.last.rmdir()  # if nothing was logged
+
+
+def _has_locks(folder: Path) -> bool:
+    """Some network folders refuse every lock, which looks like one that is taken."""
+    with tempfile.NamedTemporaryFile(dir=folder, suffix=_LOCK, delete=False) as file:
+        lock = filelock.FileLock(file.name, timeout=0)
+    try:
+        with lock:
+            return True
+    except (OSError, NotImplementedError):
+        return False
+    finally:
+        Path(file.name).unlink(missing_ok=True)
 
 
 def _numbers(log_dir: Folder) -> list[int]:

@@ -42,6 +42,10 @@ class Point:
         default_factory=list
     )  # the latest, and each lowering
 
+    best_by: str = ""  # the metric by which a callback keeps the best epoch's weights
+    # Of the remedies in `theory/diagnosis.py`, those in use. None in earlier logs.
+    remedies: list[str] | None = None
+
     @property
     def problems(self) -> list[Finding]:
         return [each for each in self.findings if not each.is_hint]

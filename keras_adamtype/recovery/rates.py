@@ -8,13 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private, train_function
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.patches import patched
 from keras_adamtype.facts.optimizer import Optimizer
-from keras_adamtype.optimizers.scaled_schedule import ScaledSchedule
+from keras_adamtype.optimizers.rate_shape import peak_of
+from keras_adamtype.optimizers.scaling import scale_rates
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.recovery.series import Series
 from keras_adamtype.recovery.troubles import Trouble
-from keras_adamtype.trials.course import shape_of
 
 _LEAST_CUT, _BLIND_CUT = 3, 10
 _SAFE_STEP = 0.02  # of the kernels' size
@@ -54,8 +55,7 @@ class Rates:
         """Have each `LearningRateScheduler` work on the rate as it would have been."""
         with contextlib.ExitStack() as undo:
             for each in self._schedulers:
-                undo.callback(setattr, each, "schedule", each.schedule)
-                each.schedule = self._scaled(each.schedule)
+                undo.enter_context(patched(each, schedule=self._scaled(each.schedule)))
             yield
 
     def _scaled(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
@@ -70,16 +70,7 @@ class Rates:
 
     def scale(self, model: Any, optimizers: list[Any], factor: float) -> None:
         self._factor *= factor
-        for each in optimizers:
-            source = keras_private.learning_rate_source(each)
-            if keras_private.has_fixed_learning_rate(each):
-                each.learning_rate = factor * float(source.numpy())
-            elif isinstance(source, keras.optimizers.schedules.LearningRateSchedule):
-                each.learning_rate = ScaledSchedule(source, factor)
-            else:
-                each.learning_rate = lambda source=source: factor * source()
-        if not all(map(keras_private.has_fixed_learning_rate, optimizers)):
-            train_function.retrace(model)
+        scale_rates(model, optimizers, factor)
 
     def resume(
         self, model: Any, optimizers: list[Any], earlier: list[Recovery], length: int
@@ -99,7 +90,3 @@ class Rates:
             factor * peak_of(optimizers, length, 0), peaks[-1], rel_tol=_SAME_PEAK
         ):
             self.scale(model, optimizers, factor)
-
-
-def peak_of(optimizers: list[Any], updates: int, start: int) -> float:
-    return max(shape_of(each, max(updates, 1), start).peak for each in optimizers)

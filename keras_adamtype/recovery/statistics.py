@@ -9,8 +9,8 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.snapshot import Snapshot
 from keras_adamtype.backend.types import Variable
+from keras_adamtype.model.state import Snapshot
 from keras_adamtype.recovery.troubles import Blame, Trouble
 
 _JUMP = 300.0

@@ -22,25 +22,56 @@ def as_table(runs: list[LoggedRun]) -> str:
         *sorted(validated, key=lambda k: k != "val_loss"),
         *_TRENDS,
     ]
+    # Shown only where some run has something to put there.
+    rare: dict[str, list[Any]] = {
+        "epoch": ["best" if run.is_best_epoch else None for run in runs],
+        "recoveries": [
+            (run.diagnosis and len(run.diagnosis.recoveries)) or None for run in runs
+        ],
+    }
+    rare = {name: cells for name, cells in rare.items() if any(cells)}
     rows = []
-    for run in runs:
+    for i, run in enumerate(runs):
         figures = (run.diagnosis.figures if run.diagnosis else {}) | run.figures
         status = run.diagnosis and run.diagnosis.status
-        numbers = [_number(figures.get(name), name) for name in names]
-        rows.append([run.name, run.optimizer, run.step, status, *numbers, _kinds(run)])
-    header = ["run", "optimizer", "step", "status", "rate", *names[1:], "findings"]
+        cells = [_number(figures.get(name), name) for name in names]
+        cells += [each[i] for each in rare.values()]
+        rows.append([run.name, run.optimizer, run.step, status, *cells, _kinds(run)])
+    header = [
+        "run",
+        "optimizer",
+        "step",
+        "status",
+        "rate",
+        *names[1:],
+        *rare,
+        "findings",
+    ]
     return tabulate(rows, header, "plain", missingval="-", disable_numparse=True)
 
 
 def as_text(runs: list[LoggedRun]) -> str:
-    lines = [as_table(runs)]
+    lines, healthy = [as_table(runs)], [*filter(_has_nothing_to_tell, runs)]
+    if len(healthy) > 1:
+        lines += ["", f"No problem found in {len(healthy)} of {len(runs)} runs."]
     for run in runs:
+        if len(healthy) > 1 and _has_nothing_to_tell(run):
+            continue
         lines += ["", run.name]
         for part in filter(None, (run.diagnosis, run.estimate)):
             for line in str(part).splitlines():
                 wrapped = textwrap.fill(line, 86, break_long_words=False)
                 lines.append(textwrap.indent(wrapped, "  "))
     return "\n".join(lines)
+
+
+def _has_nothing_to_tell(run: LoggedRun) -> bool:
+    if run.estimate or not (seen := run.diagnosis):
+        return False
+    has_news = (
+        seen.findings or seen.hints or seen.recoveries or any(seen.guard.values())
+    )
+    return bool(seen.examined) and not has_news and seen.status != "diverged"
 
 
 def _number(value: float | None, name: str) -> str | None:
@@ -67,6 +98,7 @@ def as_json(runs: list[LoggedRun]) -> str:
                 for k, x in run.figures.items()
                 if k not in ("learning_rate", "loss")
             },
+            "is_best_epoch": run.is_best_epoch,
             "terms": run.history[-1] if run.history else None,
             "diagnosis": run.diagnosis and dataclasses.asdict(run.diagnosis),
             "estimate": run.estimate

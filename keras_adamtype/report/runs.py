@@ -28,7 +28,8 @@ class LoggedRun:
     name: str
     step: int
     optimizer: str | None
-    figures: dict[str, float]  # the rate, the last loss, and the last epoch's metrics
+    figures: dict[str, float]  # the rate, the loss, and an epoch's metrics
+    is_best_epoch: bool  # or else the last
     history: list[Terms]
     diagnosis: Diagnosis | None
     measurements: list[Measurement]
@@ -107,6 +108,7 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
     if not (records or probed):
         return None
     history, optimizer, diagnosis, figures = History(), None, None, {}
+    best = None
     for _, record in records:
         if record["terms"] and record.get("is_charted", True):
             history.add(record["terms"])
@@ -115,17 +117,36 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
         last = dataclasses.replace(last, findings=titled(last.findings))
         diagnosis = with_findings(status_at(last, history.points), last)
         optimizer = last.optimizer
-        latest = {"loss": last.loss, "learning_rate": last.learning_rate}
+        latest = {"loss": last.loss, "learning_rate": _first_rate(last)}
         latest = {name: x for name, x in latest.items() if not math.isnan(x)}
-        figures = latest | {k: x for k, x in last.logs.items() if k != "learning_rate"}
+        best = _best_logs(
+            [record.get("logs", {}) for _, record in records], last.best_by
+        )
+        logs = best or last.logs
+        figures = latest | {k: x for k, x in logs.items() if k != "learning_rate"}
     measurements = [Measurement(**record["measurement"]) for record in probed.values()]
     return LoggedRun(
         name=str(folder),
         step=max([*dict(records), *probed]),
         optimizer=optimizer,
         figures=figures,
+        is_best_epoch=bool(best),
         history=history.points,
         diagnosis=diagnosis,
         measurements=measurements,
         estimate=estimate(measurements),
     )
+
+
+def _first_rate(point: Point) -> float:
+    """Return the rate that the user chose, before recovery lowered it."""
+    rates = (
+        x.learning_rate / x.rate_factor for x in point.recoveries if x.learning_rate
+    )
+    return next(rates, point.learning_rate)
+
+
+def _best_logs(epochs: list[dict[str, float]], metric: str) -> dict[str, float] | None:
+    known = [logs for logs in epochs if math.isfinite(logs.get(metric, math.nan))]
+    best = max if is_score(metric) else min
+    return best(known, key=lambda logs: logs[metric]) if known else None

@@ -5,27 +5,39 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from keras_adamtype.facts.training import LEAST_PATIENCE
+from keras_adamtype.facts.training import LEAST_PATIENCE, Training
 from keras_adamtype.records.finding import Finding
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import KEYS, Terms
 from keras_adamtype.theory.status import judge
 
+# Each piece of advice, with the remedy that makes it needless.
 _ADVICE = {
-    "diverged": "Lower the learning rate or set `global_clipnorm`, and check the "
-    "data and the loss for NaN. AdaGradNorm bounds every step by its learning rate.",
-    "too_early": "Train for longer, or lower `update_freq`.",
-    "stalled": "Decay the learning rate more slowly (`sqrt_decay=True` is slow "
-    "enough), unless the run is meant to end here. If a gradient spike shrank the "
-    "stepsize, set `global_clipnorm`.",
-    "oscillating": "If the loss has stopped improving, use AMSGrad or a larger "
-    "`beta_2`. In place of normalized or clipped SGD, use AdaGradNorm.",
-    "needs_decay": "If the loss has stopped improving, set `sqrt_decay=True` or "
-    "lower the learning rate.",
-    "converging": "Nothing needs to change.",
-    "not_applicable": "Go by the findings.",
+    "diverged": {
+        "Lower the learning rate, and check the data and the loss for NaN.": "",
+        "`global_clipnorm` bounds the gradients.": "clipping",
+    },
+    "too_early": {"Train for longer, or lower `update_freq`.": ""},
+    "stalled": {
+        "Decay the learning rate more slowly, unless the run is meant to end here.": "",
+        "`sqrt_decay=True` is slow enough.": "sqrt_decay",
+        "If a gradient spike shrank the stepsize, set `global_clipnorm`.": "clipping",
+    },
+    "oscillating": {
+        "If the loss has stopped improving, use AMSGrad or a larger `beta_2`. In "
+        "place of normalized or clipped SGD, use AdaGradNorm.": "long_memory",
+        "The learning rate goes up and down, so end on a falling one.": "steady_rate",
+    },
+    "needs_decay": {
+        "If the loss has stopped improving, lower the learning rate.": "",
+        "`sqrt_decay=True` lowers it as the theorem asks.": "sqrt_decay",
+    },
+    "converging": {"Nothing needs to change.": ""},
+    "not_applicable": {"Go by the findings.": ""},
 }
+# For logs that do not say. Their D never falls far.
+_LONG_MEMORY = ("AMSGrad", "Padam", "AdaGrad", "AdaGradMomentum", "AdaGradNorm")
 _NOTES = {
     "diverged": "none, as the gradients have grown manyfold.",
     "too_early": "too few points to say.",
@@ -90,6 +102,8 @@ class Diagnosis:
             text = f"{count} problem{'s' * (count > 1)} {updates}."
         elif self.status == "diverged":
             text = f"The run has diverged {updates}, for no cause that shows."
+        elif self.recoveries:
+            text = f"The run blew up and was recovered. No problem is left {updates}."
         else:
             text = f"No problem found {updates}."
             if self.examined < LEAST_PATIENCE:
@@ -103,6 +117,19 @@ class Diagnosis:
     def note(self) -> str:
         """The status in one line, as a remark on the guarantee."""
         return f"Convergence guarantee ({self.status}): {_NOTES[self.status]}"
+
+    def news_since(self, earlier: "Diagnosis") -> str:
+        """Return what a user who has read the `earlier` one has yet to hear."""
+        told, now = (
+            [(x.kind, x.severity) for x in each.findings + each.hints]
+            for each in (earlier, self)
+        )
+        new = [
+            x for x in self.findings + self.hints if (x.kind, x.severity) not in told
+        ]
+        lines = [*new, *(x for x in self.recoveries if x not in earlier.recoveries)]
+        is_same = not lines and told == now
+        return "" if is_same else "\n".join([self.summary, *map(str, lines)])
 
     def __str__(self) -> str:
         if self.findings or self.examined or self.recoveries:
@@ -123,17 +150,37 @@ def diagnose(history: Iterable[Terms]) -> Diagnosis:
         history: The results of `optimizer.terms()`, in order. Twenty or more, spread
             over the run, let noise be told from a trend.
     """
-    return _status(_checked(history), may_explode=True)
+    return _status(_checked(history), True, ["steady_rate"])
 
 
 def status_at(point: Point, history: list[Terms]) -> Diagnosis:
     """Return the status alone, of a run whose sums up to `point` are `history`."""
     if point.terms is None:
         message = "There are no terms to judge: `terms=False`, or an unknown stepsize."
-        return Diagnosis("not_applicable", message, _ADVICE["not_applicable"], {})
+        return Diagnosis("not_applicable", message, _advice("not_applicable", []), {})
     # Gradients grow with the weights in a run that has far to go.
     is_gaining = not point.problems and point.loss < point.first_loss
-    return _status(_checked(history), may_explode=not is_gaining)
+    remedies = point.remedies
+    if remedies is None:
+        remedies = ["steady_rate", *["long_memory"] * (point.optimizer in _LONG_MEMORY)]
+    return _status(_checked(history), not is_gaining, remedies)
+
+
+def remedies_in_use(training: Training, forgets: bool) -> list[str]:
+    """`forgets` is whether D can fall far."""
+    used = {
+        "long_memory": not forgets,
+        "steady_rate": not training.rate_swings,
+        "clipping": training.optimizer.is_clipped,
+        "sqrt_decay": training.optimizer.has_sqrt_decay,
+    }
+    return [name for name, is_used in used.items() if is_used]
+
+
+def _advice(status: str, remedies: list[str]) -> str:
+    return " ".join(
+        x for x, unless in _ADVICE[status].items() if unless not in remedies
+    )
 
 
 def with_findings(status: Diagnosis, point: Point) -> Diagnosis:
@@ -165,10 +212,12 @@ def _progress(point: Point) -> str:
     return text.strip()
 
 
-def _status(points: list[Terms], may_explode: bool) -> Diagnosis:
+def _status(points: list[Terms], may_explode: bool, remedies: list[str]) -> Diagnosis:
     figures: dict[str, float] = {"steps": points[-1]["steps"] if points else 0}
-    status, message = judge(points, figures, may_explode)
-    return Diagnosis(status, message, _ADVICE[status], figures)
+    # Chen et al. bound the oscillation of a stepsize that only falls.
+    may_oscillate = not {"long_memory", "steady_rate"} <= set(remedies)
+    status, message = judge(points, figures, may_explode, may_oscillate)
+    return Diagnosis(status, message, _advice(status, remedies), figures)
 
 
 def _checked(history: Iterable[Terms]) -> list[Terms]:

@@ -25,7 +25,10 @@ _GRADIENT, _STEPSIZE = "grad_norm_sq", "stepsize_min"
 
 
 def judge(
-    points: list[Terms], figures: dict[str, float], may_explode: bool
+    points: list[Terms],
+    figures: dict[str, float],
+    may_explode: bool,
+    may_oscillate: bool,
 ) -> tuple[str, str]:
     """Return the status and its message, and add to `figures` what decided it."""
     if broken := next(filter(is_broken, points), None):
@@ -52,7 +55,7 @@ def judge(
             f"run added {figures['late_stepsize_share']:.1%} of it, so the weights "
             "come to rest whether or not they have reached a minimum."
         )
-    if _oscillates(run, figures["oscillation_trend"]):
+    if may_oscillate and _oscillates(run, figures["oscillation_trend"]):
         return "oscillating", (
             "The effective stepsize keeps going up and down: its oscillation grows as "
             "fast as its sum, so convergence is not guaranteed. The condition is only "

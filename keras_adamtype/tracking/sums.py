@@ -29,20 +29,9 @@ def as_terms(row: np.ndarray) -> Terms:
     return {**terms, "steps": round(terms["steps"])}
 
 
-def add_update(shared: Group, measured: Measured, norms: Tensor, t: Tensor) -> Group:
-    """Return the new `term_sums` and `first_fault`.
-
-    `norms` are those of the gradients before clipping, which could spread a NaN.
-    """
+def add_update(shared: Group, measured: Measured, t: Tensor) -> Group:
+    """Return the new `term_sums`."""
     dtype = shared["term_sums"].dtype
-    spread = spreader(measured.positions, shared["first_fault"].shape[0])
-
-    first_fault = shared["first_fault"]
-    is_faulty = spread(ops.cast(~ops.is_finite(norms), dtype)) > 0
-    first_fault = ops.where(
-        is_faulty & (first_fault == 0), ops.cast(t, first_fault.dtype), first_fault
-    )
-
     # Row 0 is for all variables together.
     sums, smallest = ops.cast(measured.sums, dtype), ops.cast(measured.smallest, dtype)
     sums = ops.concatenate([ops.sum(sums, 0)[None], sums])
@@ -56,11 +45,8 @@ def add_update(shared: Group, measured: Measured, norms: Tensor, t: Tensor) -> G
     values |= {name: signal.formula(values) for name, signal in DERIVED.items()}
     rows = ops.stack([values[name] for name in TERM_COLUMNS], 1)
     places = [0, *(i + 1 for i in measured.positions)]
-    increment = spreader(places, first_fault.shape[0] + 1)(rows)
-    return {
-        "term_sums": _add(shared["term_sums"], increment),
-        "first_fault": first_fault,
-    }
+    increment = spreader(places, shared["term_sums"].shape[1])(rows)
+    return {"term_sums": _add(shared["term_sums"], increment)}
 
 
 def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:

@@ -44,27 +44,42 @@ PRIVATE = [
         "_accumulated_gradients _backend_apply_gradients _exclude_from_weight_decay "
         "_exclude_from_weight_decay_pattern _get_variable_index _iterations "
         "_learning_rate _model_variables_moving_average _trainable_variables "
-        "_backend_update_step _use_weight_decay _var_key "
-        "_momentums _velocities _velocity_hats",
+        "_backend_update_step _use_weight_decay _var_key",
     ),
-    (None, lambda: built("RMSprop", centered=True), "_velocities _average_gradients"),
-    (None, lambda: built("Adamax"), "_m _u"),
-    (None, lambda: built("Nadam"), "_momentums _velocities"),
-    (None, lambda: built("Adagrad"), "_accumulators"),
-    (None, lambda: built("SGD", momentum=0.9), "momentums"),
     (
         None,
         lambda: h.small_model("sgd"),
         "_flatten_layers _initial_epoch train_function _compile_loss "
-        "_call_has_training_arg _trainable _trainable_variables",
+        "_compile_metrics "
+        "_call_has_training_arg _trainable_variables _symbolic_build",
     ),
-    (None, lambda: h.small_model("sgd")._compile_loss, "_flat_losses"),
-    (None, keras.losses.MeanSquaredError, "_fn_kwargs"),
+    (
+        None,
+        lambda: h.small_model("sgd")._compile_loss,
+        "_flat_losses _user_loss_weights",
+    ),
+    (
+        None,
+        lambda: h.small_model("sgd", metrics=["mae"])._compile_metrics,
+        "_user_metrics _user_weighted_metrics",
+    ),
+    (
+        None,
+        imported("keras.src.trainers.data_adapters"),
+        "get_data_adapter data_adapter_utils",
+    ),
+    (
+        "tensorflow",
+        lambda: imported("tensorflow:data.Dataset")().range(2),
+        "_functions _inputs",
+    ),
+    ("tensorflow", lambda: h.small_model("sgd"), "_maybe_symbolic_build"),
+    ("jax", imported("keras.src.backend.jax.trainer"), "is_nnx_enabled"),
     (None, imported("keras.src.backend"), "compute_output_spec"),
     (
         "tensorflow",
         lambda: imported("tensorflow:function")()(abs),
-        "_list_all_concrete_functions _omit_frequent_tracing_warning",
+        "_omit_frequent_tracing_warning",
     ),
     (None, imported("keras.src.backend.common.masking"), "get_keras_mask"),
     (
@@ -178,8 +193,9 @@ def test_a_hook_that_has_gone_is_not_passed_over_in_silence():
         keras_private.sync_state(object())
 
 
-def test_moments_that_have_gone_are_not_left_behind_in_silence():
-    optimizer = built("Adam")
-    del optimizer._velocities
-    with pytest.raises(AttributeError, match="_velocities"):
-        keras_private.builtin_state(optimizer, 0)
+def test_only_the_back_end_folder_patches_a_users_object():
+    for path in SOURCES:
+        is_in_the_back_end = "backend" in path.parts[len(h.ROOT.parts) :]
+        # These mark a copy of a rule, and a function that is declared as a check.
+        if not is_in_the_back_end and path.stem not in ("custom", "declaration"):
+            assert not re.search(r"vars\((?!self\b)\w+\)\[", path.read_text()), path

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 from keras_adamtype import SGD, AdaGrad, ConvergenceMonitor
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.watch import Watch
-from keras_adamtype.records.failsafe import Failsafe
 from tests import helpers as h
 
 if h.BACKEND != "tensorflow":

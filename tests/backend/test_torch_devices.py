@@ -7,9 +7,9 @@ from pathlib import Path
 import keras
 import pytest
 
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.stock_watch import StockWatch
 from keras_adamtype.monitor.watch import Watch
-from keras_adamtype.records.failsafe import Failsafe
 from tests import helpers as h
 
 if h.BACKEND != "torch":

@@ -6,6 +6,7 @@ import pytest
 from keras import losses
 
 from keras_adamtype.inspection.inspector import Inspector
+from keras_adamtype.model.batches import Batches
 
 random = np.random.default_rng(0)
 NUMBERS = random.normal(1, 2, (500, 3))
@@ -41,11 +42,11 @@ def setup_of(loss, y, is_hidden=False):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
     model.compile("sgd", loss)
     inspector, x = (
-        Inspector(model, {"x": np.ones((len(y), 2)), "y": y}),
+        Inspector(model, Batches({"x": np.ones((len(y), 2)), "y": y})),
         np.ones((4, 2)),
     )
     if is_hidden:
-        inspector = Inspector(model, {})
+        inspector = Inspector(model, Batches({}))
         inspector.take([(x, y[:4])])
     else:
         inspector.take_arrays()
@@ -116,7 +117,7 @@ def test_class_weights_count():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
     arguments = {"x": NUMBERS, "y": y, "class_weight": dict(enumerate(weights))}
-    inspector, shares = Inspector(model, arguments), weights * ONE_HOT.mean(0)
+    inspector, shares = Inspector(model, Batches(arguments)), weights * ONE_HOT.mean(0)
     inspector.take_arrays()
     expected = -shares @ np.log(shares / shares.sum())
     assert inspector.setup.baseline_loss == pytest.approx(expected, 1e-3)

@@ -264,7 +264,7 @@ def test_two_optimizers_in_a_stateless_loop(tmp_path):
     assert [m.history[-1]["grad_norm_sq"] for m in (first, second)] == [8 * 4, 8 * 36]
 
 
-@pytest.mark.parametrize("hook", ["builtin_state", "new_train_function"])
+@pytest.mark.parametrize("hook", ["position", "new_train_function"])
 def test_without_a_private_hook_it_warns_once_and_training_goes_on(
     hook, tmp_path, monkeypatch
 ):

@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import warnings
 import weakref
 
 import keras
@@ -170,7 +171,10 @@ def test_a_change_without_compile_trains_what_keras_would(
         model.compile(make(), "mse")
         h.fit(model)
         body.trainable = not was_trainable
-        h.fit(model, *callbacks)
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            h.fit(model, *callbacks)
+        said = [w for w in caught if "Call `compile` again" in str(w.message)]
+        assert len(said) == len(callbacks)
         assert body.trainable != was_trainable
         return h.flat(model.weights)
 
@@ -192,9 +196,12 @@ def test_a_users_wrapper_of_the_train_function_is_called(make, tmp_path):
     h.fit(model)
     counting = Counting(model.train_function)
     model.train_function = wrapper = lambda *arguments: counting(*arguments)
-    h.fit(model, monitor)
-    assert (counting.calls, monitor.diagnosis.examined) == (8, 8)
-    h.fit(model)
+    with pytest.warns(RuntimeWarning, match="has been replaced, so it runs as it is"):
+        h.fit(model, monitor)
+    # Only a step that is not compiled can still be seen.
+    assert monitor.diagnosis.examined == 8 * (h.BACKEND == "torch")
+    with warnings.catch_warnings(action="ignore"):
+        h.fit(model)
     assert (counting.calls, model.train_function) == (16, wrapper)
     plain = h.small_model(make())
     h.fit(plain, epochs=3)

@@ -133,13 +133,13 @@ def test_the_overview_comes_first_and_holds_the_terms(tmp_path):
     logs, (before, now) = Logs(tmp_path), monitor.history
     first = sorted(logs.tags)[:7]
     assert [tag.startswith("0 Overview/") for tag in first] == [True] * 6 + [False]
-    oscillation = now["oscillation_weighted"]
+    added = {key: now[key] - before[key] for key in now}
     expected = [
         loss,
         logs.last("effective_stepsize/median"),
-        (oscillation - before["oscillation_weighted"]) / 8,
-        oscillation / now["stepsize_min"],
-        now["step_energy"] / now["stepsize_min"],
+        added["oscillation_weighted"] / 8,
+        added["oscillation_weighted"] / added["stepsize_min"],
+        added["step_energy"] / added["stepsize_min"],
     ]
     assert [10 ** logs.last(tag) for tag in first[:5]] == pytest.approx(expected, 1e-4)
     assert -3 < logs.last(first[5]) < -1

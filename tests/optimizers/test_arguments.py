@@ -144,7 +144,7 @@ def test_help_describes_every_argument(rule):
         ("RMSProp(rho=0.9)", "RMSProp(beta_2=0.9)"),
         (
             "RMSProp(rho=0.9, centered=True)",
-            "keras.optimizers.RMSprop(rho=0.9, centered=True)",
+            "RMSprop(rho=0.9, centered=True)",
         ),
         (
             "AMSGrad(lr=0.1, betas=(0.5, 0.9))",

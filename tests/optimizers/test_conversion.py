@@ -2,6 +2,7 @@ import keras
 import numpy as np
 import pytest
 
+import keras_adamtype
 from keras_adamtype import AMSGrad, ConvergenceMonitor, from_keras
 from tests import helpers as h
 from tests.logs import Logs
@@ -23,6 +24,7 @@ SOURCES = {
     "accumulating": lambda _: builtin.Adam(0.05, gradient_accumulation_steps=3),
     "ema": lambda _: builtin.Adam(0.05, use_ema=True, ema_overwrite_frequency=5),
     "rmsprop": lambda _: builtin.RMSprop(0.05, epsilon=0.1),
+    "centered": lambda _: builtin.RMSprop(0.05, momentum=0.8, centered=True),
     "adagrad": lambda _: builtin.Adagrad(0.05, epsilon=0.1),
     "sgd": lambda _: builtin.SGD(FALLING),
     "momentum": lambda _: builtin.SGD(0.05, momentum=0.8, weight_decay=0.1),
@@ -59,6 +61,27 @@ def test_a_fit_can_switch_to_be_monitored(tmp_path):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {}),
+        ("AdamW", {"learning_rate": 0.05, "weight_decay": 0.3, "amsgrad": True}),
+        ("RMSprop", {}),
+        ("RMSprop", {"learning_rate": 0.05, "rho": 0.8, "momentum": 0.7}),
+        ("RMSprop", {"learning_rate": 0.05, "epsilon": 0.1, "centered": True}),
+    ],
+)
+def test_keras_names_take_its_arguments_defaults_and_steps(name, options):
+    ours, theirs = (getattr(x, name)(**options) for x in (keras_adamtype, builtin))
+    shared = {k: x for k, x in theirs.get_config().items() if k != "name"}
+    assert {k: ours.get_config()[k] for k in shared} == shared
+    weights, expected = h.variables(), h.variables()
+    h.train(type(ours).from_config(ours.get_config()), weights, h.gradients(16))
+    h.train(theirs, expected, h.gradients(16))
+    close = 1e-3 * options.get("learning_rate", 1e-3)
+    np.testing.assert_allclose(h.flat(weights), h.flat(expected), atol=close, rtol=0)
+
+
 class Custom(builtin.Adam):
     pass
 
@@ -66,8 +89,6 @@ class Custom(builtin.Adam):
 @pytest.mark.parametrize(
     ("source", "cause"),
     [
-        (builtin.RMSprop(centered=True), "centered"),
-        (builtin.RMSprop(momentum=0.9), "momentum"),
         ("lion", "Lion"),
         (Custom(), "Custom"),
     ],

@@ -54,5 +54,7 @@ def test_a_fault_is_laid_to_its_own_variable():
     steps[1][5][0, 1] = np.nan
     optimizer = h.make("Adam")
     h.train(optimizer, weights, steps)
-    faults = Watch(optimizer, 1).store[0]["first_fault"].numpy()
-    assert faults.tolist() == [2 * (i == 5) for i in range(len(weights))]
+    watch = Watch(optimizer, 1)
+    sums = watch.terms()[1]
+    broken = [name for name in sums if np.isnan(sums[name]["grad_norm_sq"])]
+    assert broken == [watch.names()[5]]

@@ -6,3 +6,4 @@ from keras_adamtype.backend.jax.buffers import *
 from keras_adamtype.backend.jax.processes import *
 from keras_adamtype.backend.jax.running import *
 from keras_adamtype.backend.jax.stepping import *
+from keras_adamtype.backend.plain_models import *

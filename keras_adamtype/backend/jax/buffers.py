@@ -57,7 +57,7 @@ def carrying(
     A reference that a jitted function closes over costs a millisecond a call.
     """
     count = len(buffers)
-    if not count or keras.config.is_nnx_enabled():
+    if not count:
         return compile_step(step, 0)
 
     @functools.wraps(step)

@@ -13,10 +13,10 @@ from keras_adamtype.backend.jax.buffers import Buffer
 from keras_adamtype.backend.types import (
     Group,
     Loss,
-    Program,
     Sparse,
     Stacks,
     Store,
+    StoreFunction,
     Tensor,
     Variable,
 )
@@ -24,6 +24,11 @@ from keras_adamtype.backend.types import (
 compiled = jax.jit
 hearing_gradients = listening.hearing_gradients
 outside_trace = contextlib.nullcontext
+
+
+def for_a_few_calls(function: Callable[..., Any], has_loops: bool) -> Any:
+    # Eagerly, each operation would be compiled by itself.
+    return jax.jit(function)
 
 
 def is_traced(gradient: Any) -> bool:
@@ -39,9 +44,7 @@ def run_once(action: Callable[[], Any]) -> Any:
         return action()
 
 
-def gradient_function(
-    loss: Loss, model: Any
-) -> Callable[[list[Tensor], Any], list[Tensor]]:
+def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
     return jax.jit(jax.grad(loss))
 
 
@@ -63,7 +66,7 @@ class Runner:
 
     def __init__(
         self,
-        program: Program,
+        program: StoreFunction,
         store: Store,
         jit_compile: bool | str,
         strategy: None,

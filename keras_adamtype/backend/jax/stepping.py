@@ -1,8 +1,7 @@
 """What happens around a Keras training step, which here takes and returns the state."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,9 +11,6 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.jax.processes import placed
 from keras_adamtype.backend.types import Tensor, Variable
-
-forward_state = keras_private.forward_state
-keeping_randomness = contextlib.nullcontext
 
 
 def _variables(model: Any) -> tuple[list[Variable], ...]:
@@ -41,7 +37,7 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return logs, tuple([*map(scope.get_current_value, each)] for each in variables)
 
 
-def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]:
+def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
     state, iterator = arguments
     groups = _variables(model)
     # A test step's state lacks the optimizer's.
@@ -54,14 +50,21 @@ def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]
     return batches, (state, itertools.chain([first], iterator))
 
 
+def batches_from(adapter: Any) -> Any:
+    return adapter.get_jax_iterator()
+
+
+build_step = keras_private.build_as_fit_does
+
+
+def ready_for_a_step(model: Any, batch: Any) -> Any:
+    return batch
+
+
 def overwrite(variable: Variable, value: Tensor) -> None:
     if isinstance(value, np.ndarray) and jax.process_count() > 1:
         value = placed(value, variable.value.sharding)
     variable.assign(value)
-
-
-def written_by(functions: Iterable[Any], variables: list[Variable]) -> None:
-    """Which variables train is an argument of the step, and no part of its trace."""
 
 
 def updater(

@@ -1,6 +1,7 @@
 """The TensorFlow back end."""
 
 # ruff: noqa: F403
+from keras_adamtype.backend.plain_models import *
 from keras_adamtype.backend.tensorflow.arithmetic import *
 from keras_adamtype.backend.tensorflow.buffers import *
 from keras_adamtype.backend.tensorflow.processes import *

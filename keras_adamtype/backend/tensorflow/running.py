@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import keras
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
+from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.tensorflow.arithmetic import (
     dense,
     tracing_for_xla_cpu,
@@ -19,10 +20,10 @@ from keras_adamtype.backend.tensorflow.buffers import Buffer
 from keras_adamtype.backend.types import (
     Group,
     Loss,
-    Program,
     Sparse,
     Stacks,
     Store,
+    StoreFunction,
     Tensor,
     Variable,
 )
@@ -53,9 +54,7 @@ def _as_rows(
     return values, rows
 
 
-def gradient_function(
-    loss: Loss, model: Any
-) -> Callable[[list[Tensor], Any], list[Tensor]]:
+def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
     def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
         with tf.GradientTape() as tape:
             tape.watch(weights)
@@ -71,6 +70,11 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     # A few shapes are traced on purpose, and a user can do nothing about them.
     traced._omit_frequent_tracing_warning = True
     return traced
+
+
+def for_a_few_calls(function: Callable[..., Any], has_loops: bool) -> Any:
+    # A trace takes as long as dozens of eager calls, unless Python runs their loops.
+    return compiled(function) if has_loops else function
 
 
 def is_traced(gradient: Any) -> bool:
@@ -96,10 +100,9 @@ def may_compile(model: Any) -> bool:
     return not (model.run_eagerly or is_declined)
 
 
-@contextlib.contextmanager
 def hearing_gradients(
     optimizer: Any, hear: Callable[[list[Any], Any], None]
-) -> Iterator[None]:
+) -> contextlib.AbstractContextManager[None]:
     """Listen after Keras has summed the replicas' gradients."""
     add_up = optimizer._all_reduce_sum_gradients
 
@@ -108,11 +111,7 @@ def hearing_gradients(
         hear(pairs, optimizer.learning_rate)
         return pairs
 
-    vars(optimizer)["_all_reduce_sum_gradients"] = add_up_and_hear
-    try:
-        yield
-    finally:
-        del vars(optimizer)["_all_reduce_sum_gradients"]
+    return patched(optimizer, _all_reduce_sum_gradients=add_up_and_hear)
 
 
 @functools.cache
@@ -179,7 +178,7 @@ class Runner:
 
     def __init__(
         self,
-        program: Program,
+        program: StoreFunction,
         store: Store,
         jit_compile: bool | str,
         strategy: tf.distribute.Strategy,

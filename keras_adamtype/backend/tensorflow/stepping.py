@@ -1,27 +1,23 @@
 """What happens around a Keras training step."""
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
+import keras
 import tensorflow as tf
-from tensorflow.python.framework import auto_control_deps_utils
 
 from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.fit_hook import has_own_step
+from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.types import Tensor, Variable
-
-forward_state = keras_private.forward_state
-keeping_randomness = contextlib.nullcontext
 
 
 def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
     return last(first(), step(*arguments))
 
 
-def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]:
-    if is_wrapped:
-        return [], arguments
+def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
     # `iter` would start a distributed iterator again.
     calls = iter(lambda: next(arguments[0]), None)
     batches = list(itertools.islice(calls, model.steps_per_execution))
@@ -31,26 +27,41 @@ def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]
     return [local(batch)[0] for batch in batches], (iter(batches),)
 
 
+def batches_from(adapter: Any) -> Any:
+    return adapter.get_tf_dataset()
+
+
+def build_step(model: Any, batch: Any) -> None:
+    if not has_own_step(model) or model._distribute_strategy:
+        local = model.distribute_strategy.experimental_local_results(batch)[0]
+        with model.distribute_strategy.scope():
+            keras_private.build_as_fit_does(model, local)
+    elif not all(each.built for each in keras_private.all_layers(model)[1:]):
+        # Only the step knows how to call the layers. A trace runs nothing.
+        with patched(model, optimizer=keras.optimizers.SGD()):
+            tf.function(model.train_step).get_concrete_function(batch)
+
+
+def ready_for_a_step(model: Any, batch: Any) -> Any:
+    strategy = model.distribute_strategy
+    is_shared_out = isinstance(
+        tf.nest.flatten(batch)[0], tf.distribute.DistributedValues
+    )
+    if strategy.num_replicas_in_sync == 1 or is_shared_out:
+        return batch
+
+    def share(context: Any) -> Any:
+        def of(x: Any) -> Any:
+            size = -(-x.shape[0] // context.num_replicas_in_sync)
+            return x[context.replica_id_in_sync_group * size :][:size]
+
+        return keras.tree.map_structure(lambda x: x if x is None else of(x), batch)
+
+    return strategy.experimental_distribute_values_from_function(share)
+
+
 def overwrite(variable: Variable, value: Tensor) -> None:
     variable.assign(value)
-
-
-def written_by(functions: Iterable[Any], variables: list[Variable]) -> set[int] | None:
-    kind = type(tf.function(abs))
-    found = (each for each in functions if type(each) is kind)
-    if not (traces := [x for f in found for x in f._list_all_concrete_functions()]):
-        return None
-    graph = traces[-1].graph
-    read = auto_control_deps_utils.get_read_only_resource_input_indices_graph(graph)
-    only_read = {id(graph.inputs[i]) for i in read}
-    written = {
-        id(outer) for outer, inner in graph.captures if id(inner) not in only_read
-    }
-    return {
-        id(v)
-        for v in variables
-        if id(getattr(v.value, "values", [v.value])[0].handle) in written
-    }
 
 
 def updater(

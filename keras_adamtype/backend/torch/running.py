@@ -13,10 +13,10 @@ from keras_adamtype.backend.torch import shards
 from keras_adamtype.backend.torch.arithmetic import dense, write
 from keras_adamtype.backend.types import (
     Group,
-    Program,
     Sparse,
     Stacks,
     Store,
+    StoreFunction,
     Tensor,
     Variable,
 )
@@ -27,6 +27,10 @@ outside_trace = contextlib.nullcontext
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.no_grad()(function)
+
+
+def for_a_few_calls(function: Callable[..., Any], has_loops: bool) -> Any:
+    return compiled(function)
 
 
 def is_traced(gradient: Any) -> bool:
@@ -83,7 +87,7 @@ class Runner:
 
     def __init__(
         self,
-        program: Program,
+        program: StoreFunction,
         store: Store,
         jit_compile: bool | str,
         strategy: None,

@@ -1,19 +1,13 @@
 """What happens around a Keras training step."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import torch
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.torch.gradients import forked_generators
 from keras_adamtype.backend.types import Tensor, Variable
-
-
-def forward_state(model: Any) -> list[Variable]:
-    # A wrapped `torch.nn` module keeps its statistics outside Keras' variables.
-    return [*keras_private.forward_state(model), *model.buffers()]
 
 
 def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
@@ -21,12 +15,20 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return torch.compiler.disable(last)(before, step(*arguments))
 
 
-def peek(model: Any, is_wrapped: bool, *arguments: Any) -> tuple[list[Any], Any]:
+def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
     return list(arguments[0]), arguments
 
 
-def keeping_randomness() -> Any:
-    return forked_generators(keras.ops.zeros(()).device.type)
+def batches_from(adapter: Any) -> Any:
+    return adapter.get_torch_dataloader()
+
+
+build_step = keras_private.build_as_fit_does
+
+
+def ready_for_a_step(model: Any, batch: Any) -> Any:
+    model.train()
+    return batch
 
 
 @torch.no_grad()
@@ -35,10 +37,6 @@ def overwrite(variable: Variable, value: Tensor) -> None:
         variable.copy_(keras.ops.convert_to_tensor(value, variable.dtype))
     else:
         variable.assign(value)
-
-
-def written_by(functions: Iterable[Any], variables: list[Variable]) -> None:
-    """Each step looks anew at which variables train."""
 
 
 def updater(

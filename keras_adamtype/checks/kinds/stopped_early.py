@@ -29,6 +29,8 @@ def stopped_early(training: Training) -> Evidence | None:
     """
     done, baseline = training.step - training.start, training.baseline
     is_at_the_end = training.is_over and training.step >= (training.last_update or 0)
+    # One `fit` after another is a loop, which has not stopped.
+    is_at_the_end &= not training.is_continued
     if not (is_at_the_end and baseline and done >= FEWEST_UPDATES):
         return None
     quarter = np.ceil(4 * (training.updates - training.start) / done)

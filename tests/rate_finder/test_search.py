@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from hypothesis import strategies as st
 
-from keras_adamtype.trials import search
-from keras_adamtype.trials.course import Shape, batch_order
+from keras_adamtype.optimizers.rate_shape import Shape
+from keras_adamtype.rate_finder import search
+from keras_adamtype.rate_finder.search import batch_order
 from tests import helpers as h
 
 pytestmark = h.only_on("torch")

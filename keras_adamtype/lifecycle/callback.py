@@ -9,8 +9,8 @@ from typing import Any
 import keras
 
 from keras_adamtype.backend.fit_hook import FitParticipant, callbacks_of
-from keras_adamtype.callbacks.pacing import check_frequency
-from keras_adamtype.records.failsafe import Failsafe
+from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.lifecycle.pacing import check_frequency
 from keras_adamtype.records.folders import Folder
 
 

@@ -1,4 +1,4 @@
-"""What a trial goes through: its batches, and the shape of its learning rate."""
+"""The course of an optimizer's learning rate over a run, whatever its form."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,21 +10,8 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 
-# A trial is scored on this share of its updates, the last ones.
-_SCORED = 0.25
 _LONGEST_WARM_UP = 1 / 3  # of a trial
 _SAMPLES = 64
-
-
-def batch_order(updates: int, batches: int) -> tuple[np.ndarray, int]:
-    """Return the batch of each update, and how many at the end are scored.
-
-    Those are new to the trial however few the batches are, so memorizing earns nothing.
-    """
-    scored = max(int(_SCORED * min(updates, batches)), 1)
-    held = int(np.ceil(_SCORED * batches)) if batches > 1 else 0
-    before = held + np.arange(updates - scored) % (batches - held)
-    return np.concatenate([before, np.arange(scored)]), scored
 
 
 @dataclass(frozen=True)
@@ -82,3 +69,7 @@ def shape_of(optimizer: Any, updates: int, start: int | None = None) -> Shape:
         )
 
     return Shape.of(rate_at, updates)
+
+
+def peak_of(optimizers: list[Any], updates: int, start: int | None = None) -> float:
+    return max(shape_of(each, max(updates, 1), start).peak for each in optimizers)

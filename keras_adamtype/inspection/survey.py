@@ -1,48 +1,63 @@
 """One forward pass that also tells what its first layers got, and which came last."""
 
-import contextlib
-import functools
-from collections.abc import Iterator
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 from keras import ops
 
-from keras_adamtype.backend import keras_private
-from keras_adamtype.inspection.forward import Forward, predict
-from keras_adamtype.inspection.sample import Batch, leaves
+from keras_adamtype.backend import keras_private, patches
+from keras_adamtype.inspection.sources import FEWEST_WHOLE_TARGETS, TARGET_VALUES
+from keras_adamtype.model.arrays import Batch, is_dense, leaves
+from keras_adamtype.model.look import Look, predict
 
 _HEARD_LAYERS = 4  # and two for each input
 # Their inner layers run inside a loop, from which no tensor can be taken.
 _LOOPS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper
 
 
+class Figures(NamedTuple):
+    """Of one output. The mean is not finite if any value is not."""
+
+    low: float
+    high: float
+    mean: float
+    variance: float
+    off_one: float  # the most by which a sum over the last axis misses 1
+
+
 @dataclass(frozen=True)
 class Pass:
-    outputs: Any
+    """An output may be far larger than the host has room for, so none is brought."""
+
+    figures: list[Figures]
+    mean_rows: list[Any]  # one for each output, or None if that is large
     masks: list[Any]  # one for each output, or None
     # For each of the first layers, by column: the mean, the variance, the lowest
     # and highest values, and the share that is not zero.
     heard: list[np.ndarray]
 
 
-class Tracer:
+class Survey:
     """Attributes:
     called: The layers with weights, in the order of their first calls.
     heard: Those of them whose inputs a `Pass` describes.
     keeps_logits: For each output, whether a loss can see through its activation.
+    outputs: Their structure, shapes and types.
     """
 
     def __init__(self, model: Any) -> None:
         self.called: list[Any] = []
         self.heard: list[Any] = []
         self.keeps_logits: list[bool] = []
-        self._forward = Forward(model, self._traced)
+        self.outputs: Any = None
+        self._look = Look(model, self._traced)
 
     def __call__(self, batch: Batch, replaced: dict[int, Any] | None = None) -> Pass:
-        return Pass(*self._forward(Batch(batch.x), replaced))
+        figures, *others = self._look(Batch(batch.x), replaced)
+        return Pass([Figures(*each.tolist()) for each in figures], *others)
 
     def _traced(self, model: Any, batch: Batch) -> Any:
         called: dict[int, Any] = {}
@@ -57,20 +72,34 @@ class Tracer:
                 layers.append(layer)
             return call(*arguments, **options)
 
-        with _spying(_with_weights(model), spy):
+        with patches.intercepted(_with_weights(model), "call", spy):
             outputs = predict(model, batch)
         each = keras.tree.flatten(outputs)
         self.called, self.heard = [*called.values()], layers
         self.keeps_logits = [*map(keras_private.keeps_logits, each)]
-        return outputs, [*map(keras_private.mask_of, each)], heard
+        self.outputs = keras.tree.map_structure(
+            lambda x: keras.KerasTensor(x.shape, x.dtype), outputs
+        )
+        masks = [*map(keras_private.mask_of, each)]
+        return [*map(_figures, each)], [*map(_mean_row, each)], masks, heard
+
+
+def _figures(output: Any) -> Any:
+    x = ops.cast(output, "float32")
+    mean, sums = ops.mean(x), ops.sum(x, -1) if len(x.shape) else x
+    variance = ops.mean(ops.square(x - mean))
+    return ops.stack([ops.min(x), ops.max(x), mean, variance, ops.max(abs(sums - 1))])
+
+
+def _mean_row(output: Any) -> Any:
+    size = math.prod(n or math.inf for n in output.shape[1:])
+    is_small = len(output.shape) and FEWEST_WHOLE_TARGETS * size <= TARGET_VALUES
+    return ops.mean(ops.cast(output, "float32"), 0) if is_small else None
 
 
 def _is_dense_float(x: Any) -> bool:
-    is_sparse = hasattr(x, "dense_shape") or hasattr(x, "todense")
     is_float = "float" in keras.backend.standardize_dtype(x.dtype)
-    return (
-        is_float and len(x.shape) > 1 and not is_sparse and not hasattr(x, "row_splits")
-    )
+    return is_float and len(x.shape) > 1 and is_dense(x)
 
 
 def _by_column(x: Any) -> Any:
@@ -91,17 +120,3 @@ def weights_of(layer: Any) -> list[Any]:
     """Return its own, frozen or not, without statistics."""
     parts = keras_private.all_layers(layer) if isinstance(layer, _LOOPS) else [layer]
     return [v for each in parts for v in keras_private.own_weights(each)]
-
-
-@contextlib.contextmanager
-def _spying(layers: list[Any], spy: Any) -> Iterator[None]:
-    own = [vars(layer).get("call") for layer in layers]
-    for layer in layers:
-        call = layer.call
-        vars(layer)["call"] = functools.wraps(call)(functools.partial(spy, layer, call))
-    try:
-        yield
-    finally:
-        for layer, call in zip(layers, own, strict=True):
-            del vars(layer)["call"]
-            vars(layer).update({"call": call} if call else {})

@@ -8,8 +8,9 @@ import numpy as np
 from keras import ops
 
 from keras_adamtype.backend.active import ops as backend
-from keras_adamtype.inspection.forward import as_tensors, keeping_randomness
 from keras_adamtype.inspection.ranges import Range
+from keras_adamtype.model.arrays import as_tensors
+from keras_adamtype.model.state import keeping_randomness
 
 _STEPS, _GROWTH, _SHRINKAGE = 40, 1.5, 0.4
 _SETTLED = 0.03  # of the span, over the second half of the steps
@@ -41,7 +42,7 @@ def search(
 
     def descend() -> list[np.ndarray]:
         data = as_tensors((y, weights))
-        gradient = backend.gradient_function(lambda *a: ops.sum(losses(*a)), None)
+        gradient = backend.gradient_function(lambda *a: ops.sum(losses(*a)))
         evaluate, seen = backend.compiled(losses), []
         rows = np.broadcast_to(start, (len(y), *start.shape)).astype("float32")
         raw = [0 * rows[:1], 0 * rows, rows]

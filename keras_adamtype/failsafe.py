@@ -1,6 +1,7 @@
 """Keeps a fault in monitoring from reaching the training run."""
 
 import contextlib
+import contextvars
 import inspect
 import sys
 import traceback
@@ -11,11 +12,26 @@ from types import FrameType
 _NOT_THE_USERS = ("keras_adamtype", "keras", "tensorflow", "jax", "torch", "contextlib")
 
 
+_has_progress_bar = contextvars.ContextVar("has_progress_bar", default=False)
+
+
+@contextlib.contextmanager
+def beside_a_progress_bar() -> Iterator[None]:
+    token = _has_progress_bar.set(True)
+    try:
+        yield
+    finally:
+        _has_progress_bar.reset(token)
+
+
 def warn(message: str, category: type[RuntimeWarning] = RuntimeWarning) -> None:
     """Warn from the user's own line, such as their call of `fit`."""
     stack = traceback.walk_stack(inspect.currentframe())
     frames = [frame for frame, _ in stack]
     frame = next((f for f in frames if _package(f) not in _NOT_THE_USERS), frames[-1])
+    if _has_progress_bar.get():
+        # The bar leaves its line open.
+        print(flush=True)
     try:
         # `warnings.warn` would keep quiet about a second run from the same line.
         warnings.warn_explicit(

@@ -1,8 +1,6 @@
 """Keeps a wreck from the other callbacks of a `fit`."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -37,22 +35,6 @@ def saves_between_batches(model: Any, callbacks: list[Any]) -> bool:
     saves = any(isinstance(getattr(each, "save_freq", None), int) for each in callbacks)
     strategy = keras_private.strategy(model.optimizer)
     return not ops.highest(np.array([not saves], "float32"), strategy)[0]
-
-
-@contextlib.contextmanager
-def before_each_save(model: Any, action: Callable[[], None]) -> Iterator[None]:
-    def preceded(save: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*arguments: Any, **keywords: Any) -> Any:
-            action()
-            return save(*arguments, **keywords)
-
-        return call
-
-    with contextlib.ExitStack() as undo:
-        for name in {"save", "save_weights"} - vars(model).keys():
-            vars(model)[name] = preceded(getattr(model, name))
-            undo.callback(vars(model).pop, name)
-        yield
 
 
 def mend(logs: dict[str, Any], sound: dict[str, float]) -> None:

@@ -1,6 +1,5 @@
-"""Runs trials on a model, and leaves it as it was."""
+"""Runs each trial from the same start."""
 
-import contextlib
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,46 +8,35 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.snapshot import Snapshot
-from keras_adamtype.inspection.sample import Batch
-from keras_adamtype.trials import search
-from keras_adamtype.trials.course import Shape, batch_order
-from keras_adamtype.trials.scratch import Scratch
+from keras_adamtype.model import state
+from keras_adamtype.model.state import Snapshot
+from keras_adamtype.model.step import Step
+from keras_adamtype.optimizers.rate_shape import Shape
+from keras_adamtype.rate_finder import search
+from keras_adamtype.rate_finder.scratch import Scratch
+from keras_adamtype.rate_finder.search import batch_order
 
 _PROBING_RATE = 1e-3
 # A loss scale halves at each overflow, and takes no step until it has none.
 _MOST_SKIPS = 20
 
 
-class Runner:
+class Trials:
     def __init__(
         self,
         model: Any,
         scratch: Scratch,
-        batches: list[Batch],
+        step: Step,
+        batches: list[Any],
         shape: Shape,
         tick: Callable[[], None],
     ) -> None:
         self._model, self._scratch, self._tick = model, scratch, tick
-        self._batches, self._shape = batches, shape
-        self._start = Snapshot([*model.variables, *ops.forward_state(model)])
+        self._step, self._batches, self._shape = step, batches, shape
+        self._start = Snapshot(state.of_a_step(model, []))
+        self._reseed = state.random_state()
         self._fresh = Snapshot(scratch.optimizer.variables)
         self.spent = 0
-
-    @contextlib.contextmanager
-    def borrowing(self) -> Iterator[None]:
-        model = self._model
-        others = Snapshot([*model.metrics_variables, *keras_private.global_seeds()])
-        try:
-            # JAX's step uses up the arrays it is given, which the optimizer may share.
-            self._start.restore()
-            with keras_private.training_with(model, self._scratch.optimizer):
-                yield
-        finally:
-            self._start.restore()
-            # The first step may have made more of them.
-            model.reset_metrics()
-            others.restore()
 
     def step_per_rate(self) -> float:
         """Return the first change of the kernels, over their size and the rate."""
@@ -67,8 +55,7 @@ class Runner:
 
     def losses(self, rate: float, updates: int) -> Iterator[float]:
         """Train from the start, one update for each loss that is taken."""
-        self._start.restore()
-        self._fresh.restore()
+        self._start_again()
         order, last = batch_order(updates, self.distinct_updates)[0], None
         for place, share in zip(order, self._shape.squeezed(updates), strict=True):
             if share != last:
@@ -77,8 +64,7 @@ class Runner:
 
     def untrained(self, updates: int) -> Iterator[float]:
         """Yield the first weights' losses on the batches that score such a trial."""
-        self._start.restore()
-        self._fresh.restore()
+        self._start_again()
         self._scratch.set_rate(0.0)
         order, scored = batch_order(updates, self.distinct_updates)
         for place in order[-scored:]:
@@ -92,6 +78,11 @@ class Runner:
     def distinct_updates(self) -> int:
         return math.ceil(len(self._batches) / self._scratch.batches_per_update)
 
+    def _start_again(self) -> None:
+        self._start.restore()
+        self._fresh.restore()
+        self._reseed()
+
     def _update(self, place: int) -> float:
         period = self._scratch.batches_per_update
         places = range(place * period, (place + 1) * period)
@@ -104,14 +95,4 @@ class Runner:
         own = np.array([loss if np.isfinite(loss) else np.inf], "float32")
         return float(
             ops.highest(own, keras_private.strategy(self._scratch.optimizer))[0]
-        )
-
-    def _step(self, batch: Batch) -> float:
-        logs = self._model.train_on_batch(*batch, return_dict=True)
-        for name in ("loss", "total_loss"):
-            if name in logs:
-                return float(np.mean(logs[name]))
-        raise ValueError(
-            "`find_learning_rate` compares losses, so `train_step` must return one "
-            f"named `loss`. Received: {', '.join(logs)}"
         )

@@ -4,8 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.fit_hook import inner_optimizers
+from keras_adamtype.failsafe import warn
 from keras_adamtype.inspection.preflight import Preflight, as_html
-from keras_adamtype.trials.search import Trial
+from keras_adamtype.optimizers.rate_shape import peak_of
+from keras_adamtype.optimizers.scaling import scale_rates
+from keras_adamtype.rate_finder.search import Trial
+from keras_adamtype.records.finding import TrainingWarning
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +35,27 @@ class RateSearch:
     is_scheduled: bool
     preflight: Preflight | None
 
+    def apply(self, model: Any) -> None:
+        """Give the model's optimizer this rate. A schedule is scaled as a whole.
+
+        If no rate was found, it warns why, and leaves the rate as it is.
+        """
+        if self.learning_rate is None:
+            warn(f"The learning rate is left as it is. {self!r}", TrainingWarning)
+            return
+        optimizers = inner_optimizers(model.optimizer)
+        if not optimizers:
+            # A `MultiOptimizer` finds them as it is built.
+            model.optimizer.build(model.trainable_variables)
+            optimizers = inner_optimizers(model.optimizer)
+        if peak := peak_of(optimizers, self.run_length):
+            scale_rates(model, optimizers, self.learning_rate / peak)
+        elif all(map(keras_private.has_fixed_learning_rate, optimizers)):
+            for each in optimizers:
+                each.learning_rate = self.learning_rate
+        else:
+            raise ValueError("The schedule is 0 throughout, so it cannot be scaled.")
+
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *map(str, self.preflight or ())])
 
@@ -50,7 +77,13 @@ class RateSearch:
             times = f"{self.scale:.2g} times the schedule's"
             choice = f"a peak rate of {self.learning_rate:g}, {times},"
         run = f"a run of {self.run_length:,} updates"
-        return f"Use {choice} for {run}. Rates {tried} were tried."
+        text = f"Use {choice} for {run}. Rates {tried} were tried."
+        if self.learning_rate < min(rates):
+            text += (
+                " The choice is below them, to leave a margin: a long run needs a "
+                "lower rate than a short trial."
+            )
+        return text
 
     def plot(self, ax: Any = None) -> Any:
         """Draw loss against rate, a line for each length of trial. Return the axes."""

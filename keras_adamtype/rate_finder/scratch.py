@@ -7,7 +7,7 @@ import keras
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers
-from keras_adamtype.trials.course import Shape, shape_of
+from keras_adamtype.optimizers.rate_shape import Shape, shape_of
 
 
 class Scratch:
@@ -55,14 +55,6 @@ class Scratch:
     @property
     def decays_by_itself(self) -> bool:
         return all(getattr(each, "sqrt_decay", False) for each in self._copies)
-
-    def scheduled_batches(self) -> int:
-        """Return the length that a schedule states, as Keras' own do, or 0."""
-        sources = map(keras_private.learning_rate_source, self._copies)
-        return max(
-            int(getattr(x, "decay_steps", 0) + getattr(x, "warmup_steps", 0))
-            for x in sources
-        )
 
     def follow(self, updates: int) -> Shape:
         """Return the shape of the highest rate. Any others keep their share of it."""

@@ -13,6 +13,7 @@ from keras_adamtype.backend.whole_update import HALF_PRECISION
 from keras_adamtype.facts.optimizer import Optimizer, Skips
 from keras_adamtype.facts.updates import Updates
 from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.optimizers.clipping import clips
 from keras_adamtype.optimizers.conversion import is_convertible
 from keras_adamtype.optimizers.guard_alarm import FROZEN_AFTER
 
@@ -22,7 +23,7 @@ _HOPELESS_SCALE = 1e-3
 _NO_KERNEL = re.compile(r"(bias|beta|gamma)(:\d+)?$")
 
 
-class Describer:
+class OptimizerFacts:
     """For one `fit`. `outer` is the optimizer, or the wrapper that holds it."""
 
     def __init__(self, watch: Watch, outer: Any, model: Any) -> None:
@@ -63,6 +64,8 @@ class Describer:
             weight_decay=float(watch.optimizer.weight_decay or 0),
             is_loss_scaled=self._is_loss_scaled,
             is_guarded=rule.guard,
+            is_clipped=clips(watch.optimizer),
+            has_sqrt_decay=rule.sqrt_decay,
             is_convertible=is_convertible(watch.optimizer),
         )
         self._described = rule, described

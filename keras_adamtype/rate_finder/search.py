@@ -11,8 +11,6 @@ from typing import Protocol
 
 import numpy as np
 
-from keras_adamtype.trials.course import batch_order
-
 LEAST_BUDGET, _USUAL_BUDGET = 60, 600
 # The length of a trial in each round, as a share of the budget.
 _ROUNDS = (1 / 30, 0.22)
@@ -28,7 +26,22 @@ _BLOWN_UP = 1000.0  # times the first loss
 _LEVEL, _BETTER = 0.05, 0.01
 
 
-class Runner(Protocol):
+# A trial is scored on this share of its updates, the last ones.
+_SCORED = 0.25
+
+
+def batch_order(updates: int, batches: int) -> tuple[np.ndarray, int]:
+    """Return the batch of each update, and how many at the end are scored.
+
+    Those are new to the trial however few the batches are, so memorizing earns nothing.
+    """
+    scored = max(int(_SCORED * min(updates, batches)), 1)
+    held = int(np.ceil(_SCORED * batches)) if batches > 1 else 0
+    before = held + np.arange(updates - scored) % (batches - held)
+    return np.concatenate([before, np.arange(scored)]), scored
+
+
+class Trainer(Protocol):
     spent: int
 
     @property
@@ -99,18 +112,18 @@ def typical_step(before: Iterable[np.ndarray], after: Iterable[np.ndarray]) -> f
     return float(np.median(shares[True] or shares[False] or [math.nan]))
 
 
-def search(runner: Runner, plan: Plan, decay: float) -> Outcome:
+def search(trainer: Trainer, plan: Plan, decay: float) -> Outcome:
     """`decay` is from 0 for a constant rate, to 1 for one that ends at zero."""
-    step = runner.step_per_rate()
-    wanted = _FIRST_ADAPTIVE_STEP if runner.is_adaptive else _FIRST_PLAIN_STEP
+    step = trainer.step_per_rate()
+    wanted = _FIRST_ADAPTIVE_STEP if trainer.is_adaptive else _FIRST_PLAIN_STEP
     rate = wanted / step if step > 0 else _BLIND_RATE
     rung = int(np.clip(round(2 * math.log10(rate)), _LOWEST_RUNG, _HIGHEST_RUNG))
-    untrained = np.array([*runner.untrained(plan.lengths[0])])
+    untrained = np.array([*trainer.untrained(plan.lengths[0])])
     rounds: list[_Round] = []
     for updates in plan.lengths:
         # The longest trials need room for three.
         kept = 3 * plan.lengths[-1] * (updates < plan.lengths[-1])
-        each = _Round(runner, updates, untrained)
+        each = _Round(trainer, updates, untrained)
         each.climb(rung, plan.budget - kept, plan.budget)
         if each.scored:
             rounds.append(each)
@@ -146,8 +159,8 @@ def _rate(rung: float) -> float:
 class _Round:
     """Trials of one length."""
 
-    def __init__(self, runner: Runner, updates: int, untrained: np.ndarray) -> None:
-        self._runner, self.updates = runner, updates
+    def __init__(self, trainer: Trainer, updates: int, untrained: np.ndarray) -> None:
+        self._trainer, self.updates = trainer, updates
         self._limit = _BLOWN_UP * max(np.abs(untrained).max(), 1e-3)
         self._untrained = float(untrained.mean())
         self.scored: dict[int, np.ndarray] = {}
@@ -175,7 +188,7 @@ class _Round:
         while rung is not None:
             # Nothing else is worth trying before some rate has stayed finite.
             is_lost = not self.scored or math.isinf(self.best_loss)
-            if self._runner.spent + self.updates > (budget if is_lost else allowance):
+            if self._trainer.spent + self.updates > (budget if is_lost else allowance):
                 return
             self._run(rung)
             best = self.best
@@ -187,9 +200,9 @@ class _Round:
             )
 
     def _run(self, rung: int) -> None:
-        count = batch_order(self.updates, self._runner.distinct_updates)[1]
+        count = batch_order(self.updates, self._trainer.distinct_updates)[1]
         losses = []
-        for loss in self._runner.losses(_rate(rung), self.updates):
+        for loss in self._trainer.losses(_rate(rung), self.updates):
             if not loss < self._limit:
                 self.scored[rung] = np.full(count, math.inf)
                 return

@@ -7,15 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from keras_adamtype.backend import patches
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
 from keras_adamtype.backend.listening import LossTap
 from keras_adamtype.backend.train_function import Instrument, instrumented, peeking
-from keras_adamtype.monitor.describing import Describer
+from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.monitor.optimizer_facts import OptimizerFacts
 from keras_adamtype.monitor.stock_watch import StockWatch
 from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.optimizers.base import GeneralizedAdam
-from keras_adamtype.records.failsafe import Failsafe
 
 _WATCHES: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 
@@ -23,18 +24,24 @@ _WATCHES: weakref.WeakKeyDictionary[Any, Watch] = weakref.WeakKeyDictionary()
 @dataclass(frozen=True, eq=False)
 class Watched:
     watch: Watch
-    describer: Describer
+    facts: OptimizerFacts
     part: str  # the subfolder of its log, if it is one of several
-    gets_loss: bool  # not a GAN's own optimizers, whose losses are unknown
+    gets_loss: bool  # not a GAN's own optimizers, unless the loss is named
 
 
 class Attachment:
     """Watches `optimizer`, or else all of the model's."""
 
     def __init__(
-        self, optimizer: Any, model: Any, failsafe: Failsafe, terms: bool
+        self,
+        optimizer: Any,
+        model: Any,
+        failsafe: Failsafe,
+        terms: bool,
+        loss: str | None,
     ) -> None:
         self._model, self._failsafe, self._terms = model, failsafe, terms
+        self._loss = loss
         self.updates_per_call = getattr(model, "steps_per_execution", 1)
         self.watched: list[Watched] = []
         self._hearing: list[Watch] = []
@@ -47,12 +54,16 @@ class Attachment:
             if each is not None and (not name or each is not main):
                 self._watch_once_known(each, name)
         if model is not None:
-            with failsafe("switch tracking on"):
+            with failsafe("watch the training step"):
                 watches = tuple(each.watch for each in self.watched)
                 listener = functools.partial(_listen, self._hearing, failsafe)
                 buffers = [buffer for watch in watches for buffer in watch.buffers()]
-                key = tuple((w, w.sums_terms) for w in watches) or object()
-                tap = Instrument(key, LossTap(model, listener), buffers)
+                key = (
+                    (loss, *((w, w.sums_terms) for w in watches))
+                    if watches
+                    else object()
+                )
+                tap = Instrument(key, LossTap(model, listener, loss), buffers)
                 self._undo.enter_context(instrumented(model, tap))
 
     def peek(self, hear: Callable[[list[Any]], bool]) -> None:
@@ -67,15 +78,8 @@ class Attachment:
             self._watch(optimizer, name)
             return
         # A `MultiOptimizer` that asks a callable for its optimizers as it is built.
-        build = optimizer.build
-
-        def build_and_watch(variables: Any) -> None:
-            del vars(optimizer)["build"]
-            build(variables)
-            self._watch(optimizer, name)
-
-        vars(optimizer)["build"] = build_and_watch
-        self._undo.callback(vars(optimizer).pop, "build", None)
+        watch = functools.partial(self._watch, optimizer, name)
+        self._undo.enter_context(patches.after_build(optimizer, watch))
 
     def _watch(self, outer: Any, name: str) -> None:
         inner = inner_optimizers(outer)
@@ -90,10 +94,11 @@ class Attachment:
                 self._undo.enter_context(watch.tracking(self._failsafe, self._terms))
                 is_alone = position == 0 and len(ours or inner) == 1
                 parts = [name, "" if is_alone else f"{position}_{watch.name}"]
-                describer = Describer(watch, outer, self._model)
+                facts = OptimizerFacts(watch, outer, self._model)
                 part = "_".join(filter(None, parts))
-                self.watched.append(Watched(watch, describer, part, not name))
-                self._hearing += [] if name else [watch]
+                gets_loss = not name or self._loss is not None
+                self.watched.append(Watched(watch, facts, part, gets_loss))
+                self._hearing += [watch] * gets_loss
 
 
 def _listen(watches: list[Watch], failsafe: Failsafe) -> Callable[[Any], None]:

@@ -1,0 +1,105 @@
+"""What watching costs beside the steps: memory, the start of a `fit`, and many fits."""
+
+import gc
+import resource
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import keras
+import numpy as np
+
+from benchmarks import models
+from benchmarks.memory import peak
+from benchmarks.running import in_new_process, print_table
+from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype.selftest.timing import with_quartiles
+
+# The optimizer, and whether it is watched. The first is the peer.
+CONTENDERS = {
+    "Keras": (keras.optimizers.Adam, False),
+    "Keras, watched": (keras.optimizers.Adam, True),
+    "ours, monitored": (Adam, True),
+}
+_SHORT, _LONG, _FITS, _MODELS = 20, 120, 100, 14
+
+
+def _fitter(name: str, build, steps: int, folder: str):
+    """Return a function that calls `fit` on one model, and gives its seconds."""
+    make, is_watched = CONTENDERS[name]
+    model, data, batch_size = build(make(1e-4), steps)
+    warnings.simplefilter("ignore")
+
+    def fit(epochs: int = 1) -> float:
+        monitors = [ConvergenceMonitor(folder, verbose=False)] * is_watched
+        start = time.perf_counter()
+        model.fit(*data, batch_size, epochs, verbose=0, callbacks=monitors)
+        return time.perf_counter() - start
+
+    return fit
+
+
+def first_fit(name: str, case: str, steps: int) -> tuple[float, float]:
+    """Return its seconds, and the process's peak in MB."""
+    with tempfile.TemporaryDirectory() as folder:
+        return _fitter(name, getattr(models, case), steps, folder)(), peak() / 1e6
+
+
+def further_fits() -> list[list[str]]:
+    """Return what each costs beyond its own steps and Keras' start, in Keras' steps."""
+    with tempfile.TemporaryDirectory() as folder:
+        fits = {k: _fitter(k, models.cnn, _SHORT, f"{folder}/{k}") for k in CONTENDERS}
+        for fit in fits.values():
+            fit(_LONG // _SHORT)
+        seconds = np.array([[fit() for fit in fits.values()] for _ in range(_FITS)])
+    with tempfile.TemporaryDirectory() as folder:
+        long = _fitter("Keras", models.cnn, 5 * _LONG, folder)
+        step = np.median([long() for _ in range(4)][1:]) / (5 * _LONG)
+    extra = (seconds - seconds[:, :1]) / step
+    return [
+        [name, *(with_quartiles(x, ".1f") for x in (each[:20], each[-20:]))]
+        for name, each in [*zip(CONTENDERS, extra.T, strict=True)][1:]
+    ]
+
+
+def _resident() -> float:
+    pages = int(Path("/proc/self/statm").read_text().split()[1])
+    return pages * resource.getpagesize() / 1e6
+
+
+def growth(name: str) -> float:
+    """Return the MB that each new model leaves behind."""
+    sizes = []
+    with tempfile.TemporaryDirectory() as folder:
+        for _ in range(_MODELS):
+            _fitter(name, models.tiny_mlp, 10, folder)()
+            keras.utils.clear_session()
+            gc.collect()
+            sizes.append(_resident())
+    return float(np.median(np.diff(sizes[3:])))
+
+
+def main(seconds: float) -> None:
+    def run(function: str, *arguments):
+        return in_new_process(__name__, function, *arguments)
+
+    rows = []
+    for case, steps in ("language_model", 10), ("segmentation", 75):
+        found = [run("first_fit", name, case, steps) for name in CONTENDERS]
+        rows.append([case, *(f"{size:.0f} ({took:.1f} s)" for took, size in found)])
+    print_table("Peak MB of a `fit`", ["", *CONTENDERS], rows)
+
+    rounds = range(max(round(2 * seconds), 1))
+    starts = np.array(
+        [[run("first_fit", name, "cnn", 1)[0] for name in CONTENDERS] for _ in rounds]
+    )
+    ratios = [with_quartiles(x / starts[:, 0], ".2f") for x in starts.T[1:]]
+    row = [with_quartiles(starts[:, 0], ".2f") + " s", *ratios]
+    print_table("A first `fit` of one step of the CNN, over Keras'", CONTENDERS, [row])
+
+    title = f"A further `fit` of {_SHORT} steps of the CNN: its extra cost, in steps"
+    print_table(title, ["", "fits 1 to 20", "fits 81 to 100"], run("further_fits"))
+    if Path("/proc/self/statm").exists():
+        row = [f"{run('growth', name):.1f}" for name in CONTENDERS]
+        print_table("MB left behind by each new model", CONTENDERS, [row])

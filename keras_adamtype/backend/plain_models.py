@@ -1,0 +1,26 @@
+"""What TensorFlow and JAX share: all of a model's state is in Keras' variables."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_adamtype.backend.types import Tensor, Variable
+
+keeping_modules = contextlib.nullcontext
+
+
+def foreign_state(model: Any) -> list[Variable]:
+    return []
+
+
+def call_with(
+    model: Any, pairs: list[tuple[Variable, Tensor]], call: Callable[[], Any]
+) -> Any:
+    with keras.StatelessScope(pairs, collect_losses=True):
+        return call()
+
+
+def random_state() -> Callable[[], None]:
+    return lambda: None

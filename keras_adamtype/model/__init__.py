@@ -1,0 +1,1 @@
+"""The one way to touch a user's model: its Batches, its State, a Look and a Step."""

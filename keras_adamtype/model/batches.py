@@ -1,0 +1,150 @@
+"""`Batches`: those that `fit` would give `train_step`."""
+
+import contextlib
+import inspect
+import itertools
+import math
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adamtype import ensure
+from keras_adamtype.backend import fit_hook, keras_private
+from keras_adamtype.backend.active import ops
+from keras_adamtype.model import arrays, datasets
+from keras_adamtype.model.arrays import Batch
+
+_DEFAULT_BATCH_SIZE = 32
+
+
+class Batches:
+    """The data among the arguments that Keras' `fit` gets.
+
+    Attributes:
+        arrays: The inputs, targets and weights, if their rows can be read out of turn.
+        total: The count of those rows.
+        rows: The count of the first ones, which `validation_split` leaves to training.
+        size: That of a batch of them.
+    """
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self._given: tuple[Any, ...] = tuple(map(arguments.get, arrays.PARTS))
+        self.arrays: Batch | None = None
+        self.total = self.rows = self.size = 0
+        if not arrays.are_arrays(self._given[0]):
+            return
+        has_validation = arguments.get("validation_data") is not None
+        split = 0 if has_validation else arguments.get("validation_split") or 0
+        self.total = arrays.length(self._given)
+        self.rows = math.floor(self.total * (1 - split))
+        steps = arguments.get("steps_per_epoch")
+        usual = math.ceil(self.rows / steps) if steps else _DEFAULT_BATCH_SIZE
+        self.size = min(arguments.get("batch_size") or usual, self.rows)
+        if all(map(arrays.is_dense, arrays.leaves(self._given))):
+            self.arrays = Batch(*arrays.sliceable(self._given))
+
+    @classmethod
+    def for_a_call(cls, model: Any, arguments: dict[str, Any]) -> "Batches":
+        """Return those of `model.fit(**arguments)`, if they can be read beforehand."""
+        inspect.signature(type(model).fit).bind(model, **arguments)
+        if any(
+            isinstance(arguments.get(k), Iterator) for k in ("x", "validation_data")
+        ):
+            raise ValueError(
+                "Reading it before `fit` would use up a generator's batches. Pass "
+                "arrays or a dataset. `ConvergenceMonitor()` checks them as they pass."
+            )
+        for name in ("epochs", "batch_size", "steps_per_epoch"):
+            if arguments.get(name) is not None:
+                ensure.integer(name, arguments[name])
+        ensure.number("validation_split", arguments.get("validation_split") or 0, 1)
+        arguments = fit_hook.as_passed_on(model, arguments)
+        _check_the_data(*map(arguments.get, arrays.PARTS))
+        return cls(arguments)
+
+    @property
+    def validation(self) -> "Batches | None":
+        """Those of `validation_data`."""
+        if (given := self.arguments.get("validation_data")) is None:
+            return None
+        parts = keras.utils.unpack_x_y_sample_weight(given)
+        return Batches(dict(zip(arrays.PARTS, parts, strict=True), shuffle=False))
+
+    @property
+    def per_epoch(self) -> int | None:
+        count: int | None = self.arguments.get("steps_per_epoch")
+        return count or self._adapter().num_batches
+
+    def of_rows(self, rows: np.ndarray | slice, has_inputs: bool = True) -> Batch:
+        """Return some rows of the `arrays`, with the weights of their classes."""
+        assert self.arrays
+        wanted = self.arrays if has_inputs else self.arrays.without_inputs
+        batch = Batch(*arrays.rows_of(tuple(wanted), rows))
+        if class_weight := self.arguments.get("class_weight"):
+            weights = keras_private.weights_of_classes(batch.y, class_weight)
+            return Batch(batch.x, batch.y, arrays.as_array(weights))
+        return batch
+
+    def read(self, count: int, most_bytes: int, fewest: int = 1) -> list[Any]:
+        """Return copies of the first ones, each in the structure that `fit` gives."""
+        found, size = [], 0
+        with self._epoch() as epoch:
+            for data in itertools.islice(epoch, count):
+                found.append(arrays.copied(data))
+                size += arrays.size_in_bytes(found[-1])
+                if size > most_bytes and len(found) >= fewest:
+                    break
+        if not found:
+            raise ValueError("`x` has no batches.")
+        datasets.check_that_it_starts_again(self._given[0], len(found))
+        return found
+
+    @contextlib.contextmanager
+    def _epoch(self) -> Iterator[Iterator[Any]]:
+        with datasets.left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
+            adapter = self._adapter()
+            # `fit` starts so too.
+            adapter.on_epoch_end()
+            adapter.on_epoch_begin()
+            undo.callback(adapter.on_epoch_end)
+            # Closing it stops what reads ahead, before the seeds go back.
+            epoch = (data for data in ops.batches_from(adapter))
+            yield undo.enter_context(contextlib.closing(epoch))
+
+    def _training_rows(self, array: Any) -> Any:
+        return getattr(array, "iloc", array)[: self.rows]
+
+    def _adapter(self) -> Any:
+        given, option = self._given, self.arguments.get
+        if self.rows < self.total:
+            given = arrays.mapped(self._training_rows, arrays.sliceable(given))
+        with warnings.catch_warnings():
+            # `fit` will say so.
+            warnings.filterwarnings("ignore", "`shuffle=True` was passed")
+            return keras_private.data_adapter(
+                *given,
+                batch_size=option("batch_size"),
+                steps_per_epoch=option("steps_per_epoch"),
+                shuffle=option("shuffle", True),
+                class_weight=option("class_weight"),
+            )
+
+
+def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:
+    if arrays.are_arrays(x):
+        given = arrays.leaves([x, y, sample_weight])
+        lengths = {a.shape[0] for a in given} if arrays.are_arrays(given) else set()
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(
+                "`x`, `y` and `sample_weight` must be arrays with the same number of "
+                f"rows, at least one. Received lengths: {sorted(lengths)}"
+            )
+    elif isinstance(x, list | tuple | dict | str | None) or y is not None:
+        raise ValueError(
+            "`x` must be arrays, or a dataset that holds its own targets. Received: "
+            f"x of type {type(x).__name__}, y of type {type(y).__name__}"
+        )

@@ -1,0 +1,139 @@
+"""`find_learning_rate`: which rate to train at, from a short experiment."""
+
+import math
+import warnings
+from typing import Any
+
+import keras
+
+from keras_adamtype import ensure
+from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
+from keras_adamtype.inspection.preflight import examine
+from keras_adamtype.model import arrays
+from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.step import build_for_a_step, stepping
+from keras_adamtype.rate_finder import search
+from keras_adamtype.rate_finder.result import RateSearch
+from keras_adamtype.rate_finder.scratch import Scratch
+from keras_adamtype.rate_finder.trials import Trials
+
+# The updates of a run, or of an epoch, whose length is not told.
+_ASSUMED_LENGTH = 1000
+_MOST_BYTES, _FEWEST_BATCHES = 2**30, 4
+
+
+def find_learning_rate(
+    model: Any,
+    x: Any = None,
+    y: Any = None,
+    *,
+    budget: int | None = None,
+    **fit_arguments: Any,
+) -> RateSearch:
+    """Try rates in short runs, and return the one for the real run.
+
+    ```python
+    find_learning_rate(model, x, y, epochs=10).apply(model)
+    ```
+
+    It leaves the model, its optimizer and the random state as they were. A model that
+    is not yet built is built. A `tf.data` shuffle moves on to its next order.
+
+    Args:
+        model: A compiled model.
+        x: As for `fit`, but not a generator, whose batches would be lost.
+        y: As for `fit`.
+        budget: The most updates to spend: by default 600, or a fifth of the real run.
+        **fit_arguments: The real run's others. `epochs` tells how long it is, and
+            `verbose=0` hides the progress bar. Callbacks are not called.
+    """
+    _check(model)
+    data = Batches.for_a_call(model, {"x": x, "y": y, **fit_arguments})
+    if budget is not None:
+        budget = ensure.integer("budget", budget, search.LEAST_BUDGET)
+    with keras_private.with_a_spare_loss(model):
+        return _search(model, data, budget)
+
+
+def _search(model: Any, data: Batches, budget: int | None) -> RateSearch:
+    inner = inner_optimizers(model.optimizer)
+    period = max((each.gradient_accumulation_steps or 1 for each in inner), default=1)
+    length = _run_length(data, inner, period)
+    plan = search.Plan(budget or search.usual_budget(length), length)
+    batches = data.read(plan.distinct_updates * period, _MOST_BYTES, _FEWEST_BATCHES)
+    if arrays.size_in_bytes(batches[-1]) < arrays.size_in_bytes(batches[0]):
+        # A short last batch would compile the step again.
+        batches = batches[:-1]
+    build_for_a_step(model, batches[0])
+    if not model.trainable_variables:
+        raise ValueError("The model has no trainable weights, so no rate matters.")
+    with keras_private.strategy_scope(model.optimizer):
+        scratch = Scratch(model.optimizer, model.trainable_variables)
+    shape = scratch.follow(length)
+    verbose = data.arguments.get("verbose", "auto")
+    bar = keras.utils.Progbar(
+        plan.budget,
+        verbose=1 if verbose == "auto" else int(verbose),
+        unit_name="update",
+    )
+    with (
+        stepping(model, scratch.optimizer) as step,
+        # Rates that are far too high are tried on purpose.
+        warnings.catch_warnings(action="ignore", category=RuntimeWarning),
+    ):
+        trainer = Trials(
+            model,
+            scratch,
+            step,
+            batches,
+            shape,
+            lambda: bar.update(trainer.spent, finalize=False),
+        )
+        decay = max(shape.decay, scratch.decays_by_itself)
+        outcome = search.search(trainer, plan, decay)
+    bar.target = trainer.spent
+    bar.update(trainer.spent, finalize=True)
+
+    rate: float | None = outcome.rate
+    findings = None
+    if outcome.is_doubtful:
+        findings, inspector = examine(model, data, batches)
+        rate = rate if outcome.learns(inspector.setup.baseline_loss) else None
+    scale = rate / shape.peak if rate and shape.peak else None
+    is_scheduled = bool(shape.rates.min() < shape.peak)
+    found = RateSearch(
+        rate, scale, outcome.trials, trainer.spent, length, is_scheduled, findings
+    )
+    if bar.verbose:
+        print(found)
+    return found
+
+
+def _check(model: Any) -> None:
+    if not (isinstance(model, keras.Model) and model.compiled and model.optimizer):
+        raise ValueError(
+            "`find_learning_rate` takes a model that is compiled with an optimizer. "
+            f"Received: {model=}"
+        )
+    if others := [
+        k for k, x in optimizers_of(model).items() if x is not model.optimizer
+    ]:
+        raise ValueError(
+            "`find_learning_rate` tunes the one optimizer that `compile` got, but "
+            f"this model has more, as a GAN does: {', '.join(others)}."
+        )
+
+
+def _run_length(data: Batches, optimizers: list[Any], period: int) -> int:
+    """Return the updates of the real run. `period` is the batches of one."""
+    assumed, per_epoch = _ASSUMED_LENGTH * period, data.per_epoch
+    if epochs := data.arguments.get("epochs"):
+        left = max(epochs - data.arguments.get("initial_epoch", 0), 1)
+        return math.ceil(left * (per_epoch or assumed) / period)
+    # Keras' own schedules state their length.
+    stated = [
+        int(getattr(x, "decay_steps", 0) + getattr(x, "warmup_steps", 0))
+        for x in map(keras_private.learning_rate_source, optimizers)
+    ]
+    return math.ceil((max(stated, default=0) or max(per_epoch or 0, assumed)) / period)
