@@ -22,7 +22,7 @@ CONTENDERS = {
     "Keras, watched": (keras.optimizers.Adam, True),
     "ours, monitored": (Adam, True),
 }
-_SHORT, _LONG, _FITS, _MODELS = 20, 120, 100, 14
+_SHORT, _LONG, _FITS, _MODELS = 4, 100, 100, 14
 
 
 def _fitter(name: str, build, steps: int, folder: str):
@@ -31,31 +31,33 @@ def _fitter(name: str, build, steps: int, folder: str):
     model, data, batch_size = build(make(1e-4), steps)
     warnings.simplefilter("ignore")
 
-    def fit(epochs: int = 1) -> float:
+    def fit(*callbacks) -> float:
         monitors = [ConvergenceMonitor(folder, verbose=False)] * is_watched
         start = time.perf_counter()
-        model.fit(*data, batch_size, epochs, verbose=0, callbacks=monitors)
+        model.fit(*data, batch_size, verbose=0, callbacks=[*callbacks, *monitors])
         return time.perf_counter() - start
 
     return fit
 
 
-def first_fit(name: str, case: str, steps: int) -> tuple[float, float]:
-    """Return its seconds, and the process's peak in MB."""
+def first_fit(name: str, case: str, steps: int) -> tuple[float, float, float]:
+    """Return the seconds to its last step and to its end, and the peak in MB."""
+    ends = []
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: ends.append(time.perf_counter())
+    )
     with tempfile.TemporaryDirectory() as folder:
-        return _fitter(name, getattr(models, case), steps, folder)(), peak() / 1e6
+        whole = _fitter(name, getattr(models, case), steps, folder)(clock)
+        return whole - (time.perf_counter() - ends[0]), whole, peak() / 1e6
 
 
 def further_fits() -> list[list[str]]:
-    """Return what each costs beyond its own steps and Keras' start, in Keras' steps."""
+    """Return what each costs beyond Keras' own `fit`, in Keras' steps."""
     with tempfile.TemporaryDirectory() as folder:
-        fits = {k: _fitter(k, models.cnn, _SHORT, f"{folder}/{k}") for k in CONTENDERS}
-        for fit in fits.values():
-            fit(_LONG // _SHORT)
-        seconds = np.array([[fit() for fit in fits.values()] for _ in range(_FITS)])
-    with tempfile.TemporaryDirectory() as folder:
-        long = _fitter("Keras", models.cnn, 5 * _LONG, folder)
-        step = np.median([long() for _ in range(4)][1:]) / (5 * _LONG)
+        fits = [_fitter(k, models.cnn, _SHORT, f"{folder}/{k}") for k in CONTENDERS]
+        seconds = np.array([[fit() for fit in fits] for _ in range(_FITS + 1)])[1:]
+        long = _fitter("Keras", models.cnn, _LONG, folder)
+        step = np.median([long() for _ in range(4)][1:]) / _LONG
     extra = (seconds - seconds[:, :1]) / step
     return [
         [name, *(with_quartiles(x, ".1f") for x in (each[:20], each[-20:]))]
@@ -87,16 +89,23 @@ def main(seconds: float) -> None:
     rows = []
     for case, steps in ("language_model", 10), ("segmentation", 75):
         found = [run("first_fit", name, case, steps) for name in CONTENDERS]
-        rows.append([case, *(f"{size:.0f} ({took:.1f} s)" for took, size in found)])
+        rows.append([case, *(f"{size:.0f} ({took:.1f} s)" for _, took, size in found)])
     print_table("Peak MB of a `fit`", ["", *CONTENDERS], rows)
 
     rounds = range(max(round(2 * seconds), 1))
     starts = np.array(
-        [[run("first_fit", name, "cnn", 1)[0] for name in CONTENDERS] for _ in rounds]
+        [[run("first_fit", name, "cnn", 1)[:2] for name in CONTENDERS] for _ in rounds]
     )
-    ratios = [with_quartiles(x / starts[:, 0], ".2f") for x in starts.T[1:]]
-    row = [with_quartiles(starts[:, 0], ".2f") + " s", *ratios]
-    print_table("A first `fit` of one step of the CNN, over Keras'", CONTENDERS, [row])
+    rows = [
+        [
+            until,
+            with_quartiles(each[0], ".2f") + " s",
+            *(with_quartiles(x / each[0], ".2f") for x in each[1:]),
+        ]
+        for until, each in zip(("its step", "its end"), starts.T, strict=True)
+    ]
+    title = "A first `fit` of one step of the CNN, over Keras' time"
+    print_table(title, ["Until", *CONTENDERS], rows)
 
     title = f"A further `fit` of {_SHORT} steps of the CNN: its extra cost, in steps"
     print_table(title, ["", "fits 1 to 20", "fits 81 to 100"], run("further_fits"))

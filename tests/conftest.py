@@ -31,6 +31,15 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+@pytest.fixture(autouse=True)
+def _xla_as_on_a_large_model(request, monkeypatch):
+    """TensorFlow leaves a small model uncompiled, and the tests' models are tiny."""
+    is_marked = any(map(request.node.get_closest_marker, ("default_xla", "whole_xla")))
+    if is_marked and keras.backend.backend() == "tensorflow":
+        for name in ("XLA_STEPS_FROM", "XLA_MEASURES_FROM"):
+            monkeypatch.setattr(f"keras_adamtype.backend.tensorflow.running.{name}", 0)
+
+
 @pytest.fixture
 def float64():
     """Let the back end hold float64, which JAX does only on request."""

@@ -211,6 +211,14 @@ def resolved_losses(model: Any) -> list[tuple[tuple[Any, ...], Any, float | None
     return [(each.path, each.loss, each.loss_weights) for each in found or ()]
 
 
+def options_of(loss: Any) -> dict[str, Any]:
+    """Return the arguments of a loss that wraps a function.
+
+    `get_config` would take seconds to import TensorFlow, on any back end.
+    """
+    return dict(loss._fn_kwargs) if hasattr(loss, "fn") else {}
+
+
 def batches_in(item: Any, steps_per_execution: int) -> list[Any]:
     """Return those in what JAX's iterator yields: later releases stack several."""
 

@@ -4,7 +4,7 @@ A small variable costs more to hand to a kernel than to update, so a back end ma
 for several as a single tensor, which holds their coordinates end to end. It may also
 work through a large one in blocks, or through some rows only. `Part` hides all three.
 
-To be measured, and not written, small variables of one size are bundled likewise.
+To be measured, and not written, small variables are bundled likewise.
 """
 
 import collections
@@ -31,7 +31,7 @@ class Part:
     dtype: str  # of the arithmetic
     decays: bool = False
     is_divisible: bool = True  # False if the rule must see the variable as it is
-    is_bundled: bool = False  # with its neighbours of the same size
+    is_bundled: bool = False  # with its neighbours
 
     @property
     def size(self) -> int:
@@ -129,7 +129,8 @@ class Bundle:
         self.part = first
         if len(members) > 1:
             positions = tuple(i for g in members for i in g.part.positions)
-            self.part = Part(positions, first.sizes * len(members), first.dtype)
+            sizes = tuple(g.part.size for g in members)
+            self.part = Part(positions, sizes, first.dtype)
 
     def gradient(self) -> Gradient:
         value, first = self._joined([g.value for g in self.members]), self.members[0]
@@ -141,7 +142,7 @@ class Bundle:
     def _joined(self, tensors: list[Tensor]) -> Tensor:
         if len(tensors) == 1:
             return tensors[0]
-        rows = [ops.reshape(x, [-1, self.part.size]) for x in tensors]
+        rows = [ops.reshape(x, [-1]) for x in tensors]
         return ops.concatenate([ops.cast(x, self.part.dtype) for x in rows])
 
 
@@ -152,7 +153,7 @@ def bundles(gradients: list[Gradient]) -> list[Bundle]:
     last = None
     for g in gradients:
         is_bundled = g.part.is_bundled and g.rows is None
-        kind = (g.part.size, g.part.dtype) if is_bundled else None
+        kind = g.part.dtype if is_bundled else None
         if kind is None or kind != last:
             groups.append([])
         groups[-1].append(g)

@@ -104,6 +104,9 @@ class Backend(Protocol):
         """Variables with one key are worth stacking, and those with None are not."""
 
     def is_worth_bundling(self, variable: Variable, /) -> bool: ...
+    def fused(self, step: Callable[[], T], /) -> T:
+        """Call the part of an update that is worth compiling by itself."""
+
     def map_blocks(self, move: Move, group: Group, /) -> Group:
         """Return what `move` changes, less what has been written in place."""
 

@@ -6,6 +6,8 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_adamtype.backend.keras_private import options_of
+
 _OUTLIER = 20  # times the distance from the median that 99% of targets are within
 _BISECTIONS = 40
 CROSS_ENTROPIES = (
@@ -31,14 +33,10 @@ LossRange = tuple[float, float]
 
 def name_of(loss: Any) -> str | None:
     """Return the name of a loss of Keras' own, over the last axis."""
-    is_usual = (options := options_of(loss)) and options.get("axis", -1) == -1
-    return getattr(loss.fn, "__name__", None) if is_usual else None
-
-
-def options_of(loss: Any) -> dict[str, Any]:
-    """Return the arguments of a loss of Keras' own."""
-    is_built_in = getattr(getattr(loss, "fn", None), "__module__", "")[:6] == "keras."
-    return dict(loss.get_config()) if is_built_in else {}
+    function = getattr(loss, "fn", None)
+    is_built_in = getattr(function, "__module__", "").startswith("keras.")
+    is_usual = is_built_in and options_of(loss).get("axis", -1) == -1
+    return getattr(function, "__name__", None) if is_usual else None
 
 
 def is_plain(loss: Any) -> bool:

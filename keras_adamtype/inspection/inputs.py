@@ -58,7 +58,7 @@ def entries_of(view: View, survey: Survey, passes: list[Pass]) -> list[Entry]:
     random, layers = np.random.default_rng(0), survey.called
     last = max((layers.index(each) for each in survey.heard), default=0)
     changed = {
-        id(v): keras.ops.cast(v.value * 0.5 + random.uniform(0.01, 0.02), v.dtype)
+        id(v): _halved(v, random.uniform(0.01, 0.02))
         for layer in layers[:last]
         for v in weights_of(layer)
         if "float" in v.dtype
@@ -77,6 +77,13 @@ def entries_of(view: View, survey: Survey, passes: list[Pass]) -> list[Entry]:
             is_normalized = _is_normalized(layer, layers[layers.index(layer) + 1 :])
             entries.append(dataclasses.replace(entry, is_normalized=is_normalized))
     return entries
+
+
+def _halved(variable: Any, shift: float) -> np.ndarray:
+    # On the host, as JAX would compile each operation for each shape.
+    values = arrays.on_the_host(variable.value) / 2
+    values += shift
+    return np.asarray(values, variable.dtype)
 
 
 def _entry(layer: Any, middle: np.ndarray, each: np.ndarray, rows: int) -> Entry:

@@ -36,7 +36,7 @@ def ranges_of(survey: Survey, batch: Batch, plain: Pass) -> list[Range]:
         draws = {id(v): [_signed(random, n) for n in v.shape] for v in variables}
         for sign in 1, -1:
             values = {
-                id(v): keras.ops.cast(_outer(sign * shove, draws[id(v)]), v.dtype)
+                id(v): np.asarray(_outer(sign * shove, draws[id(v)]), v.dtype)
                 for v in variables
             }
             shoved.append(survey(batch, values).figures)

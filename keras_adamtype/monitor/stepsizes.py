@@ -109,11 +109,9 @@ def _measure(rule: Rule, store: Store, parts: list[Part]) -> Any:
 
 
 def _sample(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
-    indices = _sample_indices(part.size)
-    if part.is_stack:
-        indices = (
-            indices + part.size * np.arange(len(part.positions))[:, None]
-        ).ravel()
+    starts = np.cumsum([0, *part.sizes[:-1]])
+    each = zip(part.sizes, starts, strict=True)
+    indices = np.concatenate([_sample_indices(size) + start for size, start in each])
     if part.is_stack or not part.is_divisible:
         return ops.take(_per_coordinate(stepsize, group)[0], indices)
     sampled = {name: ops.take(x, indices) for name, x in group.items()}

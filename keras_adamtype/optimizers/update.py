@@ -59,17 +59,22 @@ class Update:
             skips = skips if is_skipped is None else None
 
         shared, now, before = self._prepare(store, gradients, rates, t, screened)
-        new = [shared, *store[1:]]
         moves: dict[Any, Move] = {}
-        for g in gradients:
-            group, part, stepsize = store[g.index], g.part, now(g.part)
-            if (kind := (stepsize, part.decays)) not in moves:
+        for part in (g.part for g in gradients):
+            if (kind := (part.dtype, part.decays)) not in moves:
                 previous = before(part) if rule.normalizes_first else None
                 moves[kind] = algorithm.mover(
-                    stepsize, previous, rates, part.decays, skips
+                    now(part), previous, rates, part.decays, skips
                 )
-            own = {name: x for name, x in group.items() if name not in _KERAS_STATE}
-            new[g.index] = group | part.map(moves[kind], own, g.value, g.rows)
+
+        def moved(g: Gradient) -> Group:
+            own = {k: x for k, x in store[g.index].items() if k not in _KERAS_STATE}
+            return g.part.map(moves[g.part.dtype, g.part.decays], own, g.value, g.rows)
+
+        new = [shared, *store[1:]]
+        changes = ops.fused(lambda: [moved(g) for g in gradients])
+        for g, change in zip(gradients, changes, strict=True):
+            new[g.index] = store[g.index] | change
         if rule.use_ema:
             new[1:] = [self._average(group, t, skips) for group in new[1:]]
         if skips is not None:

@@ -75,6 +75,7 @@ PRIVATE = [
     ),
     ("tensorflow", lambda: h.small_model("sgd"), "_maybe_symbolic_build"),
     ("jax", imported("keras.src.backend.jax.trainer"), "is_nnx_enabled"),
+    (None, keras.losses.MeanSquaredError, "_fn_kwargs"),
     (None, imported("keras.src.backend"), "compute_output_spec"),
     (
         "tensorflow",
@@ -198,4 +199,6 @@ def test_only_the_back_end_folder_patches_a_users_object():
         is_in_the_back_end = "backend" in path.parts[len(h.ROOT.parts) :]
         # These mark a copy of a rule, and a function that is declared as a check.
         if not is_in_the_back_end and path.stem not in ("custom", "declaration"):
-            assert not re.search(r"vars\((?!self\b)\w+\)\[", path.read_text()), path
+            assert not re.search(r"vars\((?!self\b)\w+\)\[.*\] =", path.read_text()), (
+                path
+            )

@@ -122,6 +122,10 @@ def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
     return jax.lax.fori_loop(0, turns, body, start)
 
 
+def fused(step: Callable[[], Any]) -> Any:
+    return step()
+
+
 def map_blocks(move: Move, group: Group) -> Group:
     return move(group)
 

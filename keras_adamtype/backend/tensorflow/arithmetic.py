@@ -19,6 +19,8 @@ from keras_adamtype.backend.types import (
 _ops = sys.modules[__name__]
 tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
 
+tracing_around_xla = contextvars.ContextVar("tracing_around_xla", default=False)
+
 abs = tf.abs
 bitcast = tf.bitcast
 cond = tf.cond
@@ -126,6 +128,16 @@ def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
         lambda turn, total: (turn + 1, body(turn, total)),
         (0, start),
     )[1]
+
+
+def fused(step: Callable[[], Any]) -> Any:
+    if not tracing_around_xla.get():
+        return step()
+
+    def adamtype_step() -> Any:
+        return step()
+
+    return tf.function(adamtype_step, jit_compile=True, autograph=False)()
 
 
 def map_blocks(move: Move, group: Group) -> Group:

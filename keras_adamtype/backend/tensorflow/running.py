@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
@@ -13,6 +13,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.tensorflow.arithmetic import (
     dense,
+    tracing_around_xla,
     tracing_for_xla_cpu,
     widen,
 )
@@ -33,6 +34,11 @@ outside_trace = tf.init_scope
 # Workers of a parameter server write at once. An average that loses a write heals,
 # and these would not.
 _ADDED_TO = ("weight", "square_sum", "term_sums")
+
+
+# On a CPU, XLA takes seconds to compile, and TensorFlow never frees the result. It
+# wins that back on the step from so many parameters, and on the measuring from so many.
+XLA_STEPS_FROM, XLA_MEASURES_FROM = 2**16, 2**20
 
 
 def _as_rows(
@@ -65,8 +71,17 @@ def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]
     return tf.function(gradient)
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    traced = tf.function(function, autograph=False)
+@contextlib.contextmanager
+def _set(variable: Any, value: bool) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    traced = tf.function(function, autograph=False, **options)
     # A few shapes are traced on purpose, and a user can do nothing about them.
     traced._omit_frequent_tracing_warning = True
     return traced
@@ -195,25 +210,24 @@ class Runner:
             strategy, tf.distribute.experimental.ParameterServerStrategy
         )
         self._functions: dict[int, Any] = {}
-        self._update_stacked = tf.function(self._stack_and_update, autograph=False)
+        self._update_stacked = compiled(self._stack_and_update)
 
     def _function(self, store: Store) -> Any:
         """Return the program as a function of its inputs, on one replica's store."""
         anchor = store[0]["rate"]
         if id(anchor) in self._functions:
             return self._functions[id(anchor)]
-        use_xla = self._jit_compile
+        use_xla, fuses_the_step = self._jit_compile, False
         if use_xla == "auto":
-            stacked = [group for each in self._stacks for group in each]
-            use_xla = not self._is_shared_by_workers and _xla_can_take(store + stacked)
+            use_xla, fuses_the_step = self._where_xla_pays(store)
 
         def adamtype_update(inputs: Any, stacked: Store) -> Any:
             old = [{name: v.value() for name, v in group.items()} for group in store]
-            token = tracing_for_xla_cpu.set(bool(use_xla) and _is_on_cpu(anchor))
-            try:
+            with (
+                _set(tracing_for_xla_cpu, bool(use_xla) and _is_on_cpu(anchor)),
+                _set(tracing_around_xla, fuses_the_step),
+            ):
                 new, outputs = self._program(old + stacked, inputs)
-            finally:
-                tracing_for_xla_cpu.reset(token)
             for variables, before, values in zip(store, old, new, strict=False):
                 for name, value in values.items():
                     if value is before[name]:
@@ -224,9 +238,23 @@ class Runner:
                         variables[name].assign(value, read_value=False)
             return new[len(store) :], outputs
 
-        function = tf.function(adamtype_update, jit_compile=use_xla, autograph=False)
+        function = compiled(adamtype_update, jit_compile=use_xla)
         self._functions[id(anchor)] = function
         return function
+
+    def _where_xla_pays(self, store: Store) -> tuple[bool, bool]:
+        """Return whether to compile all of the program, and else whether its step."""
+        groups = store + [group for each in self._stacks for group in each]
+        size = sum(math.prod(g["weight"].shape) for g in groups if "weight" in g)
+        is_in_xla = tf.__internal__.get_enclosing_xla_context() is not None
+        if is_in_xla or not _is_on_cpu(store[0]["rate"]):
+            size = XLA_MEASURES_FROM
+        is_small = size < XLA_STEPS_FROM
+        if is_small or self._is_shared_by_workers or not _xla_can_take(groups):
+            return False, False
+        measures = "term_sums" in store[0] or "trace_clock" in store[0]
+        is_whole = size >= XLA_MEASURES_FROM or not measures
+        return is_whole, not is_whole
 
     def read(self, inputs: Any = None) -> Any:
         local = self._strategy.experimental_local_results(self._store)[0]

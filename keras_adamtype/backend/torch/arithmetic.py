@@ -196,6 +196,10 @@ def write(targets: Group, values: Group) -> None:
             targets[name].copy_(value)
 
 
+def fused(step: Callable[[], Any]) -> Any:
+    return step()
+
+
 def map_blocks(move: Move, group: Group) -> Group:
     # Without other state, a step makes no temporary to keep in cache.
     is_in_place = group.keys() <= {"weight", "gradient", "momentum"}
