@@ -7,15 +7,18 @@ export TF_CPP_MIN_LOG_LEVEL ?= 2
 INSTALL := $(BIN)/pip install --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-# Two back ends are tested at once, so each gets one thread.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -p no:cacheprovider
+# Each core tests by itself, with one thread.
+ONE_THREAD := OMP_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
+PYTEST_OPTIONS := -q -p no:cacheprovider -n auto --maxprocesses 4 --dist worksteal
+PYTEST := $(ONE_THREAD) $(BIN)/pytest $(PYTEST_OPTIONS)
 # Most of the tests' time would go into optimizing machine code that runs a few times.
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
-# The longest first, so that both jobs end together.
-SUITES := $(BACKENDS:%=quick-xla-%) $(BACKENDS:%=default-xla-%)
+OLD_KERAS := 3.13.2
 
-.PHONY: docs bench suite reports pretrained guard-study state-study rate-study demo test test-all test-floors lint $(BACKENDS:%=test-%) $(SUITES)
+.PHONY: docs bench suite reports pretrained programs recipes guard-study state-study rate-study demo lint
+.PHONY: test test-others test-all test-floors test-old-keras
+.PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=quick-%) $(BACKENDS:%=slow-%)
 
 # With FULL=1, the paper's four runs on all of MNIST.
 demo: $(VENV)/.installed$(if $(FULL),-dev)
@@ -30,13 +33,24 @@ suite: $(VENV)/.installed-dev
 reports: $(VENV)/.installed-dev
 	KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m suite.reports $(ARGS)
 
-# KerasHub needs an older Keras. Its tokenizers are not used, and with them their TensorFlow.
-pretrained:
-	$(PYTHON) -m venv .venv-pretrained
-	.venv-pretrained/bin/pip install --no-compile --quiet --editable ".[jax]" keras==3.15.0 \
-		huggingface_hub kagglehub regex safetensors sentencepiece "tokenizers<1"
-	.venv-pretrained/bin/pip install --no-compile --quiet --no-deps keras-hub==0.32.0
-	KERAS_BACKEND=jax .venv-pretrained/bin/python -m suite.reports.pretrained $(ARGS)
+# KerasHub needs an older Keras, and so an environment of its own.
+.venv-hub/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-hub
+	.venv-hub/bin/pip install --no-compile --quiet --editable ".[jax]" keras==3.15.0 \
+		huggingface_hub kagglehub regex safetensors sentencepiece "tokenizers<1" \
+		keras-tuner pandas wandb
+	.venv-hub/bin/pip install --no-compile --quiet --no-deps keras-hub==0.32.0
+	touch $@
+
+pretrained: .venv-hub/.installed
+	KERAS_BACKEND=jax .venv-hub/bin/python -m suite.reports.pretrained $(ARGS)
+
+programs: .venv-hub/.installed
+	KERAS_BACKEND=tensorflow .venv-hub/bin/python -m suite.programs $(ARGS)
+
+recipes: .venv-hub/.installed
+	.venv-hub/bin/python examples/with_keras_tuner.py
+	.venv-hub/bin/python examples/with_wandb.py
 
 guard-study: $(VENV)/.installed-dev
 	$(BIN)/python -m suite.guard $(ARGS)
@@ -50,26 +64,39 @@ rate-study: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python -m keras_adamtype.checks.manual docs/findings.md
 
-test: lint
-	$(MAKE) --jobs=2 --output-sync --no-print-directory $(SUITES)
+test: lint quick-tensorflow
+
+test-others: slow-tensorflow test-jax test-torch test-old-keras
 
 test-all:
-	EVERY_RULE=1 $(MAKE) test
+	EVERY_RULE=1 $(MAKE) test test-others
 
-$(BACKENDS:%=test-%): test-%: quick-xla-% default-xla-%
+$(BACKENDS:%=test-%): test-%: quick-% slow-%
 
-$(BACKENDS:%=quick-xla-%): quick-xla-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not default_xla"
+$(BACKENDS:%=quick-%): quick-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not (default_xla or slow)"
 
-$(BACKENDS:%=default-xla-%): default-xla-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* $(PYTEST) -m default_xla
+$(BACKENDS:%=slow-%): slow-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* $(PYTEST) -m "default_xla or slow"
+
+# The Keras that Colab has, laid over the newest.
+$(VENV)/keras-$(OLD_KERAS): | $(VENV)/.installed-dev
+	$(INSTALL) --quiet --no-deps --target $@ keras==$(OLD_KERAS)
+
+test-old-keras: $(VENV)/keras-$(OLD_KERAS)
+	PYTHONPATH=$(abspath $<) XLA_FLAGS="$(QUICK_XLA)" KERAS_BACKEND=tensorflow \
+		$(PYTEST) -m keras_behaviour
+	PYTHONPATH=$(abspath $<) XLA_FLAGS="$(QUICK_XLA)" KERAS_BACKEND=jax \
+		$(PYTEST) tests/model tests/backend/test_private_api.py
 
 # The lowest version of each dependency that pyproject.toml declares.
 test-floors:
 	$(PYTHON) -m venv --clear .venv-floors
-	.venv-floors/bin/pip install --no-compile --quiet . pytest hypothesis matplotlib \
+	.venv-floors/bin/pip install --no-compile --quiet . pytest pytest-xdist hypothesis \
+		matplotlib pandas pyyaml scipy \
 		$$(sed -n 's/^    "\(.*\)>=\(.*\)",$$/\1==\2/p' pyproject.toml)
-	XLA_FLAGS="$(QUICK_XLA)" .venv-floors/bin/pytest -q -p no:cacheprovider $(ARGS)
+	$(ONE_THREAD) XLA_FLAGS=--xla_backend_optimization_level=0 \
+		.venv-floors/bin/pytest $(PYTEST_OPTIONS) $(ARGS)
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -17,23 +17,45 @@ METHODS = {
     "adam": (Adam, "iid"),
     "adagrad": (AdaGrad, "iid"),
 }
-# β1 = 0.9, β2 = 0.99 and ε = 1e-8 are the classes' defaults. AdaGrad takes no preset.
-PRESETS = {"paper": {"bias_correction": False}, "tf1": {"learning_rate": 0.01}}
+# The network, and the settings of each run by the end of its name. β1 = 0.9, β2 = 0.99
+# and ε = 1e-8 are the classes' defaults. AdaGrad takes no settings.
+PRESETS = {
+    "paper": (mnist.build_model, {"": {"bias_correction": False}}),
+    "tf1": (
+        mnist.build_mlp,
+        {
+            "": {"learning_rate": 0.01},
+            "-beta2-0.999": {"learning_rate": 0.01, "beta_2": 0.999},
+        },
+    ),
+}
 
 
-def train(method: str, data, args) -> dict:
+def runs_of(preset: str) -> dict[str, tuple[str, dict]]:
+    """Return the method and the settings of each run, by its name."""
+    return {
+        method + ending: (method, settings)
+        for method, (rule, _) in METHODS.items()
+        for ending, settings in (
+            {"": {}} if rule is AdaGrad else PRESETS[preset][1]
+        ).items()
+    }
+
+
+def train(name: str, data, args) -> dict:
+    method, settings = runs_of(args.preset)[name]
     rule, order = METHODS[method]
-    optimizer = rule() if rule is AdaGrad else rule(**PRESETS[args.preset])
+    optimizer = rule(**settings)
     if args.learning_rate is not None:
         optimizer.learning_rate = args.learning_rate
     keras.utils.set_random_seed(args.seed)
     batches = mnist.batches(data[0], order, args.seed)
-    run = f"{method}-{args.preset}-{time.strftime('%Y%m%d-%H%M%S')}"
+    run = f"{name}-{args.preset}-{time.strftime('%Y%m%d-%H%M%S')}"
     terms = []
     keep_terms = keras.callbacks.LambdaCallback(
         on_epoch_end=lambda *_: terms.append(optimizer.terms())
     )
-    history = mnist.build_model(optimizer).fit(
+    history = PRESETS[args.preset][0](optimizer).fit(
         batches,
         epochs=max(1, args.updates // len(batches)),
         validation_data=data[1],
@@ -59,7 +81,7 @@ def draw(results: dict[str, dict], path: Path) -> None:
         for ax, (title, values) in zip(axes.flat, curves.items(), strict=True):
             ax.semilogy(sums["steps"], values, label=method)
             ax.set(title=title, xlabel="update")
-        print(f"{method:20} test accuracy {result['val_accuracy'][-1]:.2%}")
+        print(f"{method:32} test accuracy {result['val_accuracy'][-1]:.2%}")
     axes[0, 1].legend(fontsize="small")
     figures.save(figure, path)
 
@@ -82,11 +104,11 @@ def main() -> None:
     args = parser.parse_args()
     data = mnist.load(args)
     args.out.mkdir(parents=True, exist_ok=True)
-    files = {
-        method: args.out / f"mnist-{args.preset}-{method}.json" for method in METHODS
-    }
-    for method in args.methods:
-        files[method].write_text(json.dumps(train(method, data, args)))
+    runs = runs_of(args.preset)
+    files = {name: args.out / f"mnist-{args.preset}-{name}.json" for name in runs}
+    for name, (method, _) in runs.items():
+        if method in args.methods:
+            files[name].write_text(json.dumps(train(name, data, args)))
     results = {k: json.loads(f.read_text()) for k, f in files.items() if f.exists()}
     draw(results, args.out / f"mnist-{args.preset}.png")
 

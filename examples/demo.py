@@ -35,7 +35,7 @@ def main() -> None:
             epochs=args.epochs,
             validation_data=test,
             verbose=2,
-            callbacks=[ConvergenceMonitor(folder / name, 25, stop_on="rate_too_high")],
+            callbacks=[ConvergenceMonitor(folder / name, 25)],
         )
     print(f"\n{as_table(in_order(find_runs(folder, print)))}")
     mnist.print_tensorboard_command(folder)

@@ -25,18 +25,26 @@ OPTIMIZERS = {
 def build_model(optimizer: keras.Optimizer) -> keras.Model:
     """Return the compiled CNN. `docs/experiments.md` says which sizes are ours."""
     options = {"padding": "same", "activation": "relu"}
-    model = keras.Sequential(
-        [
-            keras.Input((28, 28, 1)),
-            keras.layers.Conv2D(6, 6, strides=1, name="conv1", **options),
-            keras.layers.Conv2D(12, 5, strides=2, name="conv2", **options),
-            keras.layers.Conv2D(24, 6, strides=2, name="conv3", **options),
-            keras.layers.Flatten(),
-            keras.layers.Dense(200, activation="relu", name="hidden"),
-            keras.layers.Dense(10, name="logits"),
-        ],
-        name="cnn",
-    )
+    convolutions = [
+        keras.layers.Conv2D(6, 6, strides=1, name="conv1", **options),
+        keras.layers.Conv2D(12, 5, strides=2, name="conv2", **options),
+        keras.layers.Conv2D(24, 6, strides=2, name="conv3", **options),
+    ]
+    return _classifier("cnn", convolutions, 200, optimizer)
+
+
+def build_mlp(optimizer: keras.Optimizer) -> keras.Model:
+    """Return the network of the TF1 code, for which its rate of 0.01 was chosen."""
+    return _classifier("mlp", [], 100, optimizer)
+
+
+def _classifier(name: str, first: list, units: int, optimizer) -> keras.Model:
+    last = [
+        keras.layers.Flatten(),
+        keras.layers.Dense(units, activation="relu", name="hidden"),
+        keras.layers.Dense(10, name="logits"),
+    ]
+    model = keras.Sequential([keras.Input((28, 28, 1)), *first, *last], name=name)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(optimizer=optimizer, loss=loss, metrics=["accuracy"])
     return model

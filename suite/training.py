@@ -10,7 +10,7 @@ import numpy as np
 
 import keras_adamtype as ours
 from keras_adamtype.facts.journal import Journal
-from keras_adamtype.monitor import session
+from keras_adamtype.monitor import memory
 from suite.families import FAMILIES
 from suite.runs import Run
 from suite.scenarios import OPTIMIZERS, Scenario
@@ -131,7 +131,7 @@ class Trainer:
             seen[:] = [training]
 
         # The monitor is to meet the reused model as a new process would.
-        session._PASTS.clear()
+        memory._PASTS.clear()
         with (
             tempfile.TemporaryDirectory() as folder,
             mock.patch.object(Journal, "add_window", keep),

@@ -155,9 +155,10 @@ def two_replicas():
 
 
 def start_python(*arguments, **environment):
+    paths = str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **environment},
+        env={**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment},
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

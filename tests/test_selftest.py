@@ -1,5 +1,7 @@
 import json
 
+import keras
+import numpy as np
 import pytest
 
 from keras_adamtype import cli
@@ -34,10 +36,15 @@ def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, caps
     monkeypatch.chdir(tmp_path)
     some = {rule: h.RULES[rule] for rule in h.SOME_RULES}
     monkeypatch.setattr("keras_adamtype.selftest.command.RULES", some)
+    with np.load(h.ROOT / "examples/mnist_sample.npz") as sample:
+        data = [(sample[f"x_{k}"], sample[f"y_{k}"]) for k in ("train", "test")]
+    monkeypatch.setattr(keras.datasets.mnist, "load_data", lambda: data)
     names = {}
     for cell in json.loads((h.ROOT / "examples/selftest.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
-    assert capsys.readouterr().out.count("| ok ") == len(some) + 4
+    output = capsys.readouterr().out
+    assert output.count("| ok ") == len(some) + 4
+    assert "no GPU or TPU was tested" in output
     assert names["history"].history["val_accuracy"][-1] > 0.85
     assert Logs(tmp_path / "tb_logs/notebook").steps()[-1] == 200

@@ -222,14 +222,16 @@ class Backend(Protocol):
         """Before each step, give `hear` the summed pairs and the rate."""
 
     def is_chief(self, strategy: Any, /) -> bool: ...
+
     def device_name(self, x: Tensor, /) -> str: ...
+    def is_on_cpu(self, x: Tensor, /) -> bool: ...
     def is_traced(self, gradient: Any, /) -> bool:
         """Whether the caller compiles this update into a step of its own."""
 
     def updater(
         self, optimizer: Any, weights: list[Variable], gradients: list[Tensor], /
     ) -> Callable[[], Any]:
-        """Return a call of `apply`, run as `fit` runs it. It may use the variables up.
+        """Return a call of `apply`, compiled as on a GPU. It may use the variables up.
 
         The call returns a value of which reading waits for the update.
         """

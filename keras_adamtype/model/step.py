@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
@@ -33,7 +34,8 @@ def stepping(model: Any, optimizer: Any) -> Iterator[Step]:
         # Before Keras 3.15, `train_on_batch` returns a running mean.
         model.reset_metrics()
         batch = ops.ready_for_a_step(model, arrays.as_tensors(data))
-        logs = model.train_on_batch(batch, return_dict=True)
+        # Not a subclass's, which may preprocess the batch a second time.
+        logs = keras.Model.train_on_batch(model, batch, return_dict=True)
         if (name := loss_name(model, logs, None)) is None:
             raise ValueError(
                 "`train_step` must return a loss, under a name with `loss` in it. "

@@ -15,9 +15,7 @@ from keras_adamtype.backend.fit_hook import callbacks_of
 from keras_adamtype.backend.listening import loss_name
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.failsafe import warn
-from keras_adamtype.inspection.inspector import Inspector
 from keras_adamtype.lifecycle.callback import LoggingCallback
-from keras_adamtype.model.batches import Batches
 from keras_adamtype.monitor.recovering import Recoverer
 from keras_adamtype.monitor.run import Run
 from keras_adamtype.monitor.session import Session
@@ -124,7 +122,7 @@ class ConvergenceMonitor(LoggingCallback):
                 arguments["callbacks"] = ordered
         with contextlib.ExitStack() as undo:
             if self.recover:
-                other_callbacks.check_company(model, callbacks)
+                other_callbacks.check_company(callbacks)
                 self._rates = Rates(callbacks)
                 undo.callback(setattr, self, "_rates", Rates([]))
                 undo.enter_context(self._rates.around_schedulers())
@@ -158,7 +156,7 @@ class ConvergenceMonitor(LoggingCallback):
     def on_test_begin(self, logs: Any = None) -> None:
         if self._run:
             self._look(is_thorough=True)
-            self._run.inspect_validation()
+            self._run.setup.before_validation()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch)
@@ -269,11 +267,15 @@ class ConvergenceMonitor(LoggingCallback):
             f.kind for r in session.runs.values() for f in r.diagnosis.findings
         }
         if session.model is not None:
-            session.inspect(
-                Inspector(self.model, Batches(self._fit_arguments)), self._take_verdict
-            )
+            session.setup.start(self._fit_arguments, self._judge_the_setup)
         if self._recoverer:
             session.once_built(self._recoverer.start)
+
+    def _judge_the_setup(self) -> None:
+        if self._run:
+            for run in self._run.runs.values():
+                run.advance(is_charted=False)
+        self._take_verdict()
 
     def _look(self, is_thorough: bool = False) -> None:
         """Go back if the run has blown up. If `is_thorough`, ask the checks first."""

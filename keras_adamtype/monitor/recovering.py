@@ -73,7 +73,7 @@ class Recoverer:
         self._last_logs: dict[str, float] = {}
         self._sound_logs: tuple[int, dict[str, float]] | None = None
         self.recoveries: list[Recovery] = []
-        self.has_stopped = False
+        self.has_stopped = self._waits_for_a_step = False
 
     @property
     def _lead(self) -> Run:
@@ -95,6 +95,13 @@ class Recoverer:
             with keras_private.strategy_scope(model.optimizer):
                 model.optimizer.build(model.trainable_variables)
             self._session.take_up_new_optimizers()
+        others = [x for x in optimizers_of(model).values() if x is not model.optimizer]
+        # Only the first step knows which variables a GAN's own optimizers train.
+        self._waits_for_a_step = not (
+            self._waits_for_a_step or all(each.built for each in others)
+        )
+        if self._waits_for_a_step:
+            return
         self._runs = [*self._session.runs.values()]
         step, self._layers = self._lead.step, layers_with_statistics(model)
         self._series = [Series(run.step) for run in self._runs]
@@ -103,7 +110,7 @@ class Recoverer:
         earlier = self._lead.memory.point.recoveries
         self._rates.resume(model, self._optimizers, earlier, self._length)
         for run in self._runs:
-            run.overhear()
+            run.keep_for_recovery()
         state = self._state()
         self._shelf, self._places = (
             Shelf(step, state),
@@ -116,6 +123,11 @@ class Recoverer:
         self._epoch, self._batch = epoch, batch
 
     def before_batch(self) -> None:
+        if self._waits_for_a_step and any(
+            run.watch.updates() for run in self._session.runs.values()
+        ):
+            with self._session.current_state():
+                self.start()
         if self._shelf is None:
             return
         if self._runs != [*self._session.runs.values()]:
@@ -170,7 +182,7 @@ class Recoverer:
     def _trouble(self) -> Trouble | None:
         found = []
         for i, run in enumerate(self._runs):
-            for updates in run.overheard():
+            for updates in run.take_for_recovery():
                 self._series[i] = self._series[i].followed_by(updates, run.described)
             found.append(self._trouble_of(run, self._series[i]))
         step, batches, self._batches = self._lead.watch.updates(), self._batches, 0

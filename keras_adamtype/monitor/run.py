@@ -4,14 +4,13 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts.journal import Journal
 from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.facts.training import Training
@@ -19,9 +18,9 @@ from keras_adamtype.facts.updates import Updates
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.lifecycle.pacing import Pacer
 from keras_adamtype.monitor.log import RunLog
+from keras_adamtype.monitor.memory import Memory
 from keras_adamtype.monitor.optimizer_facts import OptimizerFacts
 from keras_adamtype.monitor.tally import Tally
-from keras_adamtype.records.finding import Finding
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import no_terms
@@ -31,7 +30,6 @@ from keras_adamtype.theory.diagnosis import (
     status_at,
     with_findings,
 )
-from keras_adamtype.theory.history import History
 
 _UNTRACKED = (
     "The training step was compiled before monitoring began, so its updates cannot be "
@@ -43,22 +41,6 @@ _LOGGED_RECOVERIES = 20
 
 class WentBack(Exception):
     """A checkpoint was loaded. What follows is another run."""
-
-
-@dataclass
-class Memory:
-    """What a run hands to the next `fit` of the same training."""
-
-    point: Point
-    journal: Journal
-    history: History = field(default_factory=History)
-    findings: list[Finding] = field(default_factory=list)  # with the ignored ones
-    told: Diagnosis | None = None  # as it was last printed
-
-    def copy(self) -> "Memory":
-        return dataclasses.replace(
-            self, journal=self.journal.copy(), history=self.history.copy()
-        )
 
 
 @dataclass(frozen=True)
@@ -261,13 +243,16 @@ class Run:
             figures["effective_stepsize"] = spreads.median() if spreads else math.nan
         return figures
 
-    def overhear(self) -> None:
-        self.watch.taps[id(self)] = []
+    def keep_for_recovery(self) -> None:
+        self.watch.recovery_inboxes[id(self)] = []
 
-    def overheard(self) -> list[Updates]:
+    def take_for_recovery(self) -> list[Updates]:
         """Return the updates since the last call. The checks still get them."""
         self.watch.drain(self.watch.updates())
-        arrived, self.watch.taps[id(self)] = self.watch.taps[id(self)], []
+        arrived, self.watch.recovery_inboxes[id(self)] = (
+            self.watch.recovery_inboxes[id(self)],
+            [],
+        )
         return arrived
 
     def bookmark(self) -> Bookmark:
@@ -282,7 +267,7 @@ class Run:
             buffer.assign(value.copy())
         self.memory, self._inbox[:] = bookmark.memory.copy(), bookmark.unread
         self.step, self._tally = bookmark.read_to, Tally(*_READERS)
-        self.overhear()
+        self.keep_for_recovery()
         self._read(None)
         self._charted_step = self.step
         self.last_update = self.last_update and self.last_update - lost
@@ -301,29 +286,9 @@ class Run:
         self._record(None, False, None, False, has_gone_back=True)
 
     def close(self) -> None:
-        self.watch.taps.pop(id(self), None)
+        self.watch.recovery_inboxes.pop(id(self), None)
         del self.watch.inboxes[id(self)]
         self._log.close(self.step, self.diagnosis)
-
-
-def recalled(points: list[Point], start: Point, is_exact: bool) -> Memory:
-    """Return the memory of a run that begins at `start`, after these logged points."""
-    memory = Memory(start, Journal(start.step))
-    for point in points:
-        if point.is_charted and point.terms:
-            memory.history.add(point.terms)
-    if points:
-        last = points[-1]
-        memory.findings = last.findings if is_exact else []
-        memory.point = dataclasses.replace(
-            last,
-            step=start.step,
-            terms=start.terms
-            and (last.terms or (memory.history.points or [start.terms])[-1]),
-            findings=memory.findings,
-            rate=last.rate if last.step == start.step else -1.0,
-        )
-    return memory
 
 
 def _kinds(point: Point) -> list[str]:

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import Any
 
 import keras
@@ -12,38 +10,24 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.train_function import peek_at_next_test
-from keras_adamtype.checks.engine import Engine, titled
-from keras_adamtype.facts.setup import Setup
+from keras_adamtype.backend.fit_hook import has_own_step
+from keras_adamtype.checks.engine import Engine
 from keras_adamtype.failsafe import Failsafe
-from keras_adamtype.inspection.inspector import Inspector
 from keras_adamtype.lifecycle.run_folder import mark_of, settle
 from keras_adamtype.model import arrays
 from keras_adamtype.model.step import build_for_a_step
 from keras_adamtype.monitor import charts
+from keras_adamtype.monitor import memory as memories
 from keras_adamtype.monitor.attachment import Attachment, Watched
 from keras_adamtype.monitor.log import RunLog
-from keras_adamtype.monitor.run import Memory, Options, Run, WentBack, recalled
-from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.monitor.run import Options, Run, WentBack
+from keras_adamtype.monitor.setup_check import SetupCheck
 from keras_adamtype.records.event_log import EventLog
-from keras_adamtype.records.events import PROBE_FOLDER, TERMS_RECORD
-from keras_adamtype.records.folders import Folder, Place, event_files, inside
-from keras_adamtype.records.lineage import Origin, Position, find_origin
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.reading import read_records
+from keras_adamtype.records.events import PROBE_FOLDER
+from keras_adamtype.records.folders import Folder, Place, inside
+from keras_adamtype.records.lineage import Origin, Position
 from keras_adamtype.records.terms import no_terms
 from keras_adamtype.theory.diagnosis import Diagnosis
-
-
-@dataclass
-class _Past:
-    """Of an optimizer in this process: its last run, and its folder in each log."""
-
-    memory: Memory | None = None
-    folders: dict[Folder, Folder] = field(default_factory=dict)
-
-
-_PASTS: weakref.WeakKeyDictionary[Watch, _Past] = weakref.WeakKeyDictionary()
 
 
 class Session:
@@ -76,7 +60,7 @@ class Session:
         self.is_chief = all(ops.is_chief(w.watch.strategy) for w in attachment.watched)
         self.runs: dict[Watched, Run] = {}
         self.place = Place(log_dir, ())
-        self._inspector: Inspector | None = None
+        self.setup = SetupCheck(model, attachment, failsafe)
         # Those that are still to come, if that is known.
         self.batches = 0
         self._loop_state: list[tuple[Any, Any]] = []
@@ -95,20 +79,12 @@ class Session:
             origin, goes_on = None, False
             if lead := max(watched, key=steps.__getitem__, default=None):
                 with self._failsafe("read the earlier runs"):
-                    origin = self._origin(lead, steps[lead], mark, is_stale)
+                    at = Position(steps[lead], mark)
+                    origin = memories.origin_of(lead, self._log_dir, at, is_stale)
             with self._failsafe("write its log"):
                 goes_on = self.is_chief and settle(self.place, origin)
             for each, step in steps.items():
                 self._start(each, Position(step, mark), origin, goes_on, is_stale)
-
-    def _origin(
-        self, lead: Watched, step: int, mark: Any, is_stale: bool
-    ) -> Origin | None:
-        watch = lead.watch
-        terms = watch.terms()[0] if watch.stores_sums and not is_stale else None
-        known = _PASTS.get(watch, _Past()).folders.get(self._log_dir)
-        position = Position(step, mark, terms, watch.name)
-        return find_origin(self._log_dir, lead.part, TERMS_RECORD, position, known)
 
     def _start(
         self,
@@ -119,22 +95,17 @@ class Session:
         is_stale: bool,
     ) -> None:
         watch, points = watched.watch, []
-        known = _PASTS.get(watch, _Past()).memory
-        if known and (
-            known.point.step != at.step or at.mark not in (None, known.point.mark)
-        ):
-            known = None
+        known = memories.in_this_program(watch, at)
         if origin and not (known and goes_on):
-            files = event_files(inside(origin.folder, watched.part))
-            records = [x for x in read_records(files, TERMS_RECORD) if x[0] <= at.step]
-            points = [Point.from_record(*each) for each in records]
+            points = memories.logged_points(origin, watched.part, at.step)
         if known and at.step:
             memory = known.copy()
         else:
             has_terms = watch.has_stepsize and self._options.terms
-            start = Point(at.step, watch.name, no_terms() if has_terms else None)
-            memory = recalled(points, start, bool(origin and origin.is_exact))
-            memory.findings = titled(memory.findings)
+            is_exact = bool(origin and origin.is_exact)
+            memory = memories.from_the_log(
+                points, at.step, watch.name, has_terms, is_exact
+            )
         if not is_stale:
             watch.drain(at.step)
             if not known:
@@ -151,7 +122,7 @@ class Session:
         log = RunLog(watch, events, inherited, self._options.terms)
         period = watch.optimizer.gradient_accumulation_steps or 1
         last_update = at.step + self.batches // period if self.batches else None
-        setup = functools.partial(self._setup, watched)
+        setup = functools.partial(self.setup.facts, watched)
         self.runs[watched] = Run(
             watched.facts, memory, log, setup, last_update, self._options
         )
@@ -159,25 +130,6 @@ class Session:
         terms = memory.point.terms or (memory.history.points or [no_terms()])[-1]
         watch.go_on_from(terms, memory.point.rate, is_stale)
         log.start_from(*((terms, {}) if is_stale else watch.terms()))
-
-    def inspect(self, inspector: Inspector, then: Callable[[], None]) -> None:
-        """Check the set-up before the first update, as soon as there is a sample."""
-
-        def hear(batches: list[Any]) -> bool:
-            wants_more = False
-            with self._failsafe("inspect the model"):
-                is_first = not inspector.has_sample
-                wants_more = inspector.take(batches)
-                if is_first:
-                    self._check_the_setup(then)
-            return wants_more
-
-        self._inspector = inspector
-        with self._failsafe("inspect the model"):
-            if inspector.take_arrays():
-                self._check_the_setup(then)
-            else:
-                self._attachment.peek(hear)
 
     def once_built(self, action: Callable[[], None]) -> None:
         """TensorFlow leaves building a model to its first batch."""
@@ -188,7 +140,10 @@ class Session:
                 action()
             return False
 
-        if self.model.built:
+        # One with only a `train_step` is never built itself.
+        inner = keras_private.all_layers(self.model)[1:]
+        has_parts = has_own_step(self.model) and all(each.built for each in inner)
+        if self.model.built or has_parts:
             action()
         else:
             self._attachment.peek(hear)
@@ -196,25 +151,6 @@ class Session:
     def take_up_new_optimizers(self) -> None:
         if len(self.runs) < len(self._attachment.watched):
             self.begin()
-
-    def inspect_validation(self) -> None:
-        """Sample a validation dataset from the first batch that passes."""
-        if self._inspector and self._inspector.wants_validation:
-            with self._failsafe("inspect the model"):
-                peek_at_next_test(self.model, self._inspector.take_validation)
-
-    def _check_the_setup(self, then: Callable[[], None]) -> None:
-        for run in self.runs.values():
-            run.advance(is_charted=False)
-        then()
-
-    def _setup(self, watched: Watched, training: Any) -> Setup:
-        if not (self._inspector and watched.gets_loss):
-            return Setup()
-        with self._failsafe("inspect the model"):
-            if training:
-                self._inspector.follow(training, watched.watch.variables)
-        return self._inspector.setup
 
     def is_so_anywhere(self, is_so: bool) -> bool:
         """Each process inspects its own data, and one that stopped alone would hang."""
@@ -316,14 +252,11 @@ class Session:
         for run in runs.values():
             run.close()
             if run.has_news:
-                past = _PASTS.setdefault(run.watch, _Past())
-                past.memory, past.folders[self._log_dir] = run.memory, self.place.last
+                memories.remember(run.watch, run.memory, self._log_dir, self.place.last)
         self.place.release()
 
     def close(self) -> None:
         with self._failsafe("end"), contextlib.closing(self._attachment):
-            if self._inspector:
-                found = [f for run in self.runs.values() for f in run.memory.findings]
-                # Those of the set-up are from before the first update.
-                self._inspector.finish(all(f.step for f in found))
+            runs = self.runs.values()
+            self.setup.finish([f for run in runs for f in run.memory.findings])
             self._close_runs()

@@ -120,14 +120,18 @@ def search(trainer: Trainer, plan: Plan, decay: float) -> Outcome:
     rung = int(np.clip(round(2 * math.log10(rate)), _LOWEST_RUNG, _HIGHEST_RUNG))
     untrained = np.array([*trainer.untrained(plan.lengths[0])])
     rounds: list[_Round] = []
+    is_lower_bound = False
     for updates in plan.lengths:
         # The longest trials need room for three.
         kept = 3 * plan.lengths[-1] * (updates < plan.lengths[-1])
         each = _Round(trainer, updates, untrained)
-        each.climb(rung, plan.budget - kept, plan.budget)
+        each.climb(rung, plan.budget - kept, plan.budget, is_lower_bound)
         if each.scored:
             rounds.append(each)
-            rung = each.best
+            # A trained model gains nothing in a short trial. That then shows only
+            # which rates add noise, and not which would learn.
+            is_lower_bound = each.has_gained_nothing
+            rung = each.highest_harmless if is_lower_bound else each.best
     last = next((r for r in rounds[::-1] if math.isfinite(r.best_loss)), rounds[-1])
     decades = max(math.log10(plan.run_length / last.updates), 0)
     choice = last.centre() - max(
@@ -176,13 +180,22 @@ class _Round:
     def best_loss(self) -> float:
         return self.loss(self.best)
 
+    @property
+    def has_gained_nothing(self) -> bool:
+        return abs(self._untrained - self.best_loss) < _LEVEL * abs(self._untrained)
+
+    @property
+    def highest_harmless(self) -> int:
+        limit = self.best_loss + _LEVEL * abs(self.best_loss)
+        return max(rung for rung in self.scored if self.loss(rung) <= limit)
+
     def trials(self) -> list[Trial]:
         return [
             Trial(float(f"{_rate(k):.2e}"), self.loss(k), self.updates)
             for k in self.scored
         ]
 
-    def climb(self, start: int, allowance: int, budget: int) -> None:
+    def climb(self, start: int, allowance: int, budget: int, is_upward: bool) -> None:
         """Try rungs until the best has a worse one on each side."""
         rung: int | None = start
         while rung is not None:
@@ -192,8 +205,9 @@ class _Round:
                 return
             self._run(rung)
             best = self.best
-            # Longer runs favour lower rates.
-            near = [best - 2] if math.isinf(self.best_loss) else [best - 1, best + 1]
+            # Longer runs favour lower rates, as a rule.
+            near = [best + 1, best - 1] if is_upward else [best - 1, best + 1]
+            near = [best - 2] if math.isinf(self.best_loss) else near
             untried = (k for k in near if k not in self.scored)
             rung = next(
                 (k for k in untried if _LOWEST_RUNG <= k <= _HIGHEST_RUNG), None

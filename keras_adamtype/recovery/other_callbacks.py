@@ -8,11 +8,10 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
 from keras_adamtype.records.point import is_score
 
 
-def check_company(model: Any, callbacks: list[Any]) -> None:
+def check_company(callbacks: list[Any]) -> None:
     if any(isinstance(each, keras.callbacks.TerminateOnNaN) for each in callbacks):
         raise ValueError(
             "`TerminateOnNaN` would end `fit` before `recover=True` could go back. "
@@ -20,14 +19,6 @@ def check_company(model: Any, callbacks: list[Any]) -> None:
         )
     if sum(getattr(each, "recover", False) is True for each in callbacks) > 1:
         raise ValueError("Only one monitor in a `fit` can have `recover=True`.")
-    for name, each in optimizers_of(model).items():
-        if each is not model.optimizer and not all(
-            x.built for x in inner_optimizers(each)
-        ):
-            raise ValueError(
-                f"`recover=True` keeps each optimizer's first state, so call "
-                f"`model.{name}.build(variables)` before `fit`."
-            )
 
 
 def saves_between_batches(model: Any, callbacks: list[Any]) -> bool:

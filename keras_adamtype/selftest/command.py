@@ -16,6 +16,11 @@ from keras_adamtype.selftest.reference import RULES
 __all__ = ["RULES", "run"]
 
 
+_ON_A_CPU = """
+This ran on the CPU, so no GPU or TPU was tested. TensorFlow reaches a TPU only under a
+strategy: to test one, run this with KERAS_BACKEND=jax."""
+
+
 def run(rules: list[str]) -> int:
     """Return the exit status."""
     require_training()
@@ -38,10 +43,13 @@ def run(rules: list[str]) -> int:
             detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
         rows.append([name, "ok" if is_right else "FAILED", detail.replace("|", r"\|")])
         progress.add(1)
+    result = keras.ops.ones(1) + 1
     print(
         f"\nkeras-adamtype {importlib.metadata.version('keras-adamtype')}, "
-        f"Keras {keras.__version__}, {ops.device_name(keras.ops.ones(1) + 1)}, "
+        f"Keras {keras.__version__}, {ops.device_name(result)}, "
         f"Python {platform.python_version()}, {platform.platform(terse=True)}\n"
     )
     print(tabulate(rows, ["Check", "Result", "Measured"], "github"))
-    return int(any(result != "ok" for _, result, _ in rows))
+    if ops.is_on_cpu(result):
+        print(_ON_A_CPU)
+    return int(any(verdict != "ok" for _, verdict, _ in rows))

@@ -43,6 +43,8 @@ def small_state_against_reference() -> Outcome:
 
 def _errors(rule: str, **options: Any) -> tuple[float, float]:
     settings = {"learning_rate": 0.05, "sqrt_decay": False, **RULES[rule]}
+    # TensorFlow would not compile so small an update by itself.
+    options["jit_compile"] = keras.backend.backend() == "tensorflow" or "auto"
     optimizer = getattr(rules, rule)(track_terms=True, **settings, **options)
     weights = [keras.Variable(np.zeros(shape, "float32")) for shape in _SHAPES]
     reference, random = (

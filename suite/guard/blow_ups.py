@@ -12,7 +12,7 @@ import numpy as np
 from tabulate import tabulate
 
 from keras_adamtype import Adam, ConvergenceMonitor
-from keras_adamtype.monitor import session
+from keras_adamtype.monitor import memory
 from suite.guard.genuine import GENUINE
 from suite.rates import problems
 from suite.rates.training import Runs
@@ -120,7 +120,7 @@ class Study:
         if not callable(rate):
             model.optimizer.learning_rate = rate
         # The monitor is to meet the reused model as a new process would.
-        session._PASTS.clear()
+        memory._PASTS.clear()
         with tempfile.TemporaryDirectory() as folder:
             monitor = ConvergenceMonitor(
                 folder, verbose=False, terms=False, recover=True

@@ -71,6 +71,35 @@ HELD_OUT = {k: f for k, f in families.HELD_OUT.items() if not f.score} | {
         wide(3), lambda: related_task(5, 192), losses.MeanSquaredError, 300, 1e-3
     ),
 }
+
+
+def sums():
+    """Two numbers below 100, digit by digit and one-hot; and the digits of their sum."""
+    a, b = np.random.default_rng(0).permutation(np.mgrid[:100, :100].reshape(2, -1).T).T
+    total = a + b
+    x = np.stack([a % 10, a // 10, b % 10, b // 10], 1)
+    y = np.stack([total // 100, total // 10 % 10, total % 10], 1)
+    return np.eye(10, dtype="float32")[x[:6600]], y[:6600].astype("int32")
+
+
+def adder(x, middle):
+    thought = layers.RepeatVector(3)(layers.LSTM(48)(x))
+    return layers.Dense(10)(layers.LSTM(48, return_sequences=True)(thought))
+
+
+def part_trained(problems, *names):
+    """Keras' Adam has trained each of these for a third of its run already."""
+    return {PART_TRAINED + name: problems[name] for name in names}
+
+
+PART_TRAINED = "part_trained_"
+TUNING |= part_trained(
+    {"adder": Family(adder, sums, families.from_logits, 2300)}, "adder"
+)
+TUNING |= part_trained(TUNING, "mlp", "gru", "autoencoder", "bag_of_words")
+HELD_OUT |= part_trained(
+    HELD_OUT, "simple_rnn", "row_attention", "denoiser", "two_towers"
+)
 PROBLEMS = TUNING | HELD_OUT
 KNOWN = PROBLEMS | GENUINE | UNSTABLE
 
@@ -118,6 +147,10 @@ def build(name):
     if family.pretraining:
         model.get_layer("body").set_weights(pretrained_body(name))
         model.get_layer("body").trainable = False
+    if name.startswith(PART_TRAINED):
+        model.compile("adam", family.loss())
+        epochs = max(round(family.updates / 3 * BATCH / len(x)), 1)
+        model.fit(*split(name)[0], batch_size=BATCH, epochs=epochs, verbose=0)
     if name in PRETRAINED:
         model.compile(keras.optimizers.Adam(warm_cosine(5e-3, 1875)), "mse")
         rows = (a[3000:] for a in data.table(6, 0.0, PRETRAINED[name]))

@@ -13,6 +13,7 @@ LOCAL = {"no_proxy": "127.0.0.1", "http_proxy": "", "https_proxy": ""}
 
 
 @h.only_on("tensorflow")
+@pytest.mark.slow
 def test_two_workers_equal_one_device_and_only_the_chief_logs(tmp_path):
     cluster = {"worker": h.free_ports(2)}
     chief, other = h.last_lines(

@@ -12,6 +12,8 @@ import tensorflow as tf
 
 from keras_adamtype.backend.tensorflow import running
 
+pytestmark = pytest.mark.whole_xla
+
 
 def compiled_calls(optimizer, weights):
     """Return the ops of each XLA function that a traced update calls."""
@@ -38,6 +40,30 @@ def test_all_variables_and_terms_are_one_xla_call(rule):
     assert body.count("AssignVariableOp") == len(optimizer.variables) - 2 + len(
         h.SHAPES
     )
+
+
+@pytest.mark.parametrize(
+    ("least", "calls", "reduces"),
+    [((19, 19), 0, False), ((18, 19), 1, False), ((18, 18), 1, True)],
+)
+def test_on_a_cpu_xla_takes_what_is_large_enough(least, calls, reduces, monkeypatch):
+    """The three variables hold 18 numbers."""
+    monkeypatch.setattr(running, "XLA_STEPS_FROM", least[0])
+    monkeypatch.setattr(running, "XLA_MEASURES_FROM", least[1])
+    weights, optimizer = h.variables(), h.make("AMSGrad")
+    reference = h.reference_for("AMSGrad", weights)
+    h.train(optimizer, weights, h.gradients(8), reference)
+    h.assert_matches(optimizer, weights, reference)
+    step = tf.function(lambda g: optimizer.apply(g))
+    graph = step.get_concrete_function(h.tensors(h.gradients(1)[0])).graph
+    bodies = [
+        {node.op for node in f.node_def}
+        for f in graph.as_graph_def().library.function
+        if f.attr["_XlaMustCompile"].b
+    ]
+    assert [("Sqrt" in ops, "Sum" in ops) for ops in bodies] == [
+        (True, reduces)
+    ] * calls
 
 
 def test_stacked_variables_are_one_xla_call_too():

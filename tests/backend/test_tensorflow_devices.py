@@ -17,6 +17,8 @@ from tensorflow.python.framework import kernels
 
 from keras_adamtype.backend.tensorflow import running
 
+pytestmark = pytest.mark.whole_xla
+
 # XLA's front end takes these apart by itself.
 STRUCTURE = {"Placeholder", "PartitionedCall", "StatefulPartitionedCall"}
 

@@ -1,5 +1,7 @@
+import re
 import sys
 
+import chen_mnist
 import demo
 import keras
 import mnist
@@ -36,6 +38,7 @@ def test_example_says_it_uses_a_sample_and_logs(tmp_path, monkeypatch, capsys):
     assert Logs(run).steps() == [50, 100]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Learning rate too high")
 def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
     options = ["--log-dir", str(tmp_path), "--epochs", "2"]
@@ -54,6 +57,23 @@ def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
     (adam,), (amsgrad,) = (tmp_path.glob(f"*/{name}") for name in ("adam", "amsgrad"))
     tag = "0 Overview/4 log10 oscillation over stepsize"
     assert Logs(amsgrad).steps(tag) == Logs(adam).steps(tag) != []
+    assert Logs(adam).last(tag) > Logs(amsgrad).last(tag)
+    (broken,), loss = tmp_path.glob("*/broken"), "0 Overview/1 log10 loss"
+    assert Logs(broken).steps(loss) == Logs(adam).steps(loss)
+
+
+@pytest.mark.slow
+def test_the_tf1_preset_trains_its_own_network_at_both_betas(
+    tmp_path, monkeypatch, capsys
+):
+    options = ["--preset", "tf1", "--methods", "amsgrad", "--updates", "300"]
+    folders = ["--log-dir", str(tmp_path), "--out", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["chen_mnist.py", *options, *folders])
+    chen_mnist.main()
+    found = re.findall(r"(\S+) +test accuracy ([\d.]+)%", capsys.readouterr().out)
+    assert [name for name, _ in found] == ["amsgrad", "amsgrad-beta2-0.999"]
+    assert all(float(accuracy) > 90 for _, accuracy in found)
+    assert mnist.build_mlp(AMSGrad()).count_params() == 785 * 100 + 101 * 10
 
 
 @pytest.mark.parametrize(
@@ -108,6 +128,7 @@ def test_failed_download_names_the_cause(monkeypatch):
         mnist_data.download()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("accident", recovery.ACCIDENTS)
 def test_the_cnn_survives_each_accident(accident, monkeypatch, capsys):
     monkeypatch.setattr(recovery, "EPOCHS", 5)

@@ -10,7 +10,7 @@ from keras_adamtype import preflight
 from suite.reports.program import BINARY, ONE_HOT, SPARSE
 from tests import helpers as h
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.keras_behaviour, pytest.mark.filterwarnings("ignore")]
 X = np.random.default_rng(0).normal(size=(400, 4)).astype("float32")
 CLASSES, BITS = X[:, :3].argmax(1), 1.0 * (X[:, :1] > 0)
 HOT, LOGITS = np.eye(3)[CLASSES], {"from_logits": True}

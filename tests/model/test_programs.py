@@ -117,6 +117,9 @@ class Preparing(keras.Sequential):
     def fit(self, x, y, **options):
         return super().fit(x / 255, y, **options)
 
+    def train_on_batch(self, x, y, **options):
+        return super().train_on_batch(x / 255, y, **options)
+
 
 def test_what_a_fit_of_the_users_prepares_is_seen():
     model, pixels = Preparing([keras.Input((3,)), layers.Dense(2)]), 255 * (X > 0)

@@ -14,7 +14,10 @@ from keras_adamtype import SGD, AMSGrad, AssumptionProbe, ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
 
-pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+pytestmark = [
+    pytest.mark.keras_behaviour,
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
 needs_multi_optimizer = pytest.mark.skipif(
     not hasattr(keras.optimizers, "MultiOptimizer"), reason="Keras has none yet"
 )
@@ -198,8 +201,9 @@ def test_a_users_wrapper_of_the_train_function_is_called(make, tmp_path):
     model.train_function = wrapper = lambda *arguments: counting(*arguments)
     with pytest.warns(RuntimeWarning, match="has been replaced, so it runs as it is"):
         h.fit(model, monitor)
-    # Only a step that is not compiled can still be seen.
-    assert monitor.diagnosis.examined == 8 * (h.BACKEND == "torch")
+    # A step that has not been traced yet can still be seen.
+    is_seen = h.BACKEND == "torch" or getattr(model.optimizer, "guard", False)
+    assert monitor.diagnosis.examined == 8 * is_seen
     with warnings.catch_warnings(action="ignore"):
         h.fit(model)
     assert (counting.calls, model.train_function) == (16, wrapper)

@@ -154,7 +154,7 @@ def test_help_describes_every_argument(rule):
     ],
 )
 def test_another_librarys_argument_gets_the_line_to_type(wrong, right):
-    names = {name: getattr(keras_adamtype, name) for name in h.RULES} | {"keras": keras}
+    names = {name: getattr(keras_adamtype, name) for name in [*h.RULES, "RMSprop"]}
     with pytest.raises(ValueError, match=re.escape(f"Write `{right}`.")):
         eval(wrong, names)
     assert isinstance(eval(right, names), keras.Optimizer)

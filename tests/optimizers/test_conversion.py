@@ -7,6 +7,8 @@ from keras_adamtype import AMSGrad, ConvergenceMonitor, from_keras
 from tests import helpers as h
 from tests.logs import Logs
 
+pytestmark = pytest.mark.keras_behaviour
+
 builtin = keras.optimizers
 FALLING = builtin.schedules.InverseTimeDecay(0.05, 3, 1.0)
 

@@ -6,6 +6,8 @@ from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
 
+pytestmark = pytest.mark.keras_behaviour
+
 
 @h.every_rule
 def test_accumulation_is_one_update_on_the_mean(rule):

@@ -4,11 +4,16 @@ import keras
 import numpy as np
 import pytest
 from keras import layers
+from keras.optimizers import schedules
 
 from keras_adamtype import Adam, AMSGrad, find_learning_rate
 from keras_adamtype.backend import keras_private
+from keras_adamtype.optimizers.rate_shape import shape_of
+from keras_adamtype.rate_finder.result import RateSearch
+from keras_adamtype.rate_finder.search import Trial
 from tests import helpers as h
 
+pytestmark = pytest.mark.keras_behaviour
 X, Y = h.regression_data(640)
 QUICK = {"budget": 120, "epochs": 2, "verbose": 0}
 
@@ -61,7 +66,7 @@ def test_it_leaves_no_trace(fault, monkeypatch, capsys):
     for is_searched in True, False:
         model = noisy_model(keras.optimizers.Adam(use_ema=True), steps_per_execution=2)
         model.fit(X, Y, verbose=0)
-        before, step, calls = state_of(model), type(model).train_on_batch, []
+        before, step, calls = state_of(model), keras.Model.train_on_batch, []
 
         def failing(*arguments, step=step, calls=calls, **keywords):
             calls.append(step(*arguments, **keywords))
@@ -70,7 +75,7 @@ def test_it_leaves_no_trace(fault, monkeypatch, capsys):
             return calls[-1]
 
         if is_searched and fault:
-            monkeypatch.setattr(type(model), "train_on_batch", failing)
+            monkeypatch.setattr(keras.Model, "train_on_batch", failing)
             with pytest.raises(fault):
                 find_learning_rate(model, X, Y, **QUICK)
         elif is_searched:
@@ -104,9 +109,9 @@ def test_an_unbuilt_subclass_with_two_inputs_and_outputs_compiles_once():
     x = {"left": X[:630, :1], "right": X[:630, 1:]}
     found = find_learning_rate(model, x, (Y[:630], Y[:630, :1]), **QUICK)
     assert 0.003 < found.learning_rate < 1
-    # TensorFlow traces twice where the first trace makes variables, here the metrics'.
+    # TensorFlow traces once to build the layers, and twice where that makes metrics.
     assert (
-        model.traces == {"jax": 1, "tensorflow": 2, "torch": found.updates}[h.BACKEND]
+        model.traces == {"jax": 1, "tensorflow": 3, "torch": found.updates}[h.BACKEND]
     )
     assert not model.optimizer.built
     assert not h.flat([model.a.bias]).any()
@@ -117,6 +122,42 @@ class Rising(keras.optimizers.schedules.LearningRateSchedule):
 
     def __call__(self, step):
         return 1e-5 * keras.ops.minimum(keras.ops.cast(step, "float32") / 10, 1.0)
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        1e-5,
+        Rising(),
+        schedules.CosineDecay(1e-6, 90, warmup_target=1e-5, warmup_steps=10),
+        schedules.PolynomialDecay(1e-5, 100, 1e-6),
+        schedules.PiecewiseConstantDecay([50], [1e-5, 1e-6]),
+    ],
+    ids=lambda rate: type(rate).__name__,
+)
+def test_apply_sets_a_rate_of_any_form(rate):
+    model = h.small_model(keras.optimizers.SGD(rate))
+    h.fit(model)
+    found = RateSearch(0.02, 2000.0, [], 0, 100, True, None)
+    before = shape_of(model.optimizer, 100)
+    for _ in "once", "and again":
+        found.apply(model)
+    after = shape_of(model.optimizer, 100)
+    np.testing.assert_allclose(after.rates, before.rates * 0.02 / before.peak, 1e-5)
+    source = keras_private.learning_rate_source(model.optimizer)
+    # Its file then loads without this package.
+    assert isinstance(rate, Rising) or type(source).__module__.startswith("keras.")
+    weights = h.flat(model.weights)
+    h.fit(model)
+    assert np.abs(h.flat(model.weights) - weights).max() > 1e-3
+
+
+@h.once
+def test_a_choice_below_the_trials_is_explained():
+    tried = [Trial(0.01, 1.0, 20), Trial(0.1, 2.0, 20)]
+    inside, below = (RateSearch(x, 1, tried, 0, 9, False, None) for x in (0.02, 0.005))
+    assert "margin" in str(below)
+    assert "margin" not in str(inside)
 
 
 def test_a_schedule_is_scaled_whole():
@@ -184,6 +225,9 @@ def test_where_no_rate_learns_it_says_what_preflight_found():
     assert "No learning rate" in str(found)
     assert "NaN" in str(found)
     assert found.plot().get_xscale() == "log"
+    with pytest.warns(RuntimeWarning, match="left as it is. No learning rate"):
+        found.apply(model := h.small_model("adam"))
+    assert h.numpy(model.optimizer.learning_rate) == pytest.approx(1e-3)
 
 
 @h.only_on("jax")

@@ -10,7 +10,10 @@ from keras_adamtype import AssumptionProbe
 from tests import helpers as h
 from tests.recovery.runs import X, Y, fit, model_with, recovering, spoilt
 
-pytestmark = pytest.mark.filterwarnings("error:ConvergenceMonitor")
+pytestmark = [
+    pytest.mark.keras_behaviour,
+    pytest.mark.filterwarnings("error:ConvergenceMonitor"),
+]
 both_orders = pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
 
 

@@ -35,6 +35,10 @@ def is_traced(gradient: Any) -> bool:
     return isinstance(gradient, jax.core.Tracer)
 
 
+def is_on_cpu(x: Tensor) -> bool:
+    return bool(next(iter(x.devices())).platform == "cpu")
+
+
 def device_name(x: Tensor) -> str:
     return f"{next(iter(x.devices())).device_kind}, JAX {jax.__version__}"
 

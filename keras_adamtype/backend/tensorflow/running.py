@@ -148,7 +148,7 @@ def _xla_can_take(store: Store) -> bool:
     return len(devices) == 1 and _xla_runs_on(devices.pop())
 
 
-def _is_on_cpu(variable: tf.Variable) -> bool:
+def is_on_cpu(variable: tf.Variable) -> bool:
     return bool(tf.DeviceSpec.from_string(variable.device).device_type == "CPU")
 
 
@@ -165,7 +165,7 @@ def _unwrap_all(store: Store) -> Store:
 def is_worth_bundling(variable: Variable) -> bool:
     variable = _unwrap(variable)
     is_local = variable._distribute_strategy is None
-    return is_local and _is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
+    return is_local and is_on_cpu(variable) and math.prod(variable.shape) <= 2**13
 
 
 def stacking_key(variable: Variable) -> Hashable | None:
@@ -224,7 +224,7 @@ class Runner:
         def adamtype_update(inputs: Any, stacked: Store) -> Any:
             old = [{name: v.value() for name, v in group.items()} for group in store]
             with (
-                _set(tracing_for_xla_cpu, bool(use_xla) and _is_on_cpu(anchor)),
+                _set(tracing_for_xla_cpu, bool(use_xla) and is_on_cpu(anchor)),
                 _set(tracing_around_xla, fuses_the_step),
             ):
                 new, outputs = self._program(old + stacked, inputs)
@@ -247,7 +247,7 @@ class Runner:
         groups = store + [group for each in self._stacks for group in each]
         size = sum(math.prod(g["weight"].shape) for g in groups if "weight" in g)
         is_in_xla = tf.__internal__.get_enclosing_xla_context() is not None
-        if is_in_xla or not _is_on_cpu(store[0]["rate"]):
+        if is_in_xla or not is_on_cpu(store[0]["rate"]):
             size = XLA_MEASURES_FROM
         is_small = size < XLA_STEPS_FROM
         if is_small or self._is_shared_by_workers or not _xla_can_take(groups):

@@ -75,5 +75,5 @@ def updater(
         optimizer.apply([g.value() for g in held], weights)
         return tf.convert_to_tensor(optimizer.iterations)
 
-    compiled: Callable[[], Any] = tf.function(update, autograph=False)
+    compiled: Callable[[], Any] = tf.function(update, jit_compile=True, autograph=False)
     return compiled

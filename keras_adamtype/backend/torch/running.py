@@ -37,6 +37,10 @@ def is_traced(gradient: Any) -> bool:
     return False
 
 
+def is_on_cpu(x: Tensor) -> bool:
+    return bool(x.is_cpu)
+
+
 def device_name(x: Tensor) -> str:
     name = torch.cuda.get_device_name(x.device) if x.is_cuda else x.device.type
     return f"{name}, PyTorch {torch.__version__}"

@@ -1,0 +1,1 @@
+"""Programs in the style of Keras' examples, to try the README's lines on."""

@@ -1,0 +1,147 @@
+"""What a newcomer reads: in a loop of fits, beside a progress bar, and in `report`."""
+
+import errno
+import fcntl
+import warnings
+
+import keras
+import numpy as np
+import pytest
+
+from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor, preflight
+from keras_adamtype.cli import main
+from keras_adamtype.records.events import TERMS_RECORD
+from keras_adamtype.records.folders import event_files
+from keras_adamtype.records.point import Point
+from keras_adamtype.records.reading import read_records
+from keras_adamtype.report.runs import find_runs, in_order
+from keras_adamtype.theory.diagnosis import status_at
+from tests import helpers as h
+from tests.logs import Logs
+
+X, Y = h.regression_data(1920)
+
+
+@pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
+def test_a_loop_of_fits_is_one_run_that_has_not_stopped(tmp_path, capsys):
+    model, printed, kinds = h.small_model(AMSGrad(1e-3)), [], []
+    for x in X, X, X, X, X * np.nan:
+        monitor = ConvergenceMonitor(tmp_path)
+        model.fit(x, Y, verbose=0, callbacks=[monitor])
+        printed.append(capsys.readouterr().out)
+        kinds.append([each.kind for each in monitor.diagnosis.findings])
+    assert kinds[:4] == [["stopped_early"], [], [], []]
+    assert printed[1].startswith("ConvergenceMonitor: No problem found in 120 updates.")
+    assert (printed[1].count("\n"), printed[2], printed[3]) == (1, "", "")
+    assert "NaN" in printed[4]
+
+
+@h.once
+def test_a_warning_starts_on_a_line_of_its_own(tmp_path, capsys):
+    x = X[:960].copy()
+    x[500] = np.nan
+    with warnings.catch_warnings(action="always"):
+        warnings.showwarning = lambda message, *_: print(f"<{message}>")
+        data = (x[i : i + 8] for i in range(0, 960, 8))
+        batches = ((each, Y[:8]) for each in data)
+        h.small_model("sgd").fit(
+            batches, shuffle=False, callbacks=[ConvergenceMonitor(tmp_path)]
+        )
+    output = capsys.readouterr().out
+    assert output.count("<") == output.count("\n<") > 0
+
+
+@h.only_on("torch")
+@pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
+def test_report_tells_the_best_epoch_the_first_rate_and_the_healthy_once(
+    tmp_path, capsys
+):
+    def fit(name, rate, *callbacks, **options):
+        monitor = ConvergenceMonitor(tmp_path / name, **options)
+        validation = X[:64], 0.3 * Y[:64]
+        options = {"validation_data": validation, "epochs": 6, "verbose": 0}
+        model = h.small_model(SGD(rate))
+        logs = model.fit(X[:320], Y[:320], callbacks=[monitor, *callbacks], **options)
+        return logs.history["val_loss"]
+
+    stopping = keras.callbacks.EarlyStopping(patience=9, restore_best_weights=True)
+    kept, last = fit("kept", 0.1, stopping), fit("last", 0.1)
+    capsys.readouterr()
+    fit("rescued", 50.0, recover=True)
+    assert capsys.readouterr().out.startswith("ConvergenceMonitor: The run blew up")
+    runs = {run.name.rpartition("/")[2]: run for run in find_runs(tmp_path, print)}
+    assert min(kept) < kept[-1]
+    assert runs["kept"].figures["val_loss"] == pytest.approx(min(kept))
+    assert runs["last"].figures["val_loss"] == pytest.approx(last[-1])
+    assert in_order([runs["last"], runs["kept"]], "val_loss")[0] is runs["kept"]
+    assert runs["rescued"].figures["learning_rate"] == pytest.approx(50, 1e-5)
+    assert main(["report", str(tmp_path)]) == 0
+    output = capsys.readouterr().out
+    assert {"epoch", "recoveries"} <= {*output.splitlines()[0].split()}
+    assert output.count("No problem found") == 1
+
+
+@h.once
+@pytest.mark.parametrize(
+    ("optimizer", "remedies", "advice"),
+    [
+        ("Adam", ["steady_rate"], "use AMSGrad"),
+        ("AMSGrad", ["long_memory"], "The learning rate goes up and down"),
+        ("Adam", ["long_memory", "steady_rate"], None),
+        ("AMSGrad", None, None),
+    ],
+)
+def test_only_a_stepsize_that_can_rise_oscillates(optimizer, remedies, advice):
+    history = h.sgd_history(lambda t: 0.1 + 0.09 * np.sin(t / 20), 2000, 20)
+    status = status_at(Point(2000, optimizer, history[-1], remedies=remedies), history)
+    assert (status.status == "oscillating") == bool(advice)
+    assert ("AMSGrad" in status.advice) == (advice == "use AMSGrad")
+    assert (advice or "") in status.advice
+
+
+@pytest.mark.parametrize(
+    ("make", "remedies"),
+    [
+        (
+            lambda: AMSGrad(sqrt_decay=True),
+            ["long_memory", "steady_rate", "sqrt_decay"],
+        ),
+        (lambda: keras.optimizers.Adam(amsgrad=True), ["long_memory", "steady_rate"]),
+        (
+            lambda: keras.optimizers.Adam(
+                keras.optimizers.schedules.CosineDecayRestarts(0.01, 2, 1), clipnorm=1
+            ),
+            ["clipping"],
+        ),
+    ],
+)
+def test_the_remedies_in_use_are_logged(make, remedies, tmp_path):
+    h.fit(h.small_model(make()), ConvergenceMonitor(tmp_path))
+    _, record = read_records(event_files(tmp_path), TERMS_RECORD)[-1]
+    assert record["remedies"] == remedies
+
+
+@h.only_on("torch")
+@pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+def test_a_folder_without_locks_gets_its_log(code, tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError(code, "no locks here")
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    model = h.small_model(AMSGrad())
+    for _ in range(2):
+        h.fit(model, ConvergenceMonitor(tmp_path))
+    assert Logs(tmp_path).steps() == [8, 16]
+    assert all(path.suffix == ".adamtype" for path in tmp_path.iterdir())
+
+
+@pytest.mark.keras_behaviour
+@pytest.mark.parametrize("last_type", ["mixed_float16", "float32"])
+def test_a_cast_keeps_the_loss_from_seeing_through_a_softmax(last_type):
+    dense = keras.layers.Dense(2, dtype="mixed_float16")
+    softmax = keras.layers.Activation("softmax", dtype=last_type)
+    model = keras.Sequential([keras.Input((3,)), dense, softmax])
+    model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
+    (found,) = preflight(model, X, 1 * (Y[:, 0] > 0))
+    assert found.kind == "output_mismatch"
+    assert found.is_hint == (h.BACKEND == "tensorflow" and last_type == "float32")
