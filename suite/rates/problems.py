@@ -74,7 +74,7 @@ HELD_OUT = {k: f for k, f in families.HELD_OUT.items() if not f.score} | {
 
 
 def sums():
-    """Two numbers below 100, digit by digit and one-hot; and the digits of their sum."""
+    """Two numbers below 100 as one-hot digits, and the digits of their sum."""
     a, b = np.random.default_rng(0).permutation(np.mgrid[:100, :100].reshape(2, -1).T).T
     total = a + b
     x = np.stack([a % 10, a // 10, b % 10, b // 10], 1)

@@ -36,10 +36,9 @@ def compiled_calls(optimizer, weights):
 def test_all_variables_and_terms_are_one_xla_call(rule):
     optimizer = h.make(rule, jit_compile="auto")
     (body,) = compiled_calls(optimizer, h.variables())
-    # All is written there but the learning rate and Keras' own counter.
-    assert body.count("AssignVariableOp") == len(optimizer.variables) - 2 + len(
-        h.SHAPES
-    )
+    # All is written there but the learning rate, Keras' counter and `first_fault`.
+    written = len(optimizer.variables) - 3 + len(h.SHAPES)
+    assert body.count("AssignVariableOp") == written
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,8 @@ class OwnStep(keras.Model):
         return getattr(self, f"on_{h.BACKEND}")(*arguments)
 
     def test_step(self, *arguments):
-        return ({}, arguments[0]) if h.BACKEND == "jax" else {}
+        logs = {"zero": keras.ops.zeros(())}
+        return (logs, arguments[0]) if h.BACKEND == "jax" else logs
 
     def on_tensorflow(self, data):
         import tensorflow as tf

@@ -185,9 +185,9 @@ def test_lines_of_many_masks_stand_for_them(is_streamed):
 
 @pytest.mark.parametrize("make", [AMSGrad, keras.optimizers.Adam])
 def test_a_model_that_is_dropped_leaves_nothing_behind(make, tmp_path):
-    def count():
-        model = h.small_model(make())
-        h.fit(model, ConvergenceMonitor(tmp_path, verbose=False))
+    def count(*callbacks):
+        model = h.small_model(make() if callbacks else "adam")
+        h.fit(model, *callbacks)
         reference = weakref.ref(model)
         del model
         keras.utils.clear_session()
@@ -197,7 +197,10 @@ def test_a_model_that_is_dropped_leaves_nothing_behind(make, tmp_path):
         kinds = (type(each).__name__ for each in gc.get_objects())
         return sum(kind in ("FuncGraph", "Buffer", "Watch") for kind in kinds)
 
-    assert count() >= count()
+    monitors = [ConvergenceMonitor(tmp_path, verbose=False) for _ in "ab"]
+    counts = [count(monitors.pop()), count(monitors.pop())]
+    # Some releases of TensorFlow keep a few graphs of any `fit`.
+    assert counts[1] - counts[0] <= max(count() - counts[1], 0)
 
 
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")

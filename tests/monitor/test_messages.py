@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor, preflight
+from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor, TrainingWarning, preflight
 from keras_adamtype.cli import main
 from keras_adamtype.records.events import TERMS_RECORD
 from keras_adamtype.records.folders import event_files
@@ -24,10 +24,12 @@ X, Y = h.regression_data(1920)
 
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
 def test_a_loop_of_fits_is_one_run_that_has_not_stopped(tmp_path, capsys):
-    model, printed, kinds = h.small_model(AMSGrad(1e-3)), [], []
+    dense = keras.layers.Dense(1, kernel_initializer="zeros")
+    model, printed, kinds = keras.Sequential([keras.Input((3,)), dense]), [], []
+    model.compile(AMSGrad(0.01), "mse")
     for x in X, X, X, X, X * np.nan:
         monitor = ConvergenceMonitor(tmp_path)
-        model.fit(x, Y, verbose=0, callbacks=[monitor])
+        model.fit(x, 2 * X[:, 0], verbose=0, callbacks=[monitor])
         printed.append(capsys.readouterr().out)
         kinds.append([each.kind for each in monitor.diagnosis.findings])
     assert kinds[:4] == [["stopped_early"], [], [], []]
@@ -41,14 +43,16 @@ def test_a_warning_starts_on_a_line_of_its_own(tmp_path, capsys):
     x = X[:960].copy()
     x[500] = np.nan
     with warnings.catch_warnings(action="always"):
-        warnings.showwarning = lambda message, *_: print(f"<{message}>")
+        warnings.showwarning = lambda _, kind, *__: print(
+            "§" * (kind is TrainingWarning), end=""
+        )
         data = (x[i : i + 8] for i in range(0, 960, 8))
         batches = ((each, Y[:8]) for each in data)
         h.small_model("sgd").fit(
             batches, shuffle=False, callbacks=[ConvergenceMonitor(tmp_path)]
         )
     output = capsys.readouterr().out
-    assert output.count("<") == output.count("\n<") > 0
+    assert output.count("§") == output.count("\n§") > 0
 
 
 @h.only_on("torch")

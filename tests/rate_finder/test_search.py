@@ -68,3 +68,22 @@ def test_a_short_warm_up_outlasts_the_squeeze():
     assert shares.argmax() in (9, 10)
     assert (np.diff(shares[:10]) > 0).all()
     assert shares[-1] < 0.05
+
+
+class PartTrained(Valley):
+    """A high rate adds noise at once, and pays only later."""
+
+    def untrained(self, updates):
+        yield 1.0
+
+    def losses(self, rate, updates):
+        share = rate / self.best
+        for t in range(updates):
+            self.spent += 1
+            yield 1 + 0.1 * share**2 - 0.002 * max(t - 20, 0) * share
+
+
+@pytest.mark.parametrize("best", [1e-3, 1e-2, 3e-2])
+def test_noise_in_the_short_trials_does_not_hide_a_rate_that_learns(best):
+    outcome = search.search(PartTrained(best, 0.01), search.Plan(600, 600), 0)
+    assert best / 3 < outcome.rate < 1.5 * best
