@@ -74,6 +74,8 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     def fit_with_participants(model: Any, *args: Any, **kwargs: Any) -> Any:
         call = signature.bind(model, *args, **kwargs)
         callbacks = callbacks_of(call.arguments)
+        if any(isinstance(each, _Interceptor) for each in callbacks):
+            raise _Arrived({k: x for k, x in call.arguments.items() if x is not model})
         known = inner_optimizers_of(model)
         with contextlib.ExitStack() as contexts:
             if present := _participants([call.arguments.get("x"), *known, *callbacks]):
@@ -101,9 +103,8 @@ class _Arrived(BaseException):
     """No `except Exception` on the way may take it."""
 
 
-class _Interceptor(FitParticipant, keras.callbacks.Callback):
-    def _around_fit(self, model: Any, arguments: dict[str, Any]) -> Any:
-        raise _Arrived({k: x for k, x in arguments.items() if x is not model})
+class _Interceptor(keras.callbacks.Callback):
+    """Marks a call that is to go no further than Keras' `fit`."""
 
 
 def as_passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -53,10 +53,14 @@ class Survey:
         self.heard: list[Any] = []
         self.keeps_logits: list[bool] = []
         self.outputs: Any = None
+        self._outputs_by_shapes: dict[str, Any] = {}
         self._look = Look(model, self._traced)
 
     def __call__(self, batch: Batch, replaced: dict[int, Any] | None = None) -> Pass:
         figures, *others = self._look(Batch(batch.x), replaced)
+        # A compiled pass describes them only the first time that it meets a shape.
+        shapes = str([each.shape for each in leaves(batch.x)])
+        self.outputs = self._outputs_by_shapes.setdefault(shapes, self.outputs)
         return Pass([Figures(*each.tolist()) for each in figures], *others)
 
     def _traced(self, model: Any, batch: Batch) -> Any:

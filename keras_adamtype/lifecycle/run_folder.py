@@ -16,6 +16,7 @@ _MARKED_VARIABLES, _LARGEST_MARKED_KERNEL = 4, 2**18
 def mark_of(variables: list[Any]) -> str | None:
     """Return a digest of the smallest variables, which are quick to read."""
     by_size = sorted(variables, key=lambda v: math.prod(v.shape))
+    # Logs hold the digest, so this choice is part of their format.
     kernels = [v for v in by_size[_MARKED_VARIABLES:] if len(v.shape) > 1][:1]
     kernels = [v for v in kernels if math.prod(v.shape) <= _LARGEST_MARKED_KERNEL]
     digest = hashlib.sha256()

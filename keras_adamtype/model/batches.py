@@ -120,6 +120,7 @@ class Batches:
 
     def _adapter(self) -> Any:
         given, option = self._given, self.arguments.get
+        keeps_its_order = isinstance(given[0], fit_hook.FitParticipant)
         if self.rows < self.total:
             given = arrays.mapped(self._training_rows, arrays.sliceable(given))
         with warnings.catch_warnings():
@@ -129,7 +130,7 @@ class Batches:
                 *given,
                 batch_size=option("batch_size"),
                 steps_per_epoch=option("steps_per_epoch"),
-                shuffle=option("shuffle", True),
+                shuffle=not keeps_its_order and option("shuffle", True),
                 class_weight=option("class_weight"),
             )
 

@@ -43,7 +43,9 @@ def stepping(model: Any, optimizer: Any) -> Iterator[Step]:
             )
         return float(np.mean(logs[name]))
 
-    start = state.Snapshot(state.of_a_step(model, []))
+    # On JAX, a step that is interrupted has used up even the frozen weights' arrays.
+    at_risk = model.variables if keras.backend.backend() == "jax" else []
+    start = state.Snapshot([*state.of_a_step(model, []), *at_risk])
     with contextlib.ExitStack() as undo:
         undo.enter_context(state.keeping_randomness())
         undo.enter_context(ops.keeping_modules(model))

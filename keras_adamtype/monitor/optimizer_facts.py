@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import re
 from typing import Any
 
 import keras
@@ -16,11 +15,10 @@ from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.optimizers.clipping import clips
 from keras_adamtype.optimizers.conversion import is_convertible
 from keras_adamtype.optimizers.guard_alarm import FROZEN_AFTER
+from keras_adamtype.optimizers.traits import is_adaptive, is_kernel
 
 # Each skip halves the scale, and no finite gradient overflows at this one.
 _HOPELESS_SCALE = 1e-3
-# Attention and normalization give these several axes.
-_NO_KERNEL = re.compile(r"(bias|beta|gamma)(:\d+)?$")
 
 
 class OptimizerFacts:
@@ -47,16 +45,13 @@ class OptimizerFacts:
         variables = watch.variables
         types = [keras.backend.standardize_dtype(v.dtype) for v in variables]
         sizes = [math.prod(g["weight"].shape) if g else 0 for g in watch.store[1:]]
-        kernels = [
-            len(v.shape) > 1 and not _NO_KERNEL.search(v.name) for v in variables
-        ]
         described = Optimizer(
             names=watch.names(),
             sizes=np.array(sizes, "float64"),
-            is_kernel=np.array(kernels),
+            is_kernel=np.array([*map(is_kernel, variables)]),
             is_half=np.isin(types, HALF_PRECISION),
             is_ours=watch.stores_sums,
-            is_adaptive=bool(rule.coordinate_state) or not watch.has_stepsize,
+            is_adaptive=is_adaptive(watch.optimizer),
             forgets=rule.forgets and bool(rule.coordinate_state),
             gain=1 / (1 - summed or 1),
             epsilon=root_epsilon or rule.epsilon,

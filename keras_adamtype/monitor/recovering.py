@@ -14,6 +14,7 @@ from keras_adamtype.model.state import Snapshot, of_a_step
 from keras_adamtype.monitor.run import Bookmark, Run
 from keras_adamtype.monitor.session import Session
 from keras_adamtype.optimizers.rate_shape import peak_of
+from keras_adamtype.optimizers.traits import is_kernel
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.recovery import other_callbacks, rates, troubles
 from keras_adamtype.recovery.messages import told
@@ -195,7 +196,7 @@ class Recoverer:
 
     def _is_growing(self) -> bool:
         assert self._last_snapshot
-        kernels = [v for v in self._model.trainable_variables if v.ndim > 1]
+        kernels = [*filter(is_kernel, self._model.trainable_variables)]
         return have_grown(kernels, self._last_snapshot)
 
     def _trouble_of(self, run: Run, series: Series) -> Trouble | None:

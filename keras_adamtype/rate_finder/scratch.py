@@ -8,6 +8,7 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers
 from keras_adamtype.optimizers.rate_shape import Shape, shape_of
+from keras_adamtype.optimizers.traits import is_adaptive
 
 
 class Scratch:
@@ -44,13 +45,7 @@ class Scratch:
 
     @property
     def is_adaptive(self) -> bool:
-        """Whether its steps do not follow the scale of the gradient."""
-        return any(
-            getattr(
-                each, "coordinate_state", not isinstance(each, keras.optimizers.SGD)
-            )
-            for each in self._copies
-        )
+        return any(map(is_adaptive, self._copies))
 
     @property
     def decays_by_itself(self) -> bool:

@@ -100,15 +100,15 @@ class Outcome:
         return self.gain > _BETTER
 
 
-def typical_step(before: Iterable[np.ndarray], after: Iterable[np.ndarray]) -> float:
+def typical_step(changes: Iterable[tuple[np.ndarray, np.ndarray, bool]]) -> float:
     """Return the median change over the size, of the kernels that moved; or NaN."""
     shares: dict[bool, list[float]] = {True: [], False: []}
-    for old, new in zip(before, after, strict=True):
+    for old, new, is_kernel in changes:
         old, new = old.astype("float32"), new.astype("float32")
         with np.errstate(all="ignore"):
             share = float(np.linalg.norm(new - old) / np.linalg.norm(old))
         if 0 < share < math.inf:
-            shares[bool(old.ndim > 1 and np.ptp(old))].append(share)
+            shares[bool(is_kernel and np.ptp(old))].append(share)
     return float(np.median(shares[True] or shares[False] or [math.nan]))
 
 

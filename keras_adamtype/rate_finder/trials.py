@@ -12,6 +12,7 @@ from keras_adamtype.model import state
 from keras_adamtype.model.state import Snapshot
 from keras_adamtype.model.step import Step
 from keras_adamtype.optimizers.rate_shape import Shape
+from keras_adamtype.optimizers.traits import is_kernel
 from keras_adamtype.rate_finder import search
 from keras_adamtype.rate_finder.scratch import Scratch
 from keras_adamtype.rate_finder.search import batch_order
@@ -45,7 +46,8 @@ class Trials:
         while not scratch.has_stepped and self.spent < _MOST_SKIPS:
             self._update(self.spent)
         before = self._start.values_of(variables)
-        share = search.typical_step(before, map(ops.to_host, variables))
+        after, kernels = map(ops.to_host, variables), map(is_kernel, variables)
+        share = search.typical_step(zip(before, after, kernels, strict=True))
         if (scale := getattr(scratch.optimizer, "dynamic_scale", None)) is not None:
             settled = Snapshot([scale])
             self._fresh.restore()

@@ -137,3 +137,16 @@ def test_the_monitor_keeps_off_xla_where_the_model_does(reason, tmp_path, monkey
     assert compiled
     assert not any(compiled)
     assert np.isfinite(monitor.history[-1]["oscillation"])
+
+
+def test_replicas_agree_where_only_the_step_is_compiled(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "XLA_MEASURES_FROM", 2**20)
+    with h.two_replicas().scope():
+        mirrored = h.small_model(h.make("AMSGrad", guard=True))
+    alone = h.small_model(h.make("AMSGrad", guard=True))
+    for name, model in ("mirrored", mirrored), ("alone", alone):
+        h.fit(model, ConvergenceMonitor(tmp_path / name))
+    np.testing.assert_allclose(
+        h.flat(mirrored.weights), h.flat(alone.weights), atol=1e-5
+    )
+    assert mirrored.optimizer.terms() == pytest.approx(alone.optimizer.terms(), 1e-3)

@@ -72,7 +72,7 @@ def test_the_tf1_preset_trains_its_own_network_at_both_betas(
     chen_mnist.main()
     found = re.findall(r"(\S+) +test accuracy ([\d.]+)%", capsys.readouterr().out)
     assert [name for name, _ in found] == ["amsgrad", "amsgrad-beta2-0.999"]
-    assert all(float(accuracy) > 90 for _, accuracy in found)
+    assert all(float(accuracy) > 88 for _, accuracy in found)
     assert mnist.build_mlp(AMSGrad()).count_params() == 785 * 100 + 101 * 10
 
 

@@ -185,9 +185,9 @@ def test_lines_of_many_masks_stand_for_them(is_streamed):
 
 @pytest.mark.parametrize("make", [AMSGrad, keras.optimizers.Adam])
 def test_a_model_that_is_dropped_leaves_nothing_behind(make, tmp_path):
-    def count(*callbacks):
-        model = h.small_model(make() if callbacks else "adam")
-        h.fit(model, *callbacks)
+    def count(is_watched):
+        model = h.small_model(make() if is_watched else "adam")
+        h.fit(model, *[ConvergenceMonitor(tmp_path, verbose=False)] * is_watched)
         reference = weakref.ref(model)
         del model
         keras.utils.clear_session()
@@ -197,10 +197,9 @@ def test_a_model_that_is_dropped_leaves_nothing_behind(make, tmp_path):
         kinds = (type(each).__name__ for each in gc.get_objects())
         return sum(kind in ("FuncGraph", "Buffer", "Watch") for kind in kinds)
 
-    monitors = [ConvergenceMonitor(tmp_path, verbose=False) for _ in "ab"]
-    counts = [count(monitors.pop()), count(monitors.pop())]
+    first, second, plain = map(count, (True, True, False))
     # Some releases of TensorFlow keep a few graphs of any `fit`.
-    assert counts[1] - counts[0] <= max(count() - counts[1], 0)
+    assert second - first <= max(plain - second, 0)
 
 
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
@@ -219,3 +218,31 @@ def test_sound_arrays_are_read_again_only_once_they_change(tmp_path, monkeypatch
     unsampled = sources.Arrays(Batches({"x": np.arange(320)}), False, 1).batches
     x[np.setdiff1d(range(320), [each.x for each in unsampled])[0]] = np.nan
     assert fit()[0] == "bad_inputs"
+
+
+@h.only_on("jax")
+def test_an_interrupted_step_loses_no_frozen_weight():
+    model = h.small_model("sgd")
+    model.layers[0].trainable = False
+    before, still = h.flat(model.weights), keras.optimizers.SGD(0.1)
+    build_for_a_step(model, (X, Y))
+    still.build(model.trainable_variables)
+
+    def interrupt(step):
+        compiled = model.train_function
+        model.train_function = lambda *arguments: [compiled(*arguments), 1 / 0]
+        step((X, Y))
+
+    with pytest.raises(ZeroDivisionError), stepping(model, still) as step:
+        interrupt(step)
+    np.testing.assert_array_equal(h.flat(model.weights), before)
+
+
+def test_fits_at_other_lengths_are_judged_by_their_own_shapes(tmp_path):
+    model = keras.Sequential([keras.Input((None, 3)), layers.Dense(2)])
+    model.compile("sgd", "mse")
+    for length in 2, 4, 2:
+        x, y = (each.reshape(-1, length, each.shape[-1]) for each in (X, Y))
+        monitor = ConvergenceMonitor(tmp_path, verbose=False)
+        model.fit(x, y, verbose=0, callbacks=[monitor])
+        assert not monitor.diagnosis.findings
