@@ -12,7 +12,7 @@ import keras
 from benchmarks import models
 from benchmarks.running import print_table
 from keras_adamtype import Adam, ConvergenceMonitor
-from keras_adamtype.selftest.timing import Timing, interleave
+from keras_adamtype.selftest.timing import Timing, interleave, margin
 
 # The optimizer, and the monitor's options if there is one.
 CONTENDERS = {
@@ -25,6 +25,7 @@ CONTENDERS = {
 }
 # Low enough that no run blows up, which recovery would be busy with.
 _RATE = 1e-4
+_PRECISION = 0.03
 # What an option costs, over the same run without it.
 OPTIONS = {"terms=False": "ours", "recover=True": "ours, monitored"}
 
@@ -72,7 +73,11 @@ def compare(build, steps: int, seconds: float) -> dict[str, Timing]:
                 monitors = [ConvergenceMonitor(log_dir, verbose=False, **options)]
             turns = stack.enter_context(closing(Turns(pool, fit, *monitors)))
             epochs[name] = turns.train_an_epoch
-        return interleave(epochs, seconds)
+        return interleave(epochs, seconds, precision=_PRECISION)
+
+
+def _with_margin(timing: Timing, peer: Timing) -> str:
+    return f"{timing.over(peer)} ±{margin(timing.rounds / peer.rounds):.2f}"
 
 
 def main(seconds: float) -> None:
@@ -81,8 +86,8 @@ def main(seconds: float) -> None:
     peers = {k: OPTIONS.get(k, "Keras") for k in CONTENDERS if k != "Keras"}
     ratios, starts = [], []
     for build, steps in cases.items():
-        times, name = compare(build, steps, 12 * seconds), build.__name__
-        row = [times[k].over(times[peer]) for k, peer in peers.items()]
+        times, name = compare(build, steps, 40 * seconds), build.__name__
+        row = [_with_margin(times[k], times[peer]) for k, peer in peers.items()]
         ratios.append([name, times["Keras"].milliseconds(steps), *row])
         starts.append([name, *(f"{x.first_call:.1f}" for x in times.values())])
     header = ["", "Keras, ms a step", *(f"{k}, over {x}" for k, x in peers.items())]

@@ -17,6 +17,7 @@ class Optimizer:
     gain: float = 1.0  # a steady gradient's step, over rate × gradient, without D
     epsilon: float = 0.0
     is_epsilon_squared: bool = False  # it is added under the root
+    epsilon_name: str = "epsilon"  # the argument that sets it
     weight_decay: float = 0.0
     is_loss_scaled: bool = False
     is_guarded: bool = False

@@ -56,6 +56,9 @@ class OptimizerFacts:
             gain=1 / (1 - summed or 1),
             epsilon=root_epsilon or rule.epsilon,
             is_epsilon_squared=bool(root_epsilon),
+            epsilon_name="root_epsilon"
+            if vars(rule).get("root_epsilon")
+            else "epsilon",
             weight_decay=float(watch.optimizer.weight_decay or 0),
             is_loss_scaled=self._is_loss_scaled,
             is_guarded=rule.guard,

@@ -35,12 +35,22 @@ def with_quartiles(values: np.ndarray, form: str) -> str:
     return f"{median:{form}} ({low:{form}}–{high:{form}})"
 
 
+def margin(values: np.ndarray) -> np.ndarray:
+    """Return half the 95% interval of each column's median, from its quartiles."""
+    spread = np.subtract(*np.quantile(values, [0.75, 0.25], 0))
+    return np.asarray(1.57 * spread / len(values) ** 0.5)
+
+
 def interleave(
     steps: dict[str, Step],
     seconds: float,
     wait: Step = lambda: None,
+    precision: float = 0.0,
 ) -> dict[str, Timing]:
-    """Time each step in turn, in a new order each round, for about `seconds` each."""
+    """Time each step in turn, in a new order each round, for about `seconds` each.
+
+    It ends sooner once each one's ratio to the first is known to within `precision`.
+    """
 
     def turn(name: str, calls: int = 1) -> float:
         start = time.perf_counter()
@@ -56,4 +66,10 @@ def interleave(
     deadline = time.perf_counter() + seconds * len(steps)
     while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
         rounds.append({n: turn(n, calls[n]) for n in random.permutation(list(steps))})
+        times = np.array([[each[name] for name in steps] for each in rounds])
+        if (
+            len(rounds) > 2 * MIN_ROUNDS
+            and margin(times / times[:, :1]).max() < precision
+        ):
+            break
     return {n: Timing(first_calls[n], np.array([r[n] for r in rounds])) for n in steps}

@@ -26,8 +26,7 @@ def epsilon_too_large(training: Training) -> Evidence | None:
     if not (is_the_cause and stalls.is_crawling(training)):
         return None
     suggested = advice.rounded((gradient / _MARGIN) ** power)
-    name = "root_epsilon" if power == 2 and optimizer.is_ours else "epsilon"
-    todo = f"Start again with {name}={suggested:g} (now {epsilon:g})."
+    todo = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."
     if gradient < _TINY_GRADIENT:
         todo += " Such gradients come from a tiny loss: scaling that up would do too."
     return Evidence(
