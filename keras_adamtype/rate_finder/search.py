@@ -24,6 +24,8 @@ _MARGIN, _PER_DECADE, _DECAY_CREDIT = 0.3, 0.4, 0.4
 _SOFTNESS = 0.15
 _BLOWN_UP = 1000.0  # times the first loss
 _LEVEL, _BETTER = 0.05, 0.01
+# A trial that goes through its batches more often is soon held back by overfitting.
+_FEW_PASSES = 8
 
 
 # A trial is scored on this share of its updates, the last ones.
@@ -121,6 +123,7 @@ def search(trainer: Trainer, plan: Plan, decay: float) -> Outcome:
     untrained = np.array([*trainer.untrained(plan.lengths[0])])
     rounds: list[_Round] = []
     is_lower_bound = False
+    may_memorize = plan.lengths[-1] > _FEW_PASSES * trainer.distinct_updates
     for updates in plan.lengths:
         # The longest trials need room for three.
         kept = 3 * plan.lengths[-1] * (updates < plan.lengths[-1])
@@ -130,7 +133,7 @@ def search(trainer: Trainer, plan: Plan, decay: float) -> Outcome:
             rounds.append(each)
             # A trained model gains nothing in a short trial. That then shows only
             # which rates add noise, and not which would learn.
-            is_lower_bound = each.has_gained_nothing
+            is_lower_bound = each.has_gained_nothing and not may_memorize
             rung = each.highest_harmless if is_lower_bound else each.best
     last = next((r for r in rounds[::-1] if math.isfinite(r.best_loss)), rounds[-1])
     decades = max(math.log10(plan.run_length / last.updates), 0)
