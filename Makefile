@@ -77,7 +77,8 @@ $(BACKENDS:%=quick-%): quick-%: $(VENV)/.installed-dev
 	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not (default_xla or slow)"
 
 $(BACKENDS:%=slow-%): slow-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* $(PYTEST) -m "default_xla or slow"
+	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "slow and not default_xla"
+	KERAS_BACKEND=$* $(PYTEST) -m default_xla
 
 # The Keras that Colab has, laid over the newest.
 $(VENV)/keras-$(OLD_KERAS): | $(VENV)/.installed-dev

@@ -151,6 +151,7 @@ def watch(build, is_cured, folder):
 
 
 @pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
+@pytest.mark.slow
 def test_the_cause_comes_first_and_its_advice_cures(build, tmp_path):
     kind, words = CASES[build]
     if build is raw_pixels and h.BACKEND == "tensorflow":
@@ -167,6 +168,7 @@ def test_the_cause_comes_first_and_its_advice_cures(build, tmp_path):
 
 
 @h.only_on("tensorflow")
+@pytest.mark.slow
 def test_raw_pixels_that_do_no_harm_stay_a_hint(tmp_path):
     """Here the loss gets the softmax's logits, and so clips no gradient away."""
     keras.utils.set_random_seed(0)

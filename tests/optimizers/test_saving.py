@@ -90,6 +90,7 @@ h.fit(model, ConvergenceMonitor(sys.argv[1] + "/logs", 2), backup, Kill(), epoch
 """
 
 
+@pytest.mark.slow
 def test_killed_run_resumes_without_doubling_back(tmp_path):
     h.finish(h.start_python("-c", KILLED_RUN, tmp_path), -signal.SIGKILL)
     assert Logs(tmp_path / "logs").steps() == [2, 4, 6, 8, 10, 12, 14]
