@@ -25,11 +25,13 @@ X, Y = h.regression_data(1920)
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
 def test_a_loop_of_fits_is_one_run_that_has_not_stopped(tmp_path, capsys):
     dense = keras.layers.Dense(1, kernel_initializer="zeros")
-    model, printed, kinds = keras.Sequential([keras.Input((3,)), dense]), [], []
+    model, printed, kinds = keras.Sequential([keras.Input((1,)), dense]), [], []
     model.compile(AMSGrad(0.01), "mse")
-    for x in X, X, X, X, X * np.nan:
+    # Every batch has the same loss.
+    signs = np.resize([1.0, -1.0], (1920, 1))
+    for x in *[signs] * 4, signs * np.nan:
         monitor = ConvergenceMonitor(tmp_path)
-        model.fit(x, 2 * X[:, 0], verbose=0, callbacks=[monitor])
+        model.fit(x, 2 * signs, shuffle=False, verbose=0, callbacks=[monitor])
         printed.append(capsys.readouterr().out)
         kinds.append([each.kind for each in monitor.diagnosis.findings])
     assert kinds[:4] == [["stopped_early"], [], [], []]
