@@ -41,7 +41,7 @@ def test_example_says_it_uses_a_sample_and_logs(tmp_path, monkeypatch, capsys):
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Learning rate too high")
 def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
-    options = ["--log-dir", str(tmp_path), "--epochs", "2"]
+    options = ["--log-dir", str(tmp_path), "--epochs", "6"]
     monkeypatch.setattr(sys, "argv", ["demo.py", *options])
     demo.main()
     healthy, broken = capsys.readouterr().out.split("The broken run")
@@ -57,7 +57,9 @@ def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
     (adam,), (amsgrad,) = (tmp_path.glob(f"*/{name}") for name in ("adam", "amsgrad"))
     tag = "0 Overview/4 log10 oscillation over stepsize"
     assert Logs(amsgrad).steps(tag) == Logs(adam).steps(tag) != []
-    assert Logs(adam).last(tag) > Logs(amsgrad).last(tag)
+    # The two part only after some 300 updates.
+    late = [np.mean(Logs(run).values(tag)[-10:]) for run in (adam, amsgrad)]
+    assert late[0] > late[1] + 0.3
     (broken,), loss = tmp_path.glob("*/broken"), "0 Overview/1 log10 loss"
     assert Logs(broken).steps(loss) == Logs(adam).steps(loss)
 
