@@ -303,6 +303,10 @@ def sync_state(model: Any) -> None:
         (getattr(model, "state_sync", None) or model.jax_state_sync)()
 
 
+def is_synced(model: Any) -> bool:
+    return bool(getattr(model, "_jax_state_synced", True))
+
+
 def restored_epoch(model: Any) -> int | None:
     """Return the epoch at which `BackupAndRestore` makes `fit` start."""
     epoch: int | None = model._initial_epoch

@@ -36,6 +36,7 @@ class _Instrumentation:
     # The ids of the variables that it trains, if it may have been traced.
     trained: set[int] = field(default_factory=set)
     compiled: dict[Hashable, Any] = field(default_factory=dict)  # by the instruments
+    is_running: bool = False
 
 
 @contextlib.contextmanager
@@ -60,6 +61,15 @@ def peeking(model: Any, hear: Callable[[list[Any]], bool]) -> Iterator[None]:
         yield
     finally:
         peekers[:] = [each for each in peekers if each is not hear]
+
+
+def is_between_steps(model: Any) -> bool:
+    """Whether it is neither a step nor Keras that would now be setting a variable."""
+    state = kept(model, _Instrumentation)
+    is_busy = (
+        state.is_running or state.installed is None or keras_private.is_stateless()
+    )
+    return not is_busy and keras_private.is_synced(model)
 
 
 def peek_at_next_test(model: Any, hear: Callable[[list[Any]], None]) -> None:
@@ -121,10 +131,14 @@ def _install(model: Any, state: _Instrumentation) -> None:
     function = ops.carrying(buffers, step, compile_step)
 
     def train_function(*arguments: Any) -> Any:
-        if state.peekers:
-            batches, arguments = ops.peek(model, *arguments)
-            state.peekers[:] = [hear for hear in state.peekers if hear(batches)]
-        return function(*arguments)
+        state.is_running = True
+        try:
+            if state.peekers:
+                batches, arguments = ops.peek(model, *arguments)
+                state.peekers[:] = [hear for hear in state.peekers if hear(batches)]
+            return function(*arguments)
+        finally:
+            state.is_running = False
 
     model.train_function = state.installed = train_function
 

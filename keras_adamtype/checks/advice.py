@@ -12,17 +12,23 @@ _ADAPTIVE_RATE, _FINE_TUNING_RATE = 0.03, 0.002
 # The share of their size by which early steps should change the weights.
 _ADAPTIVE_STEP, _PLAIN_STEP = 0.015, 0.03
 # The least change of the rate worth a new run, and the change where nothing is known.
-_LEAST_CHANGE, _BLIND_CHANGE = 3, 10
+_LEAST_CHANGE, BLIND_CHANGE = 3, 10
 # Times the baseline: a first loss above this comes from the scale of the data.
 _OUT_OF_SCALE = 30.0
 # A gradient grows steadily if this many of the first do so by this factor.
 _FIRST_GRADIENTS, _GROWING = 6, 1.5
 
 
+def harmful_rate(training: Training, step: int) -> float:
+    """Return the highest rate since an update. A warm-up does its harm at the top."""
+    return float(training.rate[training.updates >= step].max(initial=0))
+
+
 def lower_rate(training: Training, rate: float) -> float | None:
     """Return a rate to try, or None where the data's scale leaves no good one."""
     if training.optimizer.is_adaptive:
-        wanted = _adaptive_rate(training, training.first.first_step)
+        first = next(iter(training.rate[training.rate > 0]), rate)
+        wanted = _adaptive_rate(training, training.first.first_step, first)
     elif growth := _steady_growth(training):
         # On a parabola each step multiplies the gradient by rate·curvature − 1.
         wanted = 0.5 * rate / (1 + growth)
@@ -31,8 +37,8 @@ def lower_rate(training: Training, rate: float) -> float | None:
     else:
         wanted = _plain_rate(training)
     wanted = min(wanted, fine_tuning_rate(training))
-    least = rate / _LEAST_CHANGE
-    return rounded(min(wanted, least) if wanted > 0 else rate / _BLIND_CHANGE)
+    least = rate / (BLIND_CHANGE if training.is_pretrained else _LEAST_CHANGE)
+    return rounded(min(wanted, least) if wanted > 0 else rate / BLIND_CHANGE)
 
 
 def fine_tuning_rate(training: Training) -> float:
@@ -45,17 +51,17 @@ def fine_tuning_rate(training: Training) -> float:
 def higher_rate(training: Training, rate: float) -> float:
     wanted = _plain_rate(training)
     if training.optimizer.is_adaptive:
-        wanted = _adaptive_rate(training, training.first.step)
+        usual = float(np.median(training.first.rate))
+        wanted = _adaptive_rate(training, training.first.step, usual)
     wanted = min(wanted, fine_tuning_rate(training))
     least = rate * _LEAST_CHANGE
-    return rounded(max(wanted, least) if wanted > 0 else rate * _BLIND_CHANGE)
+    return rounded(max(wanted, least) if wanted > 0 else rate * BLIND_CHANGE)
 
 
-def _adaptive_rate(training: Training, steps: np.ndarray) -> float:
-    """Go by the weights' size; or by `steps`, for a rule that takes small ones."""
+def _adaptive_rate(training: Training, steps: np.ndarray, rate: float) -> float:
+    """Go by the weights' size; or by the `steps` at `rate`, where they are small."""
     by_size = _ADAPTIVE_RATE * training.typical(training.first.first_weight)
     step = training.typical(training.relative(steps))
-    rate = float(np.median(training.first.rate))
     return max(by_size, rate * _ADAPTIVE_STEP / step) if step > 0 else by_size
 
 

@@ -1,5 +1,6 @@
 """`Training`: one optimizer's updates so far, and what several checks ask of them."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from functools import cached_property
@@ -49,6 +50,7 @@ class Training:
         is_over: bool = False,
         began: int = 0,
     ) -> None:
+        self._journal, self._began = journal, began
         self.is_over, self.is_continued = is_over, began > journal.start
         self.optimizer, self.setup, self.last_update = optimizer, setup, last_update
         self.start, self.step = journal.start, journal.end
@@ -74,6 +76,12 @@ class Training:
         self.half_way = next(
             w for w in self.full if 2 * w.end >= self.start + self.late.end
         )
+
+    def above(self, floor: float) -> "Training":
+        """Return the same run, with this as the lowest possible loss."""
+        setup = dataclasses.replace(self.setup, lowest_loss=floor)
+        given = self.optimizer, setup, self.last_update, self.is_over, self._began
+        return Training(self._journal, *given)
 
     @cached_property
     def kernels(self) -> np.ndarray:

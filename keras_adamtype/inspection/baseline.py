@@ -56,9 +56,19 @@ def without_outliers(y: np.ndarray) -> np.ndarray:
     finite = y[np.isfinite(y).reshape(len(y), -1).all(1)]
     if not len(finite):
         return y
-    distances = np.abs(finite - np.median(finite, 0)).reshape(len(finite), -1).max(1)
-    limit = _OUTLIER * np.quantile(distances, 0.99)
+    distances, limit = _distances(finite)
     return finite[distances <= limit] if limit else finite
+
+
+def count_of_outliers(values: np.ndarray) -> int:
+    distances, limit = _distances(values)
+    return int(np.sum(distances > limit))
+
+
+def _distances(y: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return each row's from the median, and the least that makes it an outlier."""
+    distances = np.abs(y - np.median(y, 0)).reshape(len(y), -1).max(1)
+    return distances, _OUTLIER * np.quantile(distances, 0.99)
 
 
 def _entropy(p: np.ndarray) -> np.ndarray:

@@ -107,6 +107,8 @@ def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
     if rows.y.shape[1:] != (shape := head.pick(view.batches[0].y).shape[1:]):
         # Only some lines of each were kept.
         targets = dataclasses.replace(targets, shape=shape)
+    if task_of(name) in ("regression", None) and not targets.flaw:
+        targets = dataclasses.replace(targets, outliers=baseline.count_of_outliers(y))
     output = Output(
         head.name,
         name,

@@ -86,12 +86,12 @@ class Snapshot:
     def nbytes(self) -> int:
         return sum(value.nbytes for value in self._values)
 
-    def values_of(self, variables: Iterable[Variable]) -> list[np.ndarray]:
-        values = dict(zip(map(id, self._variables), self._values, strict=True))
-        return [values[id(v)] for v in variables]
+    def by_id(self) -> dict[int, np.ndarray]:
+        return dict(zip(map(id, self._variables), self._values, strict=True))
 
-    def restore(self) -> None:
-        for variable, value in zip(self._variables, self._values, strict=True):
+    def restore(self, replaced: dict[int, np.ndarray] | None = None) -> None:
+        for variable, own in zip(self._variables, self._values, strict=True):
+            value = (replaced or {}).get(id(variable), own)
             # A back end may adopt the array's memory, and then update it in place.
             ops.overwrite(variable, value.copy())
 

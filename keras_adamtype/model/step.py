@@ -23,7 +23,7 @@ def build_for_a_step(model: Any, data: Any) -> None:
 
 
 @contextlib.contextmanager
-def stepping(model: Any, optimizer: Any) -> Iterator[Step]:
+def stepping(model: Any, optimizer: Any, loss: str | None = None) -> Iterator[Step]:
     """Train a built model with this optimizer for a while. Then undo all of it."""
 
     def train_step(*arguments: Any) -> Any:
@@ -36,7 +36,7 @@ def stepping(model: Any, optimizer: Any) -> Iterator[Step]:
         batch = ops.ready_for_a_step(model, arrays.as_tensors(data))
         # Not a subclass's, which may preprocess the batch a second time.
         logs = keras.Model.train_on_batch(model, batch, return_dict=True)
-        if (name := loss_name(model, logs, None)) is None:
+        if (name := loss_name(model, logs, loss)) is None:
             raise ValueError(
                 "`train_step` must return a loss, under a name with `loss` in it. "
                 f"Received: {', '.join(logs)}"

@@ -45,7 +45,7 @@ class Attachment:
         self.updates_per_call = getattr(model, "steps_per_execution", 1)
         self.watched: list[Watched] = []
         self._hearing: list[Watch] = []
-        self._undo = contextlib.ExitStack()
+        self.undo = contextlib.ExitStack()
         main = optimizer or getattr(model, "optimizer", None)
         for name, each in {
             "": main,
@@ -64,14 +64,14 @@ class Attachment:
                     else object()
                 )
                 tap = Instrument(key, LossTap(model, listener, loss), buffers)
-                self._undo.enter_context(instrumented(model, tap))
+                self.undo.enter_context(instrumented(model, tap))
 
     def peek(self, hear: Callable[[list[Any]], bool]) -> None:
         """Show `hear` the batches of each call, for as long as it returns True."""
-        self._undo.enter_context(peeking(self._model, hear))
+        self.undo.enter_context(peeking(self._model, hear))
 
     def close(self) -> None:
-        self._undo.close()
+        self.undo.close()
 
     def _watch_once_known(self, optimizer: Any, name: str) -> None:
         if inner_optimizers(optimizer):
@@ -79,7 +79,7 @@ class Attachment:
             return
         # A `MultiOptimizer` that asks a callable for its optimizers as it is built.
         watch = functools.partial(self._watch, optimizer, name)
-        self._undo.enter_context(patches.after_build(optimizer, watch))
+        self.undo.enter_context(patches.after_build(optimizer, watch))
 
     def _watch(self, outer: Any, name: str) -> None:
         inner = inner_optimizers(outer)
@@ -91,7 +91,7 @@ class Attachment:
                     _WATCHES[each] = kind(each, self.updates_per_call)
                 watch = _WATCHES[each]
                 watch.may_compile = ops.may_compile(self._model)
-                self._undo.enter_context(watch.tracking(self._failsafe, self._terms))
+                self.undo.enter_context(watch.tracking(self._failsafe, self._terms))
                 is_alone = position == 0 and len(ours or inner) == 1
                 parts = [name, "" if is_alone else f"{position}_{watch.name}"]
                 facts = OptimizerFacts(watch, outer, self._model)

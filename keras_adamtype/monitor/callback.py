@@ -125,7 +125,7 @@ class ConvergenceMonitor(LoggingCallback):
                 other_callbacks.check_company(callbacks)
                 self._rates = Rates(callbacks)
                 undo.callback(setattr, self, "_rates", Rates([]))
-                undo.enter_context(self._rates.around_schedulers())
+                undo.enter_context(self._rates.kept_lowered())
                 if other_callbacks.saves_between_batches(model, callbacks):
                     undo.enter_context(patches.before_each_save(model, self._look))
             undo.enter_context(super()._around_fit(model, arguments))
@@ -155,7 +155,7 @@ class ConvergenceMonitor(LoggingCallback):
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._run:
-            self._look(is_thorough=True)
+            self._look()
             self._run.setup.before_validation()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -163,7 +163,7 @@ class ConvergenceMonitor(LoggingCallback):
         if not self._run:
             return
         if self._recoverer:
-            self._look(is_thorough=True)
+            self._look()
             self._recoverer.after_epoch({} if logs is None else logs)
         scalars = {
             k: float(x) for k, x in (logs or {}).items() if isinstance(x, numbers.Real)
@@ -253,9 +253,8 @@ class ConvergenceMonitor(LoggingCallback):
                 self.loss,
                 self._failsafe,
             )
-            self._recoverer = (
-                Recoverer(self._run, self._rates) if self.recover else None
-            )
+            given = self._run, self._rates, self._failsafe, self.loss
+            self._recoverer = Recoverer(*given) if self.recover else None
 
     def _begin(self) -> None:
         if not (session := self._run):
@@ -277,13 +276,11 @@ class ConvergenceMonitor(LoggingCallback):
                 run.advance(is_charted=False)
         self._take_verdict()
 
-    def _look(self, is_thorough: bool = False) -> None:
-        """Go back if the run has blown up. If `is_thorough`, ask the checks first."""
-        if self._run and self._recoverer:
-            if is_thorough:
-                self._run.advance(is_charted=False)
+    def _look(self, can_wait: bool = False) -> None:
+        """Go back if the run has blown up."""
+        if self._recoverer:
             with self._failsafe("recover"):
-                self._recoverer.look()
+                self._recoverer.look(can_wait)
             self._tell_recoveries()
 
     def _tell_recoveries(self) -> None:
@@ -297,7 +294,7 @@ class ConvergenceMonitor(LoggingCallback):
         if self._run and self._run.after_batch():
             # Before a finding is warned of, or stops `fit`.
             if self._recoverer and self._recoverer.is_alarmed():
-                self._look()
+                self._look(can_wait=True)
             self._take_verdict()
 
     def _take_verdict(self, may_stop: bool = True) -> None:

@@ -11,7 +11,6 @@ import numpy as np
 
 from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.facts.training import Training
 from keras_adamtype.facts.updates import Updates
@@ -94,10 +93,6 @@ class Run:
     def has_news(self) -> bool:
         point = self.memory.point
         return self.step != self._began or bool(point.findings or point.recoveries)
-
-    @property
-    def described(self) -> Optimizer:
-        return self._facts.optimizer()
 
     def is_stuck(self) -> bool:
         return self._facts.skips(self.watch.updates()).is_stuck
@@ -243,17 +238,15 @@ class Run:
             figures["effective_stepsize"] = spreads.median() if spreads else math.nan
         return figures
 
-    def keep_for_recovery(self) -> None:
-        self.watch.recovery_inboxes[id(self)] = []
-
-    def take_for_recovery(self) -> list[Updates]:
-        """Return the updates since the last call. The checks still get them."""
+    def glance(self) -> Training | None:
+        """Return the facts up to now, which the next check still gets as news."""
         self.watch.drain(self.watch.updates())
-        arrived, self.watch.recovery_inboxes[id(self)] = (
-            self.watch.recovery_inboxes[id(self)],
-            [],
-        )
-        return arrived
+        journal, optimizer = self.memory.journal.copy(), self._facts.optimizer()
+        if self._inbox:
+            unread = functools.reduce(Updates.followed_by, self._inbox)
+            journal.add(unread, optimizer.sizes)
+        given = optimizer, self._setup(None), self.last_update
+        return Training(journal, *given, began=self._began) if journal.windows else None
 
     def bookmark(self) -> Bookmark:
         buffers = [(each, each.numpy()) for each in self.watch.buffers()]
@@ -267,7 +260,6 @@ class Run:
             buffer.assign(value.copy())
         self.memory, self._inbox[:] = bookmark.memory.copy(), bookmark.unread
         self.step, self._tally = bookmark.read_to, Tally(*_READERS)
-        self.keep_for_recovery()
         self._read(None)
         self._charted_step = self.step
         self.last_update = self.last_update and self.last_update - lost
@@ -286,7 +278,6 @@ class Run:
         self._record(None, False, None, False, has_gone_back=True)
 
     def close(self) -> None:
-        self.watch.recovery_inboxes.pop(id(self), None)
         del self.watch.inboxes[id(self)]
         self._log.close(self.step, self.diagnosis)
 

@@ -48,6 +48,7 @@ class Session:
         self._attachment = attachment = Attachment(
             optimizer, model, failsafe, terms, loss
         )
+        self.peek, self.until_the_end = attachment.peek, attachment.undo.enter_context
         self._options = Options(
             engine,
             ignore,

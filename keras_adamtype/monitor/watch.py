@@ -39,8 +39,6 @@ class Watch:
         self.trace = Trace(length, keras_private.batch_counter(optimizer))
         # Of each run that reads the trace: the updates that it has not seen yet.
         self.inboxes: dict[int, list[Updates]] = {}
-        # Likewise for recovery, which reads more often.
-        self.recovery_inboxes: dict[int, list[Updates]] = {}
         # How often Python has run the update, which a trace does only once.
         self.calls = 0
         self.may_compile = True
@@ -112,7 +110,7 @@ class Watch:
     def drain(self, step: int) -> None:
         """Move the updates up to `step` from the device to each inbox."""
         if updates := self.trace.take(step):
-            for inbox in [*self.inboxes.values(), *self.recovery_inboxes.values()]:
+            for inbox in self.inboxes.values():
                 inbox.append(updates)
 
     def terms(self) -> tuple[Terms, dict[str, Terms]]:

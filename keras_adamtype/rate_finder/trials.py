@@ -45,7 +45,8 @@ class Trials:
         scratch.set_rate(_PROBING_RATE)
         while not scratch.has_stepped and self.spent < _MOST_SKIPS:
             self._update(self.spent)
-        before = self._start.values_of(variables)
+        start = self._start.by_id()
+        before = [start[id(v)] for v in variables]
         after, kernels = map(ops.to_host, variables), map(is_kernel, variables)
         share = search.typical_step(zip(before, after, kernels, strict=True))
         if (scale := getattr(scratch.optimizer, "dynamic_scale", None)) is not None:

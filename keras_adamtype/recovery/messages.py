@@ -3,21 +3,24 @@
 import dataclasses
 
 from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.recovery.troubles import Trouble
+from keras_adamtype.recovery.policy import Sighting
 
 
 def told(
-    facts: Recovery, trouble: Trouble, earlier: list[Recovery], is_scheduled: bool
+    facts: Recovery, seen: Sighting, earlier: list[Recovery], is_scheduled: bool
 ) -> Recovery:
     """Return `facts` with their message and advice."""
     place = f" (batch {facts.batch:,} of epoch {facts.epoch:,})" if facts.batch else ""
     start = f"update {facts.back_to:,}" if facts.back_to else "the start"
     message = (
-        f"At update {facts.step:,}{place}, {trouble.sign}. The run went back to "
-        f"{start}, and lost {facts.lost:,} update{'s' * (facts.lost != 1)}."
+        f"At update {facts.step:,}{place}, {seen.blow_up.sign}. The run went back "
+        f"to {start}, and lost {facts.lost:,} update{'s' * (facts.lost != 1)}."
     )
     advice = "Look for NaN or a huge value in that batch's inputs and targets."
-    if facts.action == "stopped":
+    if facts.action == "stopped" and seen.is_uncut:
+        message += " Something sets the rate back after each cut, so `fit` stops there."
+        advice = "Lower the rate in the code that sets it."
+    elif facts.action == "stopped":
         message += " Going back does not cure this, so `fit` stops there."
         advice = (
             "Cure the first problem that was found. If there is none, check the data "
@@ -28,8 +31,6 @@ def told(
         message += f" The {'peak ' * is_scheduled}rate is lowered to {rate}."
         setting = "a peak of " if is_scheduled else "learning_rate="
         advice = f"Next time, start with {setting}{rate}."
-        if facts.kind == "runaway_stepsize":
-            advice = "Next time, use `guard=True` or a larger `epsilon`."
     elif not facts.batch:
         advice = "Look for NaN or huge values in the batches that were lost."
         if facts.kind in ("loss_spike", "rate_too_high"):

@@ -1,7 +1,5 @@
 """When to look at a run and keep its state. Each look makes the host wait."""
 
-import numpy as np
-
 _LOOK_GAP = 20
 # A larger state is kept less often, so that copying it stays cheap.
 _BYTES_PER_UPDATE, _LONGEST_GAP = 4 * 2**20, 200
@@ -11,40 +9,34 @@ _WATCHFUL = 10  # times as often
 class Pace:
     """It counts batches, and no time, so that all processes keep in step."""
 
-    def __init__(self, state_bytes: int, batches_per_update: int) -> None:
+    def __init__(self, batches_per_update: int) -> None:
         self._period = batches_per_update
-        self._keep_gap = int(
-            np.clip(state_bytes / _BYTES_PER_UPDATE, _LOOK_GAP, _LONGEST_GAP)
-        )
-        self._now = self._began = self._looked = self._kept = 0
-        self._wait = 1
-        self._watchful_epochs = 0
-
-    def count(self, batches: int) -> None:
-        self._now += batches
+        self.batches = self._began = self._looked = self._kept = 0
+        self._wait, self._watchful_epochs = 1, 0
 
     @property
     def is_look_due(self) -> bool:
-        return self._now - self._looked >= self._wait * self._period
+        return self.batches - self._looked >= self._wait * self._period
 
-    def keeps_now(self) -> bool:
-        """Note a look that found nothing, and return whether to keep the state."""
+    def keeps_now(self, state_bytes: int) -> bool:
+        """Note a look, and return whether to keep the state."""
+        keep_gap = min(max(state_bytes // _BYTES_PER_UPDATE, _LOOK_GAP), _LONGEST_GAP)
         # Most goes wrong at first, so the gaps start at one update and double.
-        age = max((self._now - self._began) // self._period, 1)
-        self._looked, self._wait = self._now, min(age, _LOOK_GAP)
-        gap = min(max(age // 2, 1), self._keep_gap)
+        age = max((self.batches - self._began) // self._period, 1)
+        self._looked, self._wait = self.batches, min(age, _LOOK_GAP)
+        gap = min(max(age // 2, 1), keep_gap)
         if self._watchful_epochs:
-            self._wait, gap = 1, self._keep_gap // _WATCHFUL
-        if is_due := self._now - self._kept >= gap * self._period:
-            self._kept = self._now
+            self._wait, gap = 1, keep_gap // _WATCHFUL
+        if is_due := self.batches - self._kept >= gap * self._period:
+            self._kept = self.batches
         return is_due
 
-    def be_watchful(self, tries: int, is_recurring: bool) -> None:
+    def be_watchful(self, tries: int) -> None:
         """After going back. A bad batch may be one of many, and comes each epoch."""
-        self._began = self._looked = self._kept = self._now
+        self._began = self._looked = self._kept = self.batches
         # So that a few tries get past a long stretch of bad batches.
         self._wait = 2 ** max(tries - 1, 0)
-        self._watchful_epochs = 2 if is_recurring else 0
+        self._watchful_epochs = 2 if tries else 0
 
     def end_epoch(self) -> None:
         self._watchful_epochs = max(self._watchful_epochs - 1, 0)

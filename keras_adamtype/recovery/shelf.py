@@ -4,29 +4,42 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-_RECENT, _MILESTONES, _MILESTONE_GAP = 3, 2, 200
+_RECENT, _MILESTONES, _MILESTONE_GAP = 3, 2, 50
 
 
 class Shelf(Generic[T]):
-    """By count of updates: the start, the latest, and older ones for slow harm."""
+    """By count of updates: the start, the latest, and calm ones for slow harm."""
 
-    def __init__(self, step: int, start: T) -> None:
-        self.start = step
-        self.states = {step: start}
-        self._milestones = [step]
+    def __init__(self) -> None:
+        self.states: dict[int, T] = {}
+        self._milestones: list[int] = []
+        self._proven = -1
 
-    def add(self, step: int, state: T) -> None:
-        self.states[step] = state
-        if step >= self._milestones[-1] + _MILESTONE_GAP:
+    @property
+    def latest(self) -> T:
+        return self.states[max(self.states)]
+
+    def add(self, step: int, state: T, is_calm: bool) -> None:
+        self.states.setdefault(step, state)
+        gap = min(_MILESTONE_GAP, (step - min(self.states)) // 4)
+        if is_calm and step >= max(self._milestones, default=0) + gap:
             self._milestones = [*self._milestones, step][-_MILESTONES:]
-        kept = {self.start, *self._milestones, *[*self.states][-_RECENT:]}
+        kept = {min(self.states), *self._milestones, *[*self.states][-_RECENT:]}
         self.states = {k: x for k, x in self.states.items() if k in kept}
 
     def before(self, onset: int) -> int:
         """Return the latest that a sound update followed, before the update `onset`."""
-        return max((k for k in self.states if k + 1 < onset), default=self.start)
+        sound = [k for k in self.states if k + (k != self._proven) < onset]
+        return max(sound, default=min(self.states))
+
+    def before_a_cut(self, step: int, failed: list[int]) -> int:
+        """A state's momentum may hold the blow-up already, whatever the rate."""
+        if step - min(self.states) < _MILESTONE_GAP:
+            return min(self.states)
+        return self.before(step) if step in failed else step
 
     def go_back(self, step: int) -> T:
         self.states = {k: x for k, x in self.states.items() if k <= step}
-        self._milestones = [k for k in self._milestones if k <= step] or [self.start]
+        self._milestones = [k for k in self._milestones if k <= step]
+        self._proven = step
         return self.states[step]

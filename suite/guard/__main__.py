@@ -126,10 +126,12 @@ def main() -> None:
         "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS
     )
     parser.add_argument("--tuning", action="store_true", help="the other problems")
+    parser.add_argument("--families", nargs="+", help="for blow_ups")
     args = parser.parse_args()
     for study in args.studies:
         if study == "blow_ups":
-            blow_ups.main(args.tuning)
+            usual = blow_ups.TUNING if args.tuning else blow_ups.HELD_OUT
+            blow_ups.main(args.families or usual.split())
             continue
         names = PROBLEMS[study][not args.tuning].split()
         rows = [r for name in names for r in globals()[study](name, args.contenders)]

@@ -1,9 +1,10 @@
-"""Runs that blow up: how much of a clean twin's progress each remedy saves."""
+"""How many blow-ups each remedy saves, and what recovery does to healthy runs."""
 
 import collections
 import functools
 import math
-import tempfile
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 
 import jax
@@ -11,23 +12,27 @@ import keras
 import numpy as np
 from tabulate import tabulate
 
-from keras_adamtype import Adam, ConvergenceMonitor
-from keras_adamtype.monitor import memory
+from keras_adamtype import Adam
+from suite.guard import meant
 from suite.guard.genuine import GENUINE
+from suite.guard.meant import EPOCHS
 from suite.rates import problems
 from suite.rates.training import Runs
 from suite.training import BATCH
 
 TUNING = (
-    "mlp large_targets batch_norm deep_and_narrow likelihood residual cnn relu_lstm"
+    "mlp large_targets batch_norm deep_and_narrow likelihood residual cnn relu_lstm "
+    "convolution_1d simple_rnn row_attention denoiser two_towers deep_selu counts "
+    "margin frozen_body long_relu_lstm rare_class rare_thousands very_rare_class "
+    "lognormal pareto claims"
 )
-TUNING += " rare_class rare_thousands"
 HELD_OUT = (
-    "convolution_1d simple_rnn row_attention denoiser two_towers deep_selu counts"
+    "deep_post_norm post_norm transformer gru lstm recommender autoencoder fine_tuning "
+    "bag_of_words cosine long_run retuning relu_rnn rare_digit jackpots"
 )
-HELD_OUT += " margin frozen_body long_relu_lstm very_rare_class lognormal pareto claims"
-MEMORIZING = {"mlp", "row_attention", "frozen_body"}
-EPOCHS, LONGEST, MEMORIZED = 4, 800, 4000
+MEMORIZING = {"mlp", "row_attention", "frozen_body", "fine_tuning"}
+LONGEST, MEMORIZED = 800, 4000
+AS_UNAIDED, HARMED = 0.98, 0.9  # of the unaided progress
 BLOWN_UP, SAVED = 0.5, 0.9  # of the twin's progress
 OPTIMIZERS = {
     "Adam": keras.optimizers.Adam,
@@ -80,7 +85,7 @@ def cases(name, updates):
 class Study:
     def __init__(self, name):
         self.name, self.runs = name, Runs(name, OPTIMIZERS, MEMORIZED)
-        self._models = {}
+        self.makers, self._models = OPTIMIZERS, {}
 
     def batches(self, case, updates, rows=None):
         """Return the data in the order of training."""
@@ -102,7 +107,7 @@ class Study:
             state = end if is_finite or not restarts else state
         return self.runs.loss_of(state, judged)
 
-    def recovered(self, optimizer, rate, data, judged):
+    def fresh_model(self, optimizer, rate):
         key = optimizer, callable(rate)
         if callable(rate) or key not in self._models:
             model = problems.build(self.name)
@@ -119,27 +124,19 @@ class Study:
             variable.assign(value)
         if not callable(rate):
             model.optimizer.learning_rate = rate
-        # The monitor is to meet the reused model as a new process would.
-        memory._PASTS.clear()
-        with tempfile.TemporaryDirectory() as folder:
-            monitor = ConvergenceMonitor(
-                folder, verbose=False, terms=False, recover=True
-            )
-            model.fit(
-                *data,
-                batch_size=BATCH,
-                epochs=EPOCHS,
-                steps_per_epoch=len(data[0]) // BATCH // EPOCHS,
-                shuffle=False,
-                verbose=0,
-                callbacks=[monitor],
-            )
-        state = [[v.value for v in each] for each in variables]
-        return self.runs.loss_of(state, judged), monitor.recoveries
+        return model
+
+    def loss_of(self, model, judged):
+        parts = model.trainable_variables, model.non_trainable_variables
+        state = [[v.value for v in each] for each in parts]
+        return self.runs.loss_of(state, judged)
+
+    def rate_of(self, optimizer):
+        return problems.KNOWN[self.name].sgd_rate if optimizer == "SGD" else 3e-3
 
     def outcome(self, case, optimizer, updates, rows=None):
         """Return each remedy's share of the twin's progress, and the recoveries."""
-        rate = problems.KNOWN[self.name].sgd_rate if optimizer == "SGD" else 3e-3
+        rate = self.rate_of(optimizer)
         rates, given = np.full(updates, rate), rate * case.times
         if case.warms_up:
             rates = np.asarray(
@@ -165,7 +162,13 @@ class Study:
             for remedy, each in rivals.items()
             if each in OPTIMIZERS
         }
-        losses["recovery"], recoveries = self.recovered(optimizer, given, data, judged)
+        model = self.fresh_model(optimizer, given)
+        recoveries = meant.fit(model, data, recovers=True)
+        losses["recovery"] = self.loss_of(model, judged)
+        if case.group == "healthy" and losses["none"] < first:
+            # Rounding parts `fit` from the loop, and only recovery is to be judged.
+            meant.fit(model := self.fresh_model(optimizer, given), data, recovers=False)
+            losses["none"] = self.loss_of(model, judged)
         if not twin < first:
             return None, recoveries
         shares = {k: (first - x) / (first - twin) for k, x in losses.items()}
@@ -184,19 +187,22 @@ def outcomes(name):
         planned += [
             (Case("late spike", seed=k), "forgetful", MEMORIZED, 128) for k in (1, 2)
         ]
-    for case, optimizer, *rest in planned:
-        shares, recoveries = study.outcome(case, optimizer, *rest)
-        done = [(x.kind, x.step, x.lost, x.action) for x in recoveries]
-        if shares:
+    results = [(x[0], x[1], *study.outcome(*x)) for x in planned]
+    changes = {} if name in GENUINE | problems.UNSTABLE else meant.CHANGES
+    for position, (title, change) in enumerate(changes.items()):
+        for k, optimizer in enumerate(("Adam", "SGD")):
+            given = optimizer, study.rate_of(optimizer), updates, (position + k) % 2
+            share, recoveries = meant.outcome(study, change, *given)
+            shares = None if share is None else {"none": 1.0, "recovery": share}
+            results.append((Case(title), optimizer, shares, recoveries))
+    for case, optimizer, shares, recoveries in results:
+        if shares and (recoveries or shares["none"] < SAVED):
             figures = f"{shares['none']:.2f} -> {shares['recovery']:.2f}"
+            done = [(x.kind, x.step, x.lost, x.learning_rate) for x in recoveries]
             print(
-                f"{name}, {optimizer}, {case.group}, ×{case.times}: {figures}",
-                done[:6],
-                len(done),
-                flush=True,
+                f"{name}, {optimizer}, {case.group}, ×{case.times}:", figures, done[:6]
             )
-            yield case, shares, recoveries
-    jax.clear_caches()
+    return [(case, shares, done) for case, _, shares, done in results if shares]
 
 
 def summarize(results):
@@ -212,13 +218,27 @@ def summarize(results):
 
     rows = [[k, *(saved(runs, r) for r in REMEDIES[1:])] for k, runs in blown.items()]
     print(tabulate(rows, ["Blown up", *REMEDIES[1:]], "github"))
-    sound = [x for x in results if x[1]["none"] >= SAVED]
-    healthy = [bool(done) for case, _, done in sound if case.group == "healthy"]
-    print(f"Healthy runs touched: {sum(healthy)} of {len(healthy)}")
+    healthy = collections.defaultdict(list)
+    for case, x, done in results:
+        if x["none"] >= BLOWN_UP and case.group in ("healthy", *meant.CHANGES):
+            for group in case.group, "all":
+                healthy[group].append((x["recovery"] / x["none"], bool(done)))
+    rows = [
+        [
+            group,
+            len(runs),
+            sum(is_touched for _, is_touched in runs),
+            *(sum(not x >= bar for x, _ in runs) for bar in (AS_UNAIDED, HARMED)),
+            f"{min(runs)[0]:.3f}",
+        ]
+        for group, runs in sorted(healthy.items(), key=lambda x: x[0] == "all")
+    ]
+    header = ["Healthy", "Runs", "Touched", "Under 98%", "Under 90%", "Least"]
+    print(tabulate(rows, header, "github"))
     changes = [
         x["recovery"] - x["none"]
-        for _, x, done in results
-        if done and x["none"] >= BLOWN_UP
+        for case, x, done in results
+        if done and x["none"] >= BLOWN_UP and case.group not in healthy
     ]
     print(
         f"Other runs touched: {len(changes)}, whose progress changed by",
@@ -232,6 +252,8 @@ def summarize(results):
     print(f"Rates lowered for bad batches: {sum(lowered)} of {len(lowered)}")
 
 
-def main(is_tuning):
-    names = (TUNING if is_tuning else HELD_OUT).split()
-    summarize([each for name in names for each in outcomes(name)])
+def main(names):
+    # A process for each family, since compiled models are never freed.
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=1) as pool:
+        summarize([each for results in pool.map(outcomes, names) for each in results])

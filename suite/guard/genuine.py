@@ -29,9 +29,9 @@ def weighted_loss(y, logit):
     return ops.mean(y[:, 1] * bits)
 
 
-def rare_amounts(usual, amount):
+def rare_amounts(usual, amount, share=1e-3):
     x, y = data.table(5, 0.05)
-    return x, usual + amount * (y > np.quantile(y, 0.999))
+    return x, usual + amount * (y > np.quantile(y, 1 - share))
 
 
 def heavy_tail(draw):
@@ -55,4 +55,5 @@ GENUINE = {
     "lognormal": _amounts(lambda: heavy_tail(lambda r, n: r.lognormal(0, 2.5, n))),
     "pareto": _amounts(lambda: heavy_tail(lambda r, n: r.pareto(1.2, n))),
     "claims": _amounts(lambda: rare_amounts(0.0, 1e5)),
+    "jackpots": _amounts(lambda: rare_amounts(0.0, 3e6, 2e-3)),
 }

@@ -43,6 +43,10 @@ def relu_lstm(width):
     return lambda x, middle: layers.Dense(1)(layers.LSTM(width, activation="relu")(x))
 
 
+def relu_rnn(x, middle):
+    return layers.Dense(1)(layers.SimpleRNN(32, activation="relu")(x))
+
+
 def large_waves(length, scale):
     return lambda: families.scaled(data.waves(length), scale, scale, 3 * scale)
 
@@ -53,6 +57,9 @@ UNSTABLE = {
     ),
     "long_relu_lstm": Family(
         relu_lstm(24), large_waves(30, 30), losses.MeanSquaredError, 600, 1e-6
+    ),
+    "relu_rnn": Family(
+        relu_rnn, large_waves(40, 20), losses.MeanSquaredError, 600, 1e-5
     ),
 }
 # By name: the seed of the table on which the whole network is pretrained.
