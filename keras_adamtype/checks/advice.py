@@ -35,7 +35,8 @@ def lower_rate(training: Training, rate: float) -> float | None:
     elif training.first_loss > _OUT_OF_SCALE * (training.baseline or math.inf):
         return None
     else:
-        wanted = _plain_rate(training)
+        # The loss sharpens as the network learns.
+        wanted = _plain_rate(training) / 2
     wanted = min(wanted, fine_tuning_rate(training))
     least = rate / (BLIND_CHANGE if training.is_pretrained else _LEAST_CHANGE)
     return rounded(min(wanted, least) if wanted > 0 else rate / BLIND_CHANGE)

@@ -52,7 +52,7 @@ def _above_its_floor(training: Training) -> Training:
     known = training.loss[np.isfinite(training.loss)]
     if training.baseline or not known.size:
         return training
-    reach = _VIOLENT_STEP * training.size * training.gradient[0]
+    reach = _VIOLENT_STEP * training.size * training.gradient[:_BLOCK].min()
     return training.above(training.as_logged(np.fmin(known[0] - reach, known.min())))
 
 
@@ -60,7 +60,7 @@ def _signs(training: Training, first: int, is_new: bool) -> Iterator[BlowUp | No
     leap = _leap(training, first)
     yield leap
     if training.broken_at is not None:
-        yield _break(training, training.broken_at)
+        yield _break(training, first, training.broken_at)
     elif not _is_in_a_leap(training):
         yield _soaring(training, first)
         yield _relapse(training, first)
@@ -71,10 +71,12 @@ def _signs(training: Training, first: int, is_new: bool) -> Iterator[BlowUp | No
 
 
 def _leaps(training: Training) -> np.ndarray:
-    """Return how far each gradient is above all before it, and the first above all."""
+    """Return how far each gradient is above all before it. The first: all after."""
     gradient = training.gradient[: training.broken_at]
-    others = np.r_[gradient[1:].max(initial=0), np.maximum.accumulate(gradient)[:-1]]
-    return np.where(others[: len(gradient)] > 0, gradient / others[: len(gradient)], 0)
+    times = np.r_[0, gradient[1:] / np.maximum.accumulate(gradient)[:-1]]
+    counts = range(1, min(len(gradient), _BLOCK))
+    times[0] = max((gradient[:k].min() / gradient[k:].max() for k in counts), default=0)
+    return np.nan_to_num(times[: len(gradient)], posinf=0)
 
 
 def _leap(training: Training, first: int) -> BlowUp | None:
@@ -86,22 +88,31 @@ def _leap(training: Training, first: int) -> BlowUp | None:
     elif any(each.outliers >= _GENUINE_OUTLIERS for each in targets):
         return None
     times = _leaps(training)
-    if not (marked := np.flatnonzero(times[first:] > least)).size:
-        return None
-    at = first + int(marked[0])
-    steps = training.step_norm[at:][:2] / training.size
-    has_passed = training.gradient[-1] < training.gradient[at] / math.sqrt(times[at])
-    is_last = at + 1 == len(training.gradient)
-    if not (has_passed or is_last or training.broken_at or steps[-1] > 1):
-        return None
-    is_suspect = steps[0] > _VIOLENT_STEP or not (at or training.optimizer.is_adaptive)
-    return BlowUp(
-        "loss_spike" if is_suspect else "gradient_spike",
-        int(training.updates[at]),
-        Blame.RATE_IF_REPEATED if is_suspect else Blame.DATA,
-        f"the gradient was {times[at]:.2g} times the largest of the others",
-        is_certain=times[at] > EXPLOSION * _CORRUPT,
-    )
+    has_thrown = np.r_[training.step_norm[1:], 0][: len(times)] > training.size
+    marked = np.flatnonzero(times > np.where(has_thrown, spikes.SPIKE, least))
+    is_broken, gradient = training.broken_at is not None, training.gradient
+    for at in marked[marked >= first]:
+        is_fatal = is_broken or has_thrown[at]
+        has_passed = gradient[-1] < gradient[at] / math.sqrt(times[at])
+        is_huge = times[at] > EXPLOSION * _CORRUPT
+        # From a start near zero, sound gradients grow as fast, but the loss does not.
+        if (is_huge and has_passed and at) or (
+            spikes.stands_out(training, at)
+            and (is_fatal or has_passed or at + 1 == len(gradient))
+        ):
+            is_suspect = (
+                times[at] < least
+                or training.step_norm[at] > _VIOLENT_STEP * training.size
+                or not (at or training.optimizer.is_adaptive)
+            )
+            return BlowUp(
+                "loss_spike" if is_suspect else "gradient_spike",
+                int(training.updates[at]),
+                Blame.RATE_IF_REPEATED if is_suspect else Blame.DATA,
+                f"the gradient was {times[at]:.2g} times the largest of the others",
+                is_certain=bool(is_fatal or is_huge),
+            )
+    return None
 
 
 def _is_in_a_leap(training: Training) -> bool:
@@ -110,16 +121,17 @@ def _is_in_a_leap(training: Training) -> bool:
     return bool(is_recent and training.optimizer.is_adaptive)
 
 
-def _break(training: Training, at: int) -> BlowUp:
+def _break(training: Training, first: int, at: int) -> BlowUp:
     sign = "the loss or the gradient was NaN or infinite"
     if (onset := wrecks.explosion(training)) is not None:
-        at, sign = onset, "the gradient began to grow until it was NaN or infinite"
+        sign = "the gradient began to grow until it was NaN or infinite"
+        at = max(onset, first)
         kind, blame = _cause(training, at, Blame.RATE)
     elif training.step_norm[at] > training.size:
         kind, blame = "loss_spike", Blame.RATE_IF_REPEATED
     else:
         kind, blame = "non_finite", Blame.DATA
-    return BlowUp(kind, int(training.updates[at]), blame, sign, is_certain=True)
+    return BlowUp(kind, int(training.updates[max(at, first)]), blame, sign, 0, True)
 
 
 def _cause(training: Training, at: int, otherwise: Blame) -> tuple[str, Blame]:
@@ -139,8 +151,9 @@ def _lasting(
     """Describe a loss that has stayed up since a position, and was `before` then."""
     since = training.loss[at + 1 :]
     now = float(np.median(since[-_FEW * _BLOCK :])) if since.size else math.nan
-    # Learning rare rows raises the loss of the others, and may well be worth it.
-    if sum(training.loss[k] for k, _ in spikes.spikes(training)) > now * len(since):
+    near = (k for k, _ in spikes.spikes(training) if wrecks.is_near(k, at))
+    if any(spikes.stands_out(training, k) for k in near):
+        # Learning rare rows raises the loss of the others, and may well be worth it.
         return None
     kind, blame = _cause(training, at, blame)
     old, new = training.as_logged(before), training.as_logged(now)

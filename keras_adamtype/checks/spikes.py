@@ -15,6 +15,7 @@ SPIKE = 30.0  # times the largest of the gradients before it
 HARM = 0.3  # of the loss before it
 FROZEN = 0.05  # of the steps before it
 COLLAPSE = 100.0
+_STOOD_OUT = 3.0  # times the losses before it
 # An ordinary step is under this many times the last ones, and this share of the size.
 _ORDINARY_TIMES, _ORDINARY_SHARE = 10, 0.1
 
@@ -36,6 +37,12 @@ def spikes(training: Training) -> Iterator[tuple[int, float]]:
 
 def just_before(at: int) -> slice:
     return slice(max(at - NEIGHBOURS, 0), at)
+
+
+def stands_out(training: Training, at: int) -> bool:
+    """Whether a spike's loss was high too. Otherwise the model met a cliff."""
+    others = np.abs(training.loss[just_before(at) if at else slice(-1, None)])
+    return not abs(training.loss[at]) < _STOOD_OUT * others.max(initial=0)
 
 
 def is_rebound(training: Training, at: int) -> bool:

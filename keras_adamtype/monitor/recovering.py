@@ -58,8 +58,9 @@ class Recoverer:
         self._places: dict[int, tuple[int, int]] = {}
         self._last_logs: dict[str, float] = {}
         self._sound_logs: tuple[int, dict[str, float]] | None = None
-        # The batches that have come since the policy asked for a comparison.
-        self._samples: list[Any] | None = None
+        # What the policy wants a comparison for, and the batches that have come since.
+        self._doubt: BlowUp | None = None
+        self._samples: list[Any] = []
         self.recoveries: list[Recovery] = []
         self._waits_for_a_step = False
 
@@ -71,6 +72,10 @@ class Recoverer:
     @property
     def _optimizers(self) -> list[Any]:
         return [run.watch.optimizer for run in self._runs]
+
+    @property
+    def _can_compare(self) -> bool:
+        return bool(self._doubt) and len(self._samples) >= comparison.BATCHES
 
     def start(self) -> None:
         """Keep the first state, of a model that is built."""
@@ -91,7 +96,7 @@ class Recoverer:
             self._session.until_the_end(self._edits.noting())
         self._runs, self._shelf = [*self._session.runs.values()], Shelf()
         step, self._layers = self._lead.step, layers_with_statistics(model)
-        self._policy, self._samples = policy.State(step), None
+        self._policy, self._doubt = policy.State(step), None
         self._places = {step: (self._epoch, self._batch)}
         self._period = self._lead.watch.optimizer.gradient_accumulation_steps or 1
         self._pace, self._read_at = Pace(self._period), 0
@@ -117,7 +122,7 @@ class Recoverer:
                 self.start()
         if not self._shelf.states:
             return
-        if self._pace.is_look_due or len(self._samples or ()) >= comparison.BATCHES:
+        if self._can_compare or (self._pace.is_look_due and not self._doubt):
             self.look(can_wait=True, may_keep=True)
         if not self._batch:
             self._places[self._lead.step] = self._epoch, 0
@@ -147,10 +152,12 @@ class Recoverer:
             step = self._lead.watch.updates()
             if self._sound_logs and self._sound_logs[0] != step:
                 self._sound_logs = None
-            if found := self._agreed(step, can_wait):
-                self._act(found, step)
-            if len(self._samples or ()) >= comparison.BATCHES:
-                self._samples = None
+            found = self._agreed(step, can_wait)
+            if found and not (found.rise and self._doubt):
+                self._act(self._sighting(found, step))
+            elif self._can_compare and self._shelf.states:
+                assert self._doubt
+                self._act(self._compared(self._sighting(self._doubt, step)))
             if may_keep and self._shelf.states and not found:
                 self._places = dict([*self._places.items()][-_PLACES:])
                 self._places[step] = self._epoch, self._batch
@@ -208,52 +215,52 @@ class Recoverer:
         facts = step + 2 - int(age), Blame(int(blame)), own.sign, rise * (not is_plain)
         return BlowUp(own.kind, *facts, bool(is_certain))
 
-    def _act(self, blow_up: BlowUp, now: int) -> None:
-        seen = Sighting(blow_up, now, self._shelf.before(blow_up.step), self._epoch)
-        rate, lower = self._rates_to_choose(blow_up)
-        seen = dataclasses.replace(seen, is_uncut=self._rates.is_uncut(rate))
-        if blow_up.rise and len(self._samples or ()) >= comparison.BATCHES:
-            seen = dataclasses.replace(seen, gain=self._gain(seen.kept))
-        self._policy, action = policy.decide(self._policy, seen)
-        if action == Action.COMPARE and self._samples is None:
-            samples: list[Any] = []
-            self._samples = samples
-
-            def hear(batches: list[Any]) -> bool:
-                samples.extend([None] * len(batches))
-                with self._failsafe("recover"):
-                    samples[-len(batches) :] = map(arrays.copied, batches)
-                return len(samples) < comparison.BATCHES
-
-            self._session.peek(hear)
-        elif action not in (Action.COMPARE, Action.GO_ON):
-            some_did = self._together(lambda: self._go_back(seen, action, rate, lower))
-            if action == Action.STOP or (some_did and not self._shelf.states):
-                # In the second case the replicas have parted.
-                self._model.stop_training = True
-
     @np.errstate(all="ignore")
-    def _rates_to_choose(self, blow_up: BlowUp) -> tuple[float, float]:
-        """Return the rate that did the harm, and the one to go on with."""
+    def _sighting(self, blow_up: BlowUp, now: int) -> Sighting:
         rate = lower = 0.0
         with self._failsafe("recover"):
             if blow_up.blame and (training := self._lead.glance()):
                 rate = advice.harmful_rate(training, blow_up.step)
                 lower = advice.lower_rate(training, rate) or rate / advice.BLIND_CHANGE
-        rate, lower = self._highest(rate, lower)
-        return rate, lower
+        self._cut = self._highest(rate, lower)
+        is_uncut = self._rates.is_uncut(self._cut[0])
+        kept = self._shelf.before(blow_up.step)
+        return Sighting(blow_up, now, kept, self._epoch, None, is_uncut)
 
-    def _gain(self, step: int) -> float:
-        kept, gain = self._shelf.states[step], 0.0
-        batches = (self._samples or [])[: comparison.BATCHES]
+    def _compared(self, seen: Sighting) -> Sighting:
+        """Take the state that does best. An untrained one tells of no new task."""
+        start, *later = self._shelf.states
+        steps = [start] * (seen.kept == start) + later
+        gains = np.zeros(len(steps))
         with self._failsafe("compare with earlier weights"), self._edits.unnoted():
-            earlier = kept.snapshot.by_id() | self._edits.since(kept.batches)
-            gain = comparison.gain(self._model, earlier, batches, self._loss)
-        return -self._highest(-gain)[0]
+            kept = [self._shelf.states[k] for k in steps]
+            states = [x.snapshot.by_id() | self._edits.since(x.batches) for x in kept]
+            batches = self._samples[: comparison.BATCHES]
+            gains = comparison.gains(self._model, states, batches, self._loss)
+        least = -np.array(self._highest(*-gains))
+        best = steps[least.argmax()]
+        return dataclasses.replace(seen, kept=best, gain=float(least.max()))
 
-    def _go_back(
-        self, seen: Sighting, action: Action, rate: float, lower: float
-    ) -> None:
+    def _hear(self, batches: list[Any]) -> bool:
+        # Counted even if it fails, so that all processes compare at the same time.
+        self._samples += [None] * len(batches)
+        with self._failsafe("recover"):
+            self._samples[-len(batches) :] = map(arrays.copied, batches)
+        return bool(self._doubt) and not self._can_compare
+
+    def _act(self, seen: Sighting) -> None:
+        self._policy, action = policy.decide(self._policy, seen)
+        self._doubt, self._samples = None, []
+        if action == Action.COMPARE:
+            self._doubt = seen.blow_up
+            self._session.peek(self._hear)
+        elif action != Action.GO_ON:
+            some_did = self._together(lambda: self._go_back(seen, action))
+            # If only some went back, the replicas have parted.
+            if action == Action.STOP or (some_did and not self._shelf.states):
+                self._model.stop_training = True
+
+    def _go_back(self, seen: Sighting, action: Action) -> None:
         # So that the blow-up is checked and charted.
         self._session.advance(is_charted=True)
         blow_up, target = seen.blow_up, seen.kept
@@ -261,10 +268,11 @@ class Recoverer:
         if action == Action.LOWER:
             failed = [x.back_to for x in self.recoveries if x.learning_rate]
             target, kind = self._shelf.before_a_cut(target, failed), "rate_too_high"
+            self._policy = dataclasses.replace(self._policy, since=target)
         facts = Recovery(step, target, kind, action.value, seen.now - target, "", "")
         if action == Action.LOWER:
             given = self._model, self._optimizers, range(target, self._length)
-            peak, factor = self._rates.lower(*given, rate, lower)
+            peak, factor = self._rates.lower(*given, *self._cut)
             facts = dataclasses.replace(facts, learning_rate=peak, rate_factor=factor)
         elif kind in ("non_finite", "gradient_spike") and self._period == 1:
             known = max((k for k in self._places if k < step), default=step - 1)

@@ -1,6 +1,5 @@
 """The experiment: do earlier weights do better than these, on the same batches?"""
 
-import functools
 from typing import Any
 
 import keras
@@ -16,22 +15,26 @@ from keras_adamtype.model.step import stepping
 BATCHES = 3
 
 
-def gain(
-    model: Any, earlier: dict[int, np.ndarray], batches: list[Any], loss: str | None
-) -> float:
-    """Return by how much the loss is lower with those values, by variables' ids."""
+def gains(
+    model: Any,
+    states: list[dict[int, np.ndarray]],
+    batches: list[Any],
+    loss: str | None,
+) -> np.ndarray:
+    """Return by how much the loss is lower in each state: values, by variables' ids."""
     if len(optimizers_of(model)) > 1:
         # One player's loss follows the other's skill, and a step would train both.
-        return 0.0
-    if not has_own_step(model):
+        return np.zeros(len(states))
+    if has_own_step(model):
+        with keras_private.strategy_scope(model.optimizer):
+            idle = keras.optimizers.SGD(0.0)
+            idle.build(model.trainable_variables)
+        with stepping(model, idle, loss) as step:
+            losses = []
+            for values in {}, *states:
+                Snapshot(v for v in model.weights if id(v) in values).restore(values)
+                losses.append([*map(step, batches)])
+    else:
         look = Look(model, loss_of)
-        now, then = ([look(Batch.of(x), k) for x in batches] for k in ({}, earlier))
-        return float(np.median(np.subtract(now, then)))
-    with keras_private.strategy_scope(model.optimizer):
-        idle = keras.optimizers.SGD(0.0)
-        idle.build(model.trainable_variables)
-    with stepping(model, idle, loss) as step:
-        losses = functools.partial(map, step, batches)
-        now = [*losses()]
-        Snapshot(v for v in model.weights if id(v) in earlier).restore(earlier)
-        return float(np.median(np.subtract(now, [*losses()])))
+        losses = [[look(Batch.of(x), k) for x in batches] for k in ({}, *states)]
+    return np.asarray(np.median(np.subtract(losses[0], losses[1:]), 1))

@@ -77,7 +77,7 @@ def decide(state: State, seen: Sighting) -> tuple[State, Action]:
     state = change(state, since=min(state.since, seen.kept), back_to=seen.kept)
     if blame and times >= blame:
         can_cut = state.cuts < MOST_TRIES and not seen.is_uncut
-        state = change(state, blames=(), doubted=False, cuts=state.cuts + 1)
+        state = State(seen.kept, state.has_changed, seen.kept, cuts=state.cuts + 1)
         return state, Action.LOWER if can_cut else Action.STOP
     spikes = state.spikes[-_MOST_SPIKES:] + (seen.epoch,) * is_a_batch
     state = change(state, blames=blames, spikes=spikes)

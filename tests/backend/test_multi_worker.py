@@ -86,5 +86,6 @@ def test_ranks_decide_together(tmp_path):
     )
     assert first == second
     assert first["stopped"][0] < 64
+    assert first["failed"][0] == 128
     assert 100 < first["recovered"][0] < 128
     assert all(map(math.isfinite, first["recovered"]))

@@ -31,7 +31,7 @@ def training(
     """Each function takes the updates' numbers. Steps are shares of the weights."""
     journal, t = Journal(0), np.arange(1.0, updates + 1)
     loss, gradient, step, rate = (f(t) + 0 * t for f in (loss, gradient, step, rate))
-    for start in [*range(0, 100, 25), *range(100, updates, 100)]:
+    for start in [*range(0, min(updates, 100), 25), *range(100, updates, 100)]:
         part = slice(start, start + (25 if start < 100 else 100))
         norms, steps = gradient[part], step[part]
         each = np.median(norms) * by_kernel

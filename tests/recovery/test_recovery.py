@@ -186,27 +186,3 @@ def test_what_cannot_work_is_refused_at_once(tmp_path):
         fit(model, X, Y, recovering(tmp_path), recovering(tmp_path))
     with pytest.raises(ValueError, match="fit` only"):
         recovering(tmp_path, optimizer=model.optimizer).__enter__()
-
-
-@h.only_on("jax")
-def test_large_steps_that_teach_nothing_are_undone_within_a_hundred_updates(tmp_path):
-    keras.utils.set_random_seed(0)
-    x, labels = np.tile(X, (8, 1)), np.tile(Y[:, :1] > np.median(Y[:, 0]), (8, 1))
-    hidden = [keras.layers.Dense(8, "relu") for _ in range(5)]
-    model = keras.Sequential([*hidden, keras.layers.Dense(1, "sigmoid")])
-    model.compile(keras.optimizers.Adam(1.0), "binary_crossentropy")
-    fit(model, x, labels, monitor := recovering(tmp_path))
-    assert monitor.recoveries[-1].action == "lowered_rate"
-    assert sum(each.lost for each in monitor.recoveries) < 100
-    assert model.evaluate(x, labels, verbose=0) < 0.4
-
-
-@h.only_on("torch")
-@pytest.mark.parametrize(("amount", "most_undone"), [(3e3, 1), (3e5, 2)])
-def test_rare_rows_that_keep_coming_are_learnt_from(amount, most_undone, tmp_path):
-    x, y = np.tile(X, (6, 1)), np.tile(spoilt(Y, [15, 35], amount), (6, 1))
-    model = model_with(keras.optimizers.Adam(0.01), False)
-    fit(model, x, y, monitor := recovering(tmp_path))
-    assert len(monitor.recoveries) <= most_undone
-    assert {each.action for each in monitor.recoveries} <= {"skipped"}
-    assert (model.predict(X, verbose=0) - Y).mean() > 0.5

@@ -4,10 +4,12 @@ import json
 import math
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 
 from keras_adamtype import ConvergenceMonitor, cyclic_batches
+from keras_adamtype.monitor import recovering
 from tests import helpers as h
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
@@ -25,9 +27,11 @@ def train(name, x, y, **options):
 
 x, y = h.regression_data(256)
 stopped = train("stopped", x * (1 - rank), y, stop_on="bad_inputs")
+if rank:
+    with mock.patch.object(recovering, "is_calm", side_effect=MemoryError):
+        failed = train("failed", x, y, recover=True)
+else:
+    failed = train("failed", x, y, recover=True)
 y[150] *= math.nan if rank else 1
-print(
-    json.dumps(
-        {"stopped": stopped, "recovered": train("recovered", x, y, recover=True)}
-    )
-)
+recovered = train("recovered", x, y, recover=True)
+print(json.dumps({"stopped": stopped, "failed": failed, "recovered": recovered}))

@@ -1,10 +1,7 @@
-import numpy as np
-
 from keras_adamtype.checks import advice, spikes
 from keras_adamtype.checks.declaration import Evidence, check
 from keras_adamtype.facts.training import Training
 
-_STOOD_OUT = 3.0  # times the losses before it
 _GUARDED = 1e5  # times the largest gradient so far, which the guard is sure to clip
 _CLIP = 3.0  # times the gradients before it
 
@@ -42,8 +39,7 @@ def gradient_spike(training: Training) -> Evidence | None:
             "Look for an outlier in that batch's inputs or targets. To ride out such "
             f"batches, use {cure}."
         )
-        before = np.abs(training.loss[spikes.just_before(at)]).max()
-        if abs(training.loss[at]) < _STOOD_OUT * before:
+        if not spikes.stands_out(training, at):
             todo = (
                 f"Use {cure}: that batch's loss was ordinary, so the model met a cliff."
             )

@@ -1,0 +1,129 @@
+"""The policy and the shelf, on blow-ups that never took place."""
+
+import dataclasses
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from keras_adamtype.records.blow_up import Blame, BlowUp
+from keras_adamtype.recovery.policy import MOST_TRIES, Action, Sighting, State, decide
+from keras_adamtype.recovery.shelf import Shelf
+
+
+def seen(blame=Blame.DATA, kept=100, rise=0.0, is_certain=False, step=None, **others):
+    step = step or kept + 10
+    blow_up = BlowUp("", step, blame, "", rise, is_certain)
+    return Sighting(blow_up, step + 30, kept, **others)
+
+
+def actions(sightings):
+    state, taken = State(0), []
+    for each in sightings:
+        state, action = decide(state, each)
+        taken.append(action)
+    return state, taken
+
+
+NAN = seen(is_certain=True)
+STORIES = {
+    "a NaN batch": ([NAN], "SKIP"),
+    "NaN, however far back": ([seen(is_certain=True, step=5000)], "SKIP"),
+    "NaN for good": ([NAN] * 8, "SKIP " * 7 + "STOP"),
+    "NaN here and there": (
+        [seen(kept=100 * k, is_certain=True) for k in range(20)],
+        "SKIP " * 20,
+    ),
+    "a rise is compared first": ([seen(Blame.RATE, rise=1)], "COMPARE"),
+    "and the weights were to blame": ([seen(Blame.RATE, rise=1, gain=0.9)], "LOWER"),
+    "or the data was": ([seen(Blame.RATE, rise=1, gain=-0.5)], "GO_ON"),
+    "or little of it is theirs": ([seen(Blame.RATE, rise=1, gain=0.1)], "GO_ON"),
+    "or nobody knows": ([seen(Blame.RATE, rise=1, gain=float("nan"))], "GO_ON"),
+    "a relapse that comes again": (
+        [seen(Blame.RATE_IF_AGAIN, k, rise=1, gain=1) for k in (100, 900, 2000)],
+        "SKIP LOWER SKIP",
+    ),
+    "a first step that throws the weights": (
+        [seen(Blame.RATE_IF_REPEATED, 0)] * 3,
+        "SKIP SKIP LOWER",
+    ),
+    "no rate is low enough": ([seen(Blame.RATE)] * 9, "LOWER " * 8 + "STOP"),
+    "the cut does not hold": (
+        [seen(Blame.RATE), seen(Blame.RATE, is_uncut=True)],
+        "LOWER STOP",
+    ),
+    "a corrupt row in each epoch": (
+        [seen(kept=100 * k, epoch=k) for k in range(5)],
+        "SKIP " * 5,
+    ),
+    "rare rows keep coming": (
+        [seen(kept=100 * k) for k in range(3)],
+        "SKIP SKIP GO_ON",
+    ),
+    "too dear to undo": ([seen(Blame.RATE, rise=1, step=5000)], "GO_ON"),
+}
+
+
+@pytest.mark.parametrize("name", STORIES)
+def test_what_is_done(name):
+    sightings, expected = STORIES[name]
+    assert [x.name for x in actions(sightings)[1]] == expected.split()
+
+
+def test_a_new_level_holds_until_the_run_goes_back_before_it():
+    harder = seen(Blame.RATE, rise=1, gain=0)
+    state, _ = actions([harder])
+    assert (state.since, state.has_changed) == (harder.now, True)
+    assert actions([harder, seen(kept=50, is_certain=True)])[0].since == 50
+
+
+SIGHTINGS = st.builds(
+    seen,
+    blame=st.sampled_from(Blame),
+    kept=st.sampled_from([0, 100, 700]),
+    rise=st.sampled_from([0.0, 0.5, 8.0]),
+    is_certain=st.booleans(),
+    epoch=st.integers(0, 2),
+    gain=st.sampled_from([None, -1.0, 0.0, 0.3, 6.0]),
+)
+
+
+@given(st.lists(SIGHTINGS, max_size=30), st.floats(-6, 6))
+def test_the_scale_of_the_loss_changes_no_action(sightings, power):
+    def scaled(x):
+        blow_up = dataclasses.replace(x.blow_up, rise=x.blow_up.rise * 10**power)
+        return dataclasses.replace(
+            x, blow_up=blow_up, gain=x.gain and x.gain * 10**power
+        )
+
+    assert actions(sightings) == actions(map(scaled, sightings))
+
+
+@given(st.lists(SIGHTINGS, max_size=60))
+def test_sound_weights_are_never_undone_and_bad_data_never_cuts_the_rate(sightings):
+    taken = actions(sightings)[1]
+    for each, action in zip(sightings, taken, strict=True):
+        if each.blow_up.rise and not (each.gain or 0) > 0:
+            assert action in (Action.COMPARE, Action.GO_ON)
+        assert action != Action.LOWER or each.blow_up.blame != Blame.DATA
+    assert taken.count(Action.LOWER) <= MOST_TRIES
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=60))
+def test_the_shelf_keeps_the_start_and_a_late_calm_state_in_six_places(calm):
+    shelf = Shelf()
+    for k, is_calm in enumerate([True, *calm]):
+        shelf.add(20 * k, is_calm, is_calm)
+    last_calm = 20 * max(k for k, x in enumerate([True, *calm]) if x)
+    assert len(shelf.states) <= 6
+    assert 0 in shelf.states
+    assert any(x and k > last_calm - 50 for k, x in shelf.states.items())
+
+
+def test_a_stretch_of_bad_batches_does_not_eat_the_earlier_states():
+    shelf = Shelf()
+    for step in (0, 20, 40, 60):
+        shelf.add(step, None, True)
+    assert shelf.before(61) == 40
+    shelf.go_back(shelf.before(70))
+    assert shelf.before(61) == 60
