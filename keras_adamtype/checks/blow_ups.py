@@ -103,7 +103,7 @@ def _leap(training: Training, first: int) -> BlowUp | None:
             is_suspect = (
                 times[at] < least
                 or training.step_norm[at] > _VIOLENT_STEP * training.size
-                or not (at or training.optimizer.is_adaptive)
+                or (at < NEIGHBOURS and not training.optimizer.is_adaptive)
             )
             return BlowUp(
                 "loss_spike" if is_suspect else "gradient_spike",
@@ -131,7 +131,7 @@ def _break(training: Training, first: int, at: int) -> BlowUp:
         kind, blame = "loss_spike", Blame.RATE_IF_REPEATED
     else:
         kind, blame = "non_finite", Blame.DATA
-    return BlowUp(kind, int(training.updates[max(at, first)]), blame, sign, 0, True)
+    return BlowUp(kind, int(training.updates[max(at, first)]), blame, sign, True)
 
 
 def _cause(training: Training, at: int, otherwise: Blame) -> tuple[str, Blame]:
@@ -164,10 +164,8 @@ def _lasting(
             # The steps are large as there is far to go, and all lead the same way.
             return None
         sign = f"very large steps began, and left the loss up at {new:.3g}"
-    rise = now - before if has_risen or at else 0.0
-    return BlowUp(
-        kind, int(training.updates[at]), blame, sign, max(rise, 0), is_certain
-    )
+    rise = max(now - before, 0) if has_risen or at else 0.0
+    return BlowUp(kind, int(training.updates[at]), blame, sign, is_certain, rise, new)
 
 
 def _soaring(training: Training, first: int) -> BlowUp | None:

@@ -1,6 +1,7 @@
 """`Recoverer`: looks at a `fit` now and then, and carries out the policy's actions."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -62,7 +63,7 @@ class Recoverer:
         self._doubt: BlowUp | None = None
         self._samples: list[Any] = []
         self.recoveries: list[Recovery] = []
-        self._waits_for_a_step = False
+        self._waits_for_a_step = self._is_calm = False
 
     @property
     def _lead(self) -> Run:
@@ -184,7 +185,7 @@ class Recoverer:
         for run in self._runs:
             if run.is_stuck():
                 sign = "every gradient was NaN or infinite, and so skipped"
-                found.append(BlowUp("non_finite", step + 1, Blame.DATA, sign, 0, True))
+                found.append(BlowUp("non_finite", step + 1, Blame.DATA, sign, True))
             elif training := run.glance():
                 found += blow_ups(training, state.since, not state.has_changed)
                 self._is_calm &= is_calm(training, state.since)
@@ -196,24 +197,25 @@ class Recoverer:
 
     def _agreed(self, step: int, can_wait: bool) -> BlowUp | None:
         """Each process has its own loss and statistics."""
-        own, is_calm = BlowUp("non_finite", step + 2, Blame.DATA, "another blew up"), 0
+        own = BlowUp("non_finite", step + 2, Blame.DATA, "another process blew up")
         has_failed = True
         with self._failsafe("recover"):
             # One that needs no comparison comes first.
-            signs = sorted(self._signs(step, can_wait), key=lambda x: x.rise > 0)
-            own, is_calm, has_failed = next(iter(signs), own), self._is_calm, False
+            own = min(self._signs(step, can_wait) or [own], key=lambda x: x.rise > 0)
+            has_failed = False
         age = step + 2 - own.step
-        has_failed, is_raised, age, blame, rise, is_plain, is_certain = self._highest(
-            *(has_failed, not is_calm, age, own.blame, own.rise),
-            *(age > 0 and not own.rise, own.is_certain),
+        votes = has_failed, not self._is_calm, age > 0 and not own.rise, age, own.blame
+        level = own.level if age else -math.inf
+        has_failed, is_up, is_plain, age, blame, is_certain, rise, level = (
+            self._highest(*votes, own.is_certain, own.rise, level)
         )
-        self._is_calm = not is_raised
+        self._is_calm = not is_up
         if has_failed:
             self._shelf = Shelf()
         if has_failed or not age:
             return None
-        facts = step + 2 - int(age), Blame(int(blame)), own.sign, rise * (not is_plain)
-        return BlowUp(own.kind, *facts, bool(is_certain))
+        agreed = step + 2 - int(age), Blame(int(blame)), own.sign, bool(is_certain)
+        return BlowUp(own.kind, *agreed, 0 if is_plain else rise, level)
 
     @np.errstate(all="ignore")
     def _sighting(self, blow_up: BlowUp, now: int) -> Sighting:
@@ -223,23 +225,23 @@ class Recoverer:
                 rate = advice.harmful_rate(training, blow_up.step)
                 lower = advice.lower_rate(training, rate) or rate / advice.BLIND_CHANGE
         self._cut = self._highest(rate, lower)
+        kept = self._shelf.up_to(self._shelf.before(blow_up.step))
         is_uncut = self._rates.is_uncut(self._cut[0])
-        kept = self._shelf.before(blow_up.step)
-        return Sighting(blow_up, now, kept, self._epoch, None, is_uncut)
+        return Sighting(blow_up, now, kept, self._length - now, self._epoch, is_uncut)
 
     def _compared(self, seen: Sighting) -> Sighting:
         """Take the state that does best. An untrained one tells of no new task."""
-        start, *later = self._shelf.states
-        steps = [start] * (seen.kept == start) + later
-        gains = np.zeros(len(steps))
+        steps = [*self._shelf.states][len(seen.kept) > 1 :]
+        found = np.r_[np.zeros(len(steps)), math.inf]
         with self._failsafe("compare with earlier weights"), self._edits.unnoted():
             kept = [self._shelf.states[k] for k in steps]
             states = [x.snapshot.by_id() | self._edits.since(x.batches) for x in kept]
             batches = self._samples[: comparison.BATCHES]
-            gains = comparison.gains(self._model, states, batches, self._loss)
-        least = -np.array(self._highest(*-gains))
-        best = steps[least.argmax()]
-        return dataclasses.replace(seen, kept=best, gain=float(least.max()))
+            found = comparison.gains(self._model, states, batches, self._loss)
+        # The least gain of any process, and the highest loss.
+        *harms, loss = self._highest(*-found[:-1], found[-1])
+        best = self._shelf.up_to(steps[np.argmin(harms)])
+        return dataclasses.replace(seen, kept=best, loss=loss, gain=-min(harms))
 
     def _hear(self, batches: list[Any]) -> bool:
         # Counted even if it fails, so that all processes compare at the same time.
@@ -263,12 +265,9 @@ class Recoverer:
     def _go_back(self, seen: Sighting, action: Action) -> None:
         # So that the blow-up is checked and charted.
         self._session.advance(is_charted=True)
-        blow_up, target = seen.blow_up, seen.kept
-        step, kind = max(blow_up.step, target + 1), blow_up.kind
-        if action == Action.LOWER:
-            failed = [x.back_to for x in self.recoveries if x.learning_rate]
-            target, kind = self._shelf.before_a_cut(target, failed), "rate_too_high"
-            self._policy = dataclasses.replace(self._policy, since=target)
+        target, step = self._policy.back_to, seen.blow_up.step
+        step = max(step, seen.kept[-1] + 1)
+        kind = "rate_too_high" if action == Action.LOWER else seen.blow_up.kind
         facts = Recovery(step, target, kind, action.value, seen.now - target, "", "")
         if action == Action.LOWER:
             given = self._model, self._optimizers, range(target, self._length)

@@ -15,16 +15,20 @@ class Blame(enum.IntEnum):
 
 @dataclass(frozen=True)
 class BlowUp:
-    """Attributes:
-    step: The first update that may have done harm.
-    sign: What was seen, as a clause.
-    rise: That of the loss, if harder data or another loss could explain it.
-    is_certain: Whether nothing that comes later could show the run to be sound.
+    """A sign of one.
+
+    Attributes:
+        step: The first update that may have done harm.
+        sign: What was seen, as a clause.
+        is_certain: Whether the checks may report it, and no run gets over it.
+        rise: That of the loss, if harder data or another loss could explain it.
+        level: The loss after that rise.
     """
 
     kind: str
     step: int
     blame: Blame
     sign: str
-    rise: float = 0.0
     is_certain: bool = False
+    rise: float = 0.0
+    level: float = 0.0

@@ -21,10 +21,13 @@ def gains(
     batches: list[Any],
     loss: str | None,
 ) -> np.ndarray:
-    """Return by how much the loss is lower in each state: values, by variables' ids."""
+    """Return by how much the loss is lower in each state, and then the loss itself.
+
+    A state has values by their variables' ids.
+    """
     if len(optimizers_of(model)) > 1:
         # One player's loss follows the other's skill, and a step would train both.
-        return np.zeros(len(states))
+        return np.r_[np.zeros(len(states)), np.inf]
     if has_own_step(model):
         with keras_private.strategy_scope(model.optimizer):
             idle = keras.optimizers.SGD(0.0)
@@ -37,4 +40,4 @@ def gains(
     else:
         look = Look(model, loss_of)
         losses = [[look(Batch.of(x), k) for x in batches] for k in ({}, *states)]
-    return np.asarray(np.median(np.subtract(losses[0], losses[1:]), 1))
+    return np.asarray(np.median([*np.subtract(losses[0], losses[1:]), losses[0]], 1))

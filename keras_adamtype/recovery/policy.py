@@ -1,8 +1,7 @@
 """What to do about a blow-up: from a state and a sighting, to a state and an action."""
 
-import dataclasses
 import enum
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keras_adamtype.records.blow_up import Blame, BlowUp
 
@@ -25,29 +24,37 @@ class Action(enum.Enum):
 
 @dataclass(frozen=True)
 class Sighting:
-    """A blow-up, and the counts of updates now and of the state from before it.
+    """A blow-up, and where the run stands.
 
     Attributes:
-        gain: How much lower that state's loss is on the next batches, once compared.
+        now: The count of updates.
+        kept: The counts of the kept states, from the start to the one to go back to.
+        left: The updates that `fit` has yet to make.
         is_uncut: Whether the rate is as high as before it was last lowered.
+        loss: That of the present weights on the next batches, once compared.
+        gain: How much lower the kept state's is.
     """
 
     blow_up: BlowUp
     now: int
-    kept: int
+    kept: tuple[int, ...]
+    left: int
     epoch: int = 0
-    gain: float | None = None
     is_uncut: bool = False
+    loss: float | None = None
+    gain: float = 0.0
 
 
 @dataclass(frozen=True)
 class State:
-    """Attributes:
-    since: The count of updates up to which the run is taken as sound.
-    has_changed: Whether the data or the loss is no longer that of the start.
-    back_to: Where the latest tries began, and `blames` has one for each.
-    doubted: Whether an earlier blow-up may have been the rate's doing.
-    spikes: The epoch of each finite spike that was undone.
+    """What the policy remembers.
+
+    Attributes:
+        since: The count of updates up to which the run is taken as sound.
+        has_changed: Whether the data or the loss is no longer that of the start.
+        back_to: Where to go back to. `blames` has one for each try from there.
+        doubted: Whether an earlier blow-up may have been the rate's doing.
+        spikes: The epochs of the latest finite spikes that were undone.
     """
 
     since: int
@@ -60,26 +67,41 @@ class State:
 
 
 def decide(state: State, seen: Sighting) -> tuple[State, Action]:
-    blow_up, blame, change = seen.blow_up, seen.blow_up.blame, dataclasses.replace
-    is_a_batch = blame == Blame.DATA and not blow_up.is_certain
-    keeps_coming = is_a_batch and state.spikes.count(seen.epoch) >= _MOST_SPIKES
-    is_dear = not blow_up.is_certain and blow_up.step - seen.kept > _MOST_UNDONE
-    if blow_up.rise and seen.gain is None and not is_dear:
+    blow_up, blame, kept = seen.blow_up, seen.blow_up.blame, seen.kept[-1]
+    accepted = replace(state, since=seen.now, has_changed=True), Action.GO_ON
+    is_a_spike = blame == Blame.DATA and not blow_up.is_certain
+    if is_a_spike and state.spikes.count(seen.epoch) >= _MOST_SPIKES:
+        return accepted
+    if not blow_up.is_certain and blow_up.step - kept > _MOST_UNDONE:
+        return accepted
+    if blow_up.rise and seen.loss is None:
         return state, Action.COMPARE
-    # Not `<=`, so that a comparison which failed leaves the run alone.
-    is_sound = blow_up.rise and not (seen.gain or 0) > blow_up.rise * _WEIGHTS_SHARE
-    if is_sound or keeps_coming or is_dear:
-        return change(state, since=seen.now, has_changed=True), Action.GO_ON
+    if blow_up.rise and not seen.gain > _WEIGHTS_SHARE * blow_up.rise:
+        has_passed = (seen.loss or 0) < blow_up.level - blow_up.rise / 2
+        return (state, Action.GO_ON) if has_passed else accepted
 
-    blames = (*(state.blames if seen.kept <= state.back_to else ()), blame)
-    is_again = blame == Blame.RATE_IF_AGAIN
-    times = blames.count(blame) + (is_again and state.doubted)
-    state = change(state, since=min(state.since, seen.kept), back_to=seen.kept)
-    if blame and times >= blame:
-        can_cut = state.cuts < MOST_TRIES and not seen.is_uncut
-        state = State(seen.kept, state.has_changed, seen.kept, cuts=state.cuts + 1)
-        return state, Action.LOWER if can_cut else Action.STOP
-    spikes = state.spikes[-_MOST_SPIKES:] + (seen.epoch,) * is_a_batch
-    state = change(state, blames=blames, spikes=spikes)
-    state = change(state, doubted=state.doubted or is_again)
+    blames = (*(state.blames if kept <= state.back_to else ()), blame)
+    is_doubt = blame == Blame.RATE_IF_AGAIN
+    if blame and blames.count(blame) + (is_doubt and state.doubted) >= blame:
+        return _cut(state, seen)
+    state = replace(
+        state,
+        since=min(state.since, kept),
+        back_to=kept,
+        blames=blames,
+        doubted=state.doubted or is_doubt,
+        spikes=state.spikes[-_MOST_SPIKES:] + (seen.epoch,) * is_a_spike,
+    )
     return state, Action.SKIP if len(blames) < MOST_TRIES else Action.STOP
+
+
+def _cut(state: State, seen: Sighting) -> tuple[State, Action]:
+    """A state made at too high a rate may be damaged, though its loss is low."""
+    start, kept = seen.kept[0], seen.kept[-1]
+    if seen.is_uncut or state.cuts >= MOST_TRIES:
+        return replace(state, back_to=kept), Action.STOP
+    if kept - start <= min(_MOST_UNDONE, seen.left / 3):
+        kept = start
+    elif state.cuts and kept == state.since:
+        kept = seen.kept[-2]
+    return State(kept, state.has_changed, kept, cuts=state.cuts + 1), Action.LOWER

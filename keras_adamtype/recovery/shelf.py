@@ -32,11 +32,8 @@ class Shelf(Generic[T]):
         sound = [k for k in self.states if k + (k != self._proven) < onset]
         return max(sound, default=min(self.states))
 
-    def before_a_cut(self, step: int, failed: list[int]) -> int:
-        """A state's momentum may hold the blow-up already, whatever the rate."""
-        if step - min(self.states) < _MILESTONE_GAP:
-            return min(self.states)
-        return self.before(step) if step in failed else step
+    def up_to(self, step: int) -> tuple[int, ...]:
+        return tuple(k for k in self.states if k <= step)
 
     def go_back(self, step: int) -> T:
         self.states = {k: x for k, x in self.states.items() if k <= step}

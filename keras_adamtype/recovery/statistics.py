@@ -53,4 +53,4 @@ class Statistics:
         onset = (self if has_passed.any() else now).before + 1
         sign = f"a batch spoilt the statistics of {layers[is_spoilt.argmax()].name}"
         is_sure = bool((has_passed | is_broken).any())
-        return now, BlowUp("spoilt_statistics", onset, Blame.DATA, sign, 0, is_sure)
+        return now, BlowUp("spoilt_statistics", onset, Blame.DATA, sign, is_sure)

@@ -58,7 +58,7 @@ def other_task(x, y, t):
 
 
 def drift(x, y, t):
-    """As values do in reinforcement learning, each time that the targets are renewed."""
+    """As values do in reinforcement learning, each time the targets are renewed."""
     stage = np.floor(8 * np.minimum(t, 0.8)).reshape(-1, *[1] * (y.ndim - 1))
     if y.dtype.kind == "i":
         return x, np.where(y < stage * y.max() / 6, y.max() - y, y).astype(y.dtype)

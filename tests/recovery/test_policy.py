@@ -12,9 +12,11 @@ from keras_adamtype.recovery.shelf import Shelf
 
 
 def seen(blame=Blame.DATA, kept=100, rise=0.0, is_certain=False, step=None, **others):
+    """The loss has risen to 10, and is still there when it has been compared."""
     step = step or kept + 10
-    blow_up = BlowUp("", step, blame, "", rise, is_certain)
-    return Sighting(blow_up, step + 30, kept, **others)
+    blow_up = BlowUp("", step, blame, "", is_certain, rise, 10.0)
+    others = {"left": 200, "loss": 10.0 if "gain" in others else None} | others
+    return Sighting(blow_up, step + 30, (*sorted({0, kept // 2, kept}),), **others)
 
 
 def actions(sightings):
@@ -77,6 +79,22 @@ def test_a_new_level_holds_until_the_run_goes_back_before_it():
     assert actions([harder, seen(kept=50, is_certain=True)])[0].since == 50
 
 
+def test_a_rise_that_has_passed_by_itself_is_no_new_level():
+    assert decide(State(0), seen(Blame.RATE, rise=8, gain=0, loss=3)) == (
+        State(0),
+        Action.GO_ON,
+    )
+
+
+def test_a_cut_starts_again_while_that_is_cheap_and_else_goes_further_each_time():
+    def targets(count, **facts):
+        return actions([seen(Blame.RATE, **facts)] * count)[0].back_to
+
+    assert targets(1, left=10**5) == 0
+    assert targets(1, left=10**5, kept=5000) == 5000
+    assert [targets(1), targets(2)] == [100, 50]
+
+
 SIGHTINGS = st.builds(
     seen,
     blame=st.sampled_from(Blame),
@@ -84,17 +102,18 @@ SIGHTINGS = st.builds(
     rise=st.sampled_from([0.0, 0.5, 8.0]),
     is_certain=st.booleans(),
     epoch=st.integers(0, 2),
-    gain=st.sampled_from([None, -1.0, 0.0, 0.3, 6.0]),
+    gain=st.sampled_from([-1.0, 0.0, 0.3, 6.0]),
+    loss=st.sampled_from([None, 1.0, 9.9]),
 )
 
 
-@given(st.lists(SIGHTINGS, max_size=30), st.floats(-6, 6))
-def test_the_scale_of_the_loss_changes_no_action(sightings, power):
-    def scaled(x):
-        blow_up = dataclasses.replace(x.blow_up, rise=x.blow_up.rise * 10**power)
-        return dataclasses.replace(
-            x, blow_up=blow_up, gain=x.gain and x.gain * 10**power
-        )
+@given(st.lists(SIGHTINGS, max_size=30), st.floats(-3, 3), st.floats(-100, 100))
+def test_a_constant_or_a_factor_changes_no_action(sightings, power, shift):
+    def scaled(x, k=10**power):
+        rise, level = k * x.blow_up.rise, k * x.blow_up.level + shift
+        blow_up = dataclasses.replace(x.blow_up, rise=rise, level=level)
+        loss = x.loss and k * x.loss + shift
+        return dataclasses.replace(x, blow_up=blow_up, loss=loss, gain=k * x.gain)
 
     assert actions(sightings) == actions(map(scaled, sightings))
 
@@ -103,7 +122,7 @@ def test_the_scale_of_the_loss_changes_no_action(sightings, power):
 def test_sound_weights_are_never_undone_and_bad_data_never_cuts_the_rate(sightings):
     taken = actions(sightings)[1]
     for each, action in zip(sightings, taken, strict=True):
-        if each.blow_up.rise and not (each.gain or 0) > 0:
+        if each.blow_up.rise and not each.gain > 0:
             assert action in (Action.COMPARE, Action.GO_ON)
         assert action != Action.LOWER or each.blow_up.blame != Blame.DATA
     assert taken.count(Action.LOWER) <= MOST_TRIES
