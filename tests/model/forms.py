@@ -62,7 +62,11 @@ def _augmented(x, y):
         return augment(x[:, None, :, None], training=True)[:, 0, :, 0], y
 
     rows = tf.data.Dataset.from_tensor_slices((x, y))
-    return {"x": rows.batch(BATCH, drop_remainder=True).map(noisy)}
+    # Or the iterator that Keras builds the model from reads ahead by chance, and draws.
+    options = tf.data.Options()
+    options.autotune.enabled = options.experimental_optimization.inject_prefetch = False
+    batches = rows.batch(BATCH, drop_remainder=True).map(noisy)
+    return {"x": batches.with_options(options)}
 
 
 def _loader(x, y):
