@@ -35,6 +35,15 @@ def spikes(training: Training) -> Iterator[tuple[int, float]]:
             yield int(at), float(times)
 
 
+def is_near(spike: float, onset: int) -> bool:
+    # A later onset is known only to within a window or two.
+    return -LONG_WINDOW < spike - onset <= (2 * LONG_WINDOW if onset else NEIGHBOURS)
+
+
+def near(training: Training, onset: int) -> list[int]:
+    return [at for at, _ in spikes(training) if is_near(at, onset)]
+
+
 def just_before(at: int) -> slice:
     return slice(max(at - NEIGHBOURS, 0), at)
 

@@ -57,12 +57,6 @@ def largest_step(training: Training, at: int) -> float:
     return float(training.typical_by_row(training.relative(np.array(steps))).max())
 
 
-def is_near(spike: float, onset: int) -> bool:
-    # A later onset is known only to within a window or two.
-    reach = 2 * LONG_WINDOW if onset else spikes.NEIGHBOURS
-    return -LONG_WINDOW < spike - onset <= reach
-
-
 def onset(training: Training) -> int | None:
     if (violence := first_violence(training)) and _is_wrecked(training, violence):
         return violence.position

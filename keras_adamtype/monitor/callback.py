@@ -146,11 +146,13 @@ class ConvergenceMonitor(LoggingCallback):
         if self._run and self._has_begun and not self._is_in_batch:
             self._run.follow_the_count()
         if self._recoverer:
-            self._recoverer.arrive_at(self._epoch, batch)
+            self._recoverer.epoch, self._recoverer.batch = self._epoch, batch
         super().on_train_batch_begin(batch)
         if self._recoverer:
             with self._failsafe("recover"):
                 self._recoverer.before_batch()
+            end = batch + self._model.steps_per_execution
+            self._recoverer.batch = min(end, self.params.get("steps") or end)
             self._tell_recoveries()
 
     def on_test_begin(self, logs: Any = None) -> None:

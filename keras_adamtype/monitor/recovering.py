@@ -12,13 +12,12 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import optimizers_of
 from keras_adamtype.checks import advice
-from keras_adamtype.checks.blow_ups import blow_ups, is_calm
+from keras_adamtype.checks.blow_ups import Blame, BlowUp, blow_ups, is_calm
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.model import arrays
 from keras_adamtype.model.state import Snapshot, of_a_step
 from keras_adamtype.monitor.run import Bookmark, Run
 from keras_adamtype.monitor.session import Session
-from keras_adamtype.records.blow_up import Blame, BlowUp
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.recovery import comparison, other_callbacks, policy
 from keras_adamtype.recovery.edits import Edits
@@ -29,7 +28,7 @@ from keras_adamtype.recovery.rates import Rates
 from keras_adamtype.recovery.shelf import Shelf
 from keras_adamtype.recovery.statistics import Statistics, layers_with_statistics
 
-_BLIND_LENGTH, _PLACES = 10**6, 600
+_BLIND_LENGTH = 10**6
 _ALARMS = "non_finite", "gradient_spike", "rate_too_high"
 
 
@@ -54,9 +53,10 @@ class Recoverer:
         self._failsafe, self._loss = failsafe, loss
         self._runs: list[Run] = []
         self._shelf: Shelf[_Kept] = Shelf()
-        self._epoch = self._batch = self._read_at = 0
-        # By count of updates: the epoch and the batch that came next.
-        self._places: dict[int, tuple[int, int]] = {}
+        # Where `fit` is: the epoch, and how many of its batches have been begun.
+        self.epoch = self.batch = self._read_at = 0
+        self._latest = Snapshot([])
+        self._pace = Pace(self._model.optimizer.gradient_accumulation_steps or 1)
         self._last_logs: dict[str, float] = {}
         self._sound_logs: tuple[int, dict[str, float]] | None = None
         # What the policy wants a comparison for, and the batches that have come since.
@@ -98,10 +98,8 @@ class Recoverer:
         self._runs, self._shelf = [*self._session.runs.values()], Shelf()
         step, self._layers = self._lead.step, layers_with_statistics(model)
         self._policy, self._doubt = policy.State(step), None
-        self._places = {step: (self._epoch, self._batch)}
-        self._period = self._lead.watch.optimizer.gradient_accumulation_steps or 1
-        self._pace, self._read_at = Pace(self._period), 0
-        self._edits.forget()
+        self._read_at = self._pace.batches
+        self._pace.be_watchful(0)
 
         def keep_the_start() -> None:
             self._statistics = Statistics.of(self._layers, step)
@@ -110,9 +108,6 @@ class Recoverer:
             self._keep(step, True)
 
         self._together(keep_the_start)
-
-    def arrive_at(self, epoch: int, batch: int) -> None:
-        self._epoch, self._batch = epoch, batch
 
     def before_batch(self) -> None:
         runs = [*self._session.runs.values()]
@@ -125,8 +120,6 @@ class Recoverer:
             return
         if self._can_compare or (self._pace.is_look_due and not self._doubt):
             self.look(can_wait=True, may_keep=True)
-        if not self._batch:
-            self._places[self._lead.step] = self._epoch, 0
         self._pace.batches += self._model.steps_per_execution
 
     def after_epoch(self, logs: dict[str, Any]) -> None:
@@ -134,8 +127,7 @@ class Recoverer:
         if self._sound_logs:
             other_callbacks.mend(logs, self._sound_logs[1])
         self._last_logs, self._sound_logs = dict(logs), None
-        if self._shelf.states:
-            self._pace.end_epoch()
+        self._pace.watchful_epochs -= 1
 
     def is_alarmed(self) -> bool:
         found = [f.kind for run in self._runs for f in run.memory.point.problems]
@@ -159,11 +151,9 @@ class Recoverer:
             elif self._can_compare and self._shelf.states:
                 assert self._doubt
                 self._act(self._compared(self._sighting(self._doubt, step)))
-            if may_keep and self._shelf.states and not found:
-                self._places = dict([*self._places.items()][-_PLACES:])
-                self._places[step] = self._epoch, self._batch
-                if self._pace.keeps_now(self._shelf.latest.snapshot.nbytes):
-                    self._together(lambda: self._keep(step, self._is_calm))
+            is_free = may_keep and self._shelf.states and not found
+            if is_free and self._pace.keeps_now(self._latest.nbytes):
+                self._together(lambda: self._keep(step, self._is_calm))
 
     def _highest(self, *values: float) -> list[Any]:
         vote = np.nan_to_num(np.array(values, "float32"))
@@ -225,9 +215,9 @@ class Recoverer:
                 rate = advice.harmful_rate(training, blow_up.step)
                 lower = advice.lower_rate(training, rate) or rate / advice.BLIND_CHANGE
         self._cut = self._highest(rate, lower)
-        kept = self._shelf.up_to(self._shelf.before(blow_up.step))
+        kept = self._shelf.before(blow_up.step)
         is_uncut = self._rates.is_uncut(self._cut[0])
-        return Sighting(blow_up, now, kept, self._length - now, self._epoch, is_uncut)
+        return Sighting(blow_up, now, kept, self._length - now, self.epoch, is_uncut)
 
     def _compared(self, seen: Sighting) -> Sighting:
         """Take the state that does best. An untrained one tells of no new task."""
@@ -240,7 +230,7 @@ class Recoverer:
             found = comparison.gains(self._model, states, batches, self._loss)
         # The least gain of any process, and the highest loss.
         *harms, loss = self._highest(*-found[:-1], found[-1])
-        best = self._shelf.up_to(steps[np.argmin(harms)])
+        best = tuple(k for k in self._shelf.states if k <= steps[np.argmin(harms)])
         return dataclasses.replace(seen, kept=best, loss=loss, gain=-min(harms))
 
     def _hear(self, batches: list[Any]) -> bool:
@@ -268,19 +258,18 @@ class Recoverer:
         target, step = self._policy.back_to, seen.blow_up.step
         step = max(step, seen.kept[-1] + 1)
         kind = "rate_too_high" if action == Action.LOWER else seen.blow_up.kind
+        # With accumulation, any of an update's batches may be the one.
+        batch = (self.batch - seen.now + step) * (self._pace.period == 1)
         facts = Recovery(step, target, kind, action.value, seen.now - target, "", "")
         if action == Action.LOWER:
             given = self._model, self._optimizers, range(target, self._length)
             peak, factor = self._rates.lower(*given, *self._cut)
             facts = dataclasses.replace(facts, learning_rate=peak, rate_factor=factor)
-        elif kind in ("non_finite", "gradient_spike") and self._period == 1:
-            known = max((k for k in self._places if k < step), default=step - 1)
-            epoch, batch = self._places.get(known, (self._epoch, self._batch))
-            batch += step - known
-            facts = dataclasses.replace(facts, epoch=epoch + 1, batch=batch)
+        elif kind in ("non_finite", "gradient_spike") and 0 < batch <= self.batch:
+            facts = dataclasses.replace(facts, epoch=self.epoch + 1, batch=batch)
         is_fixed = all(map(keras_private.has_fixed_learning_rate, self._optimizers))
         self.recoveries.append(told(facts, seen, self.recoveries, not is_fixed))
-        age = (seen.now + 1 - step) * self._period
+        age = (seen.now + 1 - step) * self._pace.period
         self._edits.forget_the_spoilt(self._pace.batches - age)
         self._restore(self.recoveries[-1])
         self._pace.be_watchful(len(self._policy.blames))
@@ -294,14 +283,16 @@ class Recoverer:
         # A rate is left as it is: recovery, or another callback, may have lowered it.
         left = {id(keras_private.learning_rate_source(x)) for x in self._optimizers}
         variables = of_a_step(model, optimizers_of(model).values())
-        latest = self._shelf.latest.snapshot if self._shelf.states else None
+        self._latest = Snapshot(
+            [v for v in variables if id(v) not in left], self._latest
+        )
         kept = _Kept(
-            Snapshot((v for v in variables if id(v) not in left), latest),
+            self._latest,
             [run.bookmark() for run in self._runs],
             self._statistics,
             self._pace.batches,
-            self._epoch,
-            None if self._batch else self._last_logs,
+            self.epoch,
+            None if self.batch else self._last_logs,
         )
         self._shelf.add(step, kept, is_calm)
 
@@ -316,11 +307,9 @@ class Recoverer:
             results = model.get_metrics_result()
             logs = {k: ops.to_host(x).tolist() for k, x in results.items()}
         self._sound_logs = recovery.back_to, logs
-        if kept.epoch != self._epoch:
+        if kept.epoch != self.epoch:
             model.reset_metrics()
         for run, bookmark in zip(self._runs, kept.bookmarks, strict=True):
             keras_private.start_the_averages(run.watch.optimizer)
             run.go_back(bookmark, recovery)
         self._statistics, self._read_at = kept.statistics, self._pace.batches
-        self._places = {k: x for k, x in self._places.items() if k < recovery.back_to}
-        self._places[recovery.back_to] = self._epoch, self._batch

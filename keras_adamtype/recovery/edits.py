@@ -38,9 +38,6 @@ class Edits:
         finally:
             self._made = made
 
-    def forget(self) -> None:
-        self._made = {}
-
     def forget_the_spoilt(self, onset: int) -> None:
         """Trainable weights that were set after the onset may derive from the wreck."""
         edits = self._made.items()

@@ -10,24 +10,24 @@ class Pace:
     """It counts batches, and no time, so that all processes keep in step."""
 
     def __init__(self, batches_per_update: int) -> None:
-        self._period = batches_per_update
+        self.period = batches_per_update
         self.batches = self._began = self._looked = self._kept = 0
-        self._wait, self._watchful_epochs = 1, 0
+        self._wait, self.watchful_epochs = 1, 0
 
     @property
     def is_look_due(self) -> bool:
-        return self.batches - self._looked >= self._wait * self._period
+        return self.batches - self._looked >= self._wait * self.period
 
     def keeps_now(self, state_bytes: int) -> bool:
         """Note a look, and return whether to keep the state."""
         keep_gap = min(max(state_bytes // _BYTES_PER_UPDATE, _LOOK_GAP), _LONGEST_GAP)
         # Most goes wrong at first, so the gaps start at one update and double.
-        age = max((self.batches - self._began) // self._period, 1)
+        age = max((self.batches - self._began) // self.period, 1)
         self._looked, self._wait = self.batches, min(age, _LOOK_GAP)
         gap = min(max(age // 2, 1), keep_gap)
-        if self._watchful_epochs:
+        if self.watchful_epochs > 0:
             self._wait, gap = 1, keep_gap // _WATCHFUL
-        if is_due := self.batches - self._kept >= gap * self._period:
+        if is_due := self.batches - self._kept >= gap * self.period:
             self._kept = self.batches
         return is_due
 
@@ -36,7 +36,4 @@ class Pace:
         self._began = self._looked = self._kept = self.batches
         # So that a few tries get past a long stretch of bad batches.
         self._wait = 2 ** max(tries - 1, 0)
-        self._watchful_epochs = 2 if tries else 0
-
-    def end_epoch(self) -> None:
-        self._watchful_epochs = max(self._watchful_epochs - 1, 0)
+        self.watchful_epochs = 2 if tries else 0

@@ -3,7 +3,7 @@
 import enum
 from dataclasses import dataclass, replace
 
-from keras_adamtype.records.blow_up import Blame, BlowUp
+from keras_adamtype.checks.blow_ups import Blame, BlowUp
 
 # `fit` stops after so many tries from one state, or cuts of the rate in all.
 MOST_TRIES = 8
@@ -24,46 +24,25 @@ class Action(enum.Enum):
 
 @dataclass(frozen=True)
 class Sighting:
-    """A blow-up, and where the run stands.
-
-    Attributes:
-        now: The count of updates.
-        kept: The counts of the kept states, from the start to the one to go back to.
-        left: The updates that `fit` has yet to make.
-        is_uncut: Whether the rate is as high as before it was last lowered.
-        loss: That of the present weights on the next batches, once compared.
-        gain: How much lower the kept state's is.
-    """
-
     blow_up: BlowUp
-    now: int
-    kept: tuple[int, ...]
-    left: int
+    now: int  # the count of updates
+    kept: tuple[int, ...]  # the states' counts, from the start to the one to go back to
+    left: int  # the updates that `fit` has yet to make
     epoch: int = 0
-    is_uncut: bool = False
-    loss: float | None = None
-    gain: float = 0.0
+    is_uncut: bool = False  # the rate is as high as before it was last lowered
+    loss: float | None = None  # on the next batches, once they have been compared
+    gain: float = 0.0  # how much lower the kept state's is
 
 
 @dataclass(frozen=True)
 class State:
-    """What the policy remembers.
-
-    Attributes:
-        since: The count of updates up to which the run is taken as sound.
-        has_changed: Whether the data or the loss is no longer that of the start.
-        back_to: Where to go back to. `blames` has one for each try from there.
-        doubted: Whether an earlier blow-up may have been the rate's doing.
-        spikes: The epochs of the latest finite spikes that were undone.
-    """
-
-    since: int
-    has_changed: bool = False
+    since: int  # the count of updates up to which the run is taken as sound
+    has_changed: bool = False  # the data or the loss is no longer that of the start
     back_to: int = -1
-    blames: tuple[Blame, ...] = ()
-    doubted: bool = False
+    blames: tuple[Blame, ...] = ()  # of each try from there
+    doubted: bool = False  # an earlier blow-up may have been the rate's doing
     cuts: int = 0
-    spikes: tuple[int, ...] = ()
+    spikes: tuple[int, ...] = ()  # the epochs of the latest finite ones
 
 
 def decide(state: State, seen: Sighting) -> tuple[State, Action]:

@@ -15,10 +15,6 @@ class Shelf(Generic[T]):
         self._milestones: list[int] = []
         self._proven = -1
 
-    @property
-    def latest(self) -> T:
-        return self.states[max(self.states)]
-
     def add(self, step: int, state: T, is_calm: bool) -> None:
         self.states.setdefault(step, state)
         gap = min(_MILESTONE_GAP, (step - min(self.states)) // 4)
@@ -27,13 +23,10 @@ class Shelf(Generic[T]):
         kept = {min(self.states), *self._milestones, *[*self.states][-_RECENT:]}
         self.states = {k: x for k, x in self.states.items() if k in kept}
 
-    def before(self, onset: int) -> int:
-        """Return the latest that a sound update followed, before the update `onset`."""
-        sound = [k for k in self.states if k + (k != self._proven) < onset]
-        return max(sound, default=min(self.states))
-
-    def up_to(self, step: int) -> tuple[int, ...]:
-        return tuple(k for k in self.states if k <= step)
+    def before(self, onset: int) -> tuple[int, ...]:
+        """Return the start, and those that a sound update followed before `onset`."""
+        start, *later = self.states
+        return start, *(k for k in later if k + (k != self._proven) < onset)
 
     def go_back(self, step: int) -> T:
         self.states = {k: x for k, x in self.states.items() if k <= step}

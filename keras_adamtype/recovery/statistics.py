@@ -8,7 +8,7 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.records.blow_up import Blame, BlowUp
+from keras_adamtype.checks.blow_ups import Blame, BlowUp
 
 _JUMP = 300.0
 

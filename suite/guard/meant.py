@@ -77,37 +77,39 @@ def _prune(model, share):
         kernel.assign(values * (size >= np.quantile(size, share)))
 
 
-def pruning(model, update, updates, rate):
+def pruning(callback, update, updates, rate):
     if update == int(TURN * updates):
-        _prune(model, 0.9)
+        _prune(callback.model, 0.9)
 
 
-def gradual_pruning(model, update, updates, rate):
+def gradual_pruning(callback, update, updates, rate):
     if update % 10 == 0 and 0.3 < update / updates < 0.8:
-        _prune(model, min(0.9, 3 * (update / updates - 0.3)))
+        _prune(callback.model, min(0.9, 3 * (update / updates - 0.3)))
 
 
-def reset(model, update, updates, rate):
+def reset(callback, update, updates, rate):
     if update == int(TURN * updates):
-        last = _kernels(model)[-1]
+        last = _kernels(callback.model)[-1]
         last.assign(keras.initializers.GlorotUniform(0)(last.shape))
 
 
-def shrinking(model, update, updates, rate):
+def shrinking(callback, update, updates, rate):
     if update and update % (updates // EPOCHS) == 0:
-        for kernel in _kernels(model):
+        for kernel in _kernels(callback.model):
             fresh = keras.initializers.GlorotUniform(update)(kernel.shape)
             kernel.assign(0.4 * kernel + 0.2 * fresh)
 
 
-def cycles(model, update, updates, rate):
+def cycles(callback, update, updates, rate):
     phase = 3 * update / updates % 1
-    model.optimizer.learning_rate = rate * (0.1 + 6 * min(phase, 1 - phase))
+    callback.model.optimizer.learning_rate = rate * (0.1 + 6 * min(phase, 1 - phase))
 
 
-def restarts(model, update, updates, rate):
+def restarts(callback, update, updates, rate):
     phase = 3 * update / updates % 1
-    model.optimizer.learning_rate = 1.5 * rate * (1 + math.cos(math.pi * phase))
+    callback.model.optimizer.learning_rate = (
+        1.5 * rate * (1 + math.cos(math.pi * phase))
+    )
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,8 @@ class _Changer(keras.callbacks.Callback):
         self._change, self._given, self._update = change, (updates, rate), 0
 
     def on_train_batch_begin(self, batch, logs=None):
-        self._change(self.model, self._update, *self._given)
+        # On JAX, asking for the model is slow.
+        self._change(self, self._update, *self._given)
         self._update += 1
 
 
@@ -189,7 +192,7 @@ def outcome(study, change, optimizer, rate, updates, is_streamed):
     data = x[: len(t)], y[: len(t)], change.weight(t).astype("float32")
     judged = x[len(t) :], y[len(t) :]
     first, progress = study.runs.loss_of(study.runs.start, judged), []
-    for recovers in (False, True):
+    for recovers in (True, False):
         if change.unfreezes:
             model, done = _unfreezing(study, optimizer, rate, data, recovers)
         else:
@@ -197,4 +200,7 @@ def outcome(study, change, optimizer, rate, updates, is_streamed):
             others = [_Changer(change.callback, updates, rate)] * bool(change.callback)
             done = fit(model, data, recovers, EPOCHS, is_streamed, others)
         progress.append(first - study.loss_of(model, judged))
-    return progress[1] / progress[0] if progress[0] > 0 else None, done
+        if recovers and not (recoveries := done):
+            # It is the unaided run, as the tests of recovery show.
+            break
+    return progress[0] / progress[-1] if progress[-1] > 0 else None, recoveries

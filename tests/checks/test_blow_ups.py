@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_adamtype.checks.blow_ups import blow_ups, is_calm
+from keras_adamtype.checks.blow_ups import Blame, blow_ups, is_calm
 from keras_adamtype.facts.data import Flaw
-from keras_adamtype.records.blow_up import Blame
 from tests.checks.made_up import ONES, after, at, examine, output, training
 
 SGD = {"optimizer": {"is_adaptive": False}}
@@ -183,7 +182,7 @@ def test_the_finding_waits_for_what_recovery_acts_on():
 def test_a_level_that_was_accepted_is_the_new_normal():
     harder = after(200, 2.0, learning)
     assert first_sign(training(loss=harder))
-    assert not blow_ups(training(loss=harder), 250, is_new=False)
+    assert not blow_ups(training(loss=harder), 250, is_steady=False)
     assert first_sign(training(loss=after(350, 1e4, harder)), 250).step == 350
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from keras_adamtype.records.blow_up import Blame, BlowUp
+from keras_adamtype.checks.blow_ups import Blame, BlowUp
 from keras_adamtype.recovery.policy import MOST_TRIES, Action, Sighting, State, decide
 from keras_adamtype.recovery.shelf import Shelf
 
@@ -143,6 +143,6 @@ def test_a_stretch_of_bad_batches_does_not_eat_the_earlier_states():
     shelf = Shelf()
     for step in (0, 20, 40, 60):
         shelf.add(step, None, True)
-    assert shelf.before(61) == 40
-    shelf.go_back(shelf.before(70))
-    assert shelf.before(61) == 60
+    assert shelf.before(61)[-1] == 40
+    shelf.go_back(shelf.before(70)[-1])
+    assert shelf.before(61)[-1] == 60

@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from keras_adamtype.checks import advice, wrecks
+from keras_adamtype.checks import advice, spikes, wrecks
 from keras_adamtype.checks.advice import part_of
 from keras_adamtype.checks.blow_ups import blow_ups
 from keras_adamtype.checks.declaration import Evidence, check
@@ -37,8 +37,8 @@ def rate_too_high(training: Training, earlier: list[Finding]) -> Evidence | None
     if not (found := next((x for x in certain if x.kind == "rate_too_high"), None)):
         return None
     onset = int(np.searchsorted(training.updates, found.step))
-    spikes = [f.figures["spike"] for f in earlier if "spike" in f.figures]
-    if any(wrecks.is_near(at - found.step + onset, onset) for at in spikes):
+    others = [f.figures["spike"] for f in earlier if "spike" in f.figures]
+    if any(spikes.is_near(at - found.step + onset, onset) for at in others):
         return None
     is_broken = training.broken_at is not None
     window = training.window_of(onset)
