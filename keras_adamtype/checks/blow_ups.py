@@ -35,8 +35,8 @@ class BlowUp:
     blame: Blame
     sign: str  # what was seen, as a clause
     is_certain: bool = False
-    # Of the loss, where harder data or another loss could explain it; and to where.
-    rise: float = 0.0
+    # Of a loss that stays up, and to where. Harder data or another loss may explain it.
+    rise: float | None = None
     level: float = 0.0
 
 

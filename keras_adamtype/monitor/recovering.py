@@ -156,7 +156,7 @@ class Recoverer:
                 self._together(lambda: self._keep(step, self._is_calm))
 
     def _highest(self, *values: float) -> list[Any]:
-        vote = np.nan_to_num(np.array(values, "float32"))
+        vote = np.nan_to_num(np.array(values, "float32"), False, 0, np.inf, -np.inf)
         return list(ops.highest(vote, self._lead.watch.strategy).tolist())
 
     def _together(self, action: Callable[[], Any]) -> bool:
@@ -190,14 +190,13 @@ class Recoverer:
         own = BlowUp("non_finite", step + 2, Blame.DATA, "another process blew up")
         has_failed = True
         with self._failsafe("recover"):
-            # One that needs no comparison comes first.
-            own = min(self._signs(step, can_wait) or [own], key=lambda x: x.rise > 0)
-            has_failed = False
+            signs = self._signs(step, can_wait) or [own]
+            own, has_failed = min(signs, key=lambda x: x.rise is not None), False
         age = step + 2 - own.step
-        votes = has_failed, not self._is_calm, age > 0 and not own.rise, age, own.blame
-        level = own.level if age else -math.inf
-        has_failed, is_up, is_plain, age, blame, is_certain, rise, level = (
-            self._highest(*votes, own.is_certain, own.rise, level)
+        votes = has_failed, not self._is_calm, age, own.blame, own.is_certain
+        rise = math.inf if age and own.rise is None else own.rise or 0
+        has_failed, is_up, age, blame, is_certain, rise, level = self._highest(
+            *votes, rise, own.level if age else -math.inf
         )
         self._is_calm = not is_up
         if has_failed:
@@ -205,7 +204,7 @@ class Recoverer:
         if has_failed or not age:
             return None
         agreed = step + 2 - int(age), Blame(int(blame)), own.sign, bool(is_certain)
-        return BlowUp(own.kind, *agreed, 0 if is_plain else rise, level)
+        return BlowUp(own.kind, *agreed, rise if rise < math.inf else None, level)
 
     @np.errstate(all="ignore")
     def _sighting(self, blow_up: BlowUp, now: int) -> Sighting:

@@ -10,8 +10,8 @@ class Recovery:
     Attributes:
         step: The update at which the trouble began.
         back_to: The count of updates that the run went back to.
-        kind: `non_finite`, `gradient_spike`, `spoilt_statistics`, `loss_spike`,
-            `rate_too_high` or `runaway_stepsize`.
+        kind: `non_finite`, `gradient_spike`, `spoilt_statistics`, `loss_spike` or
+            `rate_too_high`. Logs of release 0.2 may also hold `runaway_stepsize`.
         action: `skipped` the lost batches and no more, `lowered_rate`, or `stopped`.
         lost: The updates that were undone.
         message: What happened, and what was changed.

@@ -53,6 +53,9 @@ def decide(state: State, seen: Sighting) -> tuple[State, Action]:
         return accepted
     if not blow_up.is_certain and blow_up.step - kept > _MOST_UNDONE:
         return accepted
+    if blow_up.rise == 0 and 2 * seen.left < seen.now - kept:
+        # Too little is left to learn more than a stalled run has.
+        return accepted
     if blow_up.rise and seen.loss is None:
         return state, Action.COMPARE
     if blow_up.rise and not seen.gain > _WEIGHTS_SHARE * blow_up.rise:

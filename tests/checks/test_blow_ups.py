@@ -133,7 +133,7 @@ def test_the_first_sign(name, has_baseline):
         assert found is None
         return
     kind, step, blame, is_compared = expected
-    assert (found.kind, found.blame, found.rise > 0) == (kind, blame, is_compared)
+    assert (found.kind, found.blame, bool(found.rise)) == (kind, blame, is_compared)
     assert found.step == pytest.approx(step, abs=5 * (step > 1 and blame != Blame.DATA))
 
 
@@ -153,7 +153,7 @@ def test_a_constant_or_a_factor_changes_nothing(name, shift, power, has_baseline
     def decisions(shift, scale):
         made = training(**changed(options, shift, scale, has_baseline))
         found = blow_ups(made)
-        rises = pytest.approx([x.rise / scale for x in found], rel=1e-4)
+        rises = pytest.approx([(x.rise or 0) / scale for x in found], rel=1e-4)
         facts = [(x.kind, x.step, x.blame, x.is_certain) for x in found]
         return facts, rises, is_calm(made, 0)
 

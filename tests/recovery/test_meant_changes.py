@@ -44,6 +44,29 @@ def plain_model(optimizer):
     return model_with(optimizer, False)
 
 
+class Penalty(keras.layers.Layer):
+    """A second term with a weight of its own, as in a VAE."""
+
+    def __init__(self):
+        super().__init__()
+        self.beta = self.add_weight((), "zeros", trainable=False)
+
+    def call(self, x):
+        self.add_loss(self.beta * keras.ops.mean(1 + x**2))
+        return x
+
+
+def penalized(optimizer):
+    model = plain_model(optimizer)
+    model = keras.Sequential([keras.Input((3,)), *model.layers, Penalty()])
+    model.compile(optimizer, "mse")
+    return model
+
+
+def anneal(model):
+    model.layers[-1].beta.assign_add(0.05)
+
+
 def own_step(optimizer):
     keras.utils.set_random_seed(0)
     model = OwnStep()
@@ -69,8 +92,9 @@ def gains(monkeypatch):
         (plain_model, OTHER_TASK, []),
         (own_step, OTHER_TASK, []),
         (plain_model, LONG_Y, [Once(range(TURN, TURN + 60, 2), reset)]),
+        (penalized, LONG_Y, [Once(range(TURN, 140), anneal)]),
     ],
-    ids=["another task", "in a custom step", "resets"],
+    ids=["another task", "in a custom step", "resets", "annealed"],
 )
 def test_the_comparison_clears_the_run_and_leaves_no_trace(
     make, y, callbacks, gains, tmp_path
@@ -93,14 +117,11 @@ def test_a_custom_step_at_far_too_high_a_rate_is_recovered(tmp_path):
 
 @pytest.mark.parametrize("when", [20, 24], ids=["before", "after"])
 def test_a_setting_outlasts_a_nan_batch(when, tmp_path):
-    model = model_with("adam", False)
-    model.layers[0]._tracker.unlock()
-    setting = model.layers[0].add_weight((2,), "zeros", trainable=False)
-    setter = Once([when], lambda _: setting.assign([0.5, 2.0]))
+    model, setter = penalized("adam"), Once([when], anneal)
     fit(model, spoilt(X, [23]), Y, setter, monitor := recovering(tmp_path))
     (done,) = monitor.recoveries
     assert done.back_to <= when < done.back_to + done.lost
-    assert h.numpy(setting).tolist() == [0.5, 2.0]
+    assert h.numpy(model.layers[-1].beta) == pytest.approx(0.05)
 
 
 def test_a_reset_outlasts_a_nan_batch_but_a_copy_of_the_wreck_does_not(tmp_path):

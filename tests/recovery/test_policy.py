@@ -11,7 +11,7 @@ from keras_adamtype.recovery.policy import MOST_TRIES, Action, Sighting, State, 
 from keras_adamtype.recovery.shelf import Shelf
 
 
-def seen(blame=Blame.DATA, kept=100, rise=0.0, is_certain=False, step=None, **others):
+def seen(blame=Blame.DATA, kept=100, rise=None, is_certain=False, step=None, **others):
     """The loss has risen to 10, and is still there when it has been compared."""
     step = step or kept + 10
     blow_up = BlowUp("", step, blame, "", is_certain, rise, 10.0)
@@ -62,6 +62,8 @@ STORIES = {
         [seen(kept=100 * k) for k in range(3)],
         "SKIP SKIP GO_ON",
     ),
+    "a stall": ([seen(Blame.RATE, 0, rise=0)], "LOWER"),
+    "a stall at the end": ([seen(Blame.RATE, 0, rise=0, left=10)], "GO_ON"),
     "too dear to undo": ([seen(Blame.RATE, rise=1, step=5000)], "GO_ON"),
 }
 
@@ -99,7 +101,7 @@ SIGHTINGS = st.builds(
     seen,
     blame=st.sampled_from(Blame),
     kept=st.sampled_from([0, 100, 700]),
-    rise=st.sampled_from([0.0, 0.5, 8.0]),
+    rise=st.sampled_from([None, 0.0, 0.5, 8.0]),
     is_certain=st.booleans(),
     epoch=st.integers(0, 2),
     gain=st.sampled_from([-1.0, 0.0, 0.3, 6.0]),
@@ -110,7 +112,7 @@ SIGHTINGS = st.builds(
 @given(st.lists(SIGHTINGS, max_size=30), st.floats(-3, 3), st.floats(-100, 100))
 def test_a_constant_or_a_factor_changes_no_action(sightings, power, shift):
     def scaled(x, k=10**power):
-        rise, level = k * x.blow_up.rise, k * x.blow_up.level + shift
+        rise, level = x.blow_up.rise and k * x.blow_up.rise, k * x.blow_up.level + shift
         blow_up = dataclasses.replace(x.blow_up, rise=rise, level=level)
         loss = x.loss and k * x.loss + shift
         return dataclasses.replace(x, blow_up=blow_up, loss=loss, gain=k * x.gain)
