@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from keras_adamtype.checks import advice, spikes, wrecks
+from keras_adamtype.checks import spikes, wrecks
 from keras_adamtype.checks.spikes import NEIGHBOURS
 from keras_adamtype.checks.wrecks import EXPLOSION, KEPT_FAR_UP, RISEN, UNLEARNT
 from keras_adamtype.facts.journal import LONG_WINDOW
@@ -22,7 +22,7 @@ _VIOLENT_STEP = 0.1  # of the weights' size
 # A level is the median of a block of losses. One lasts if it holds for a few blocks.
 _BLOCK, _FEW = 10, 3
 _CALM, _RELAPSED = 0.2, 0.6  # shares of the progress that are lost
-_AGREED, _FAR_TOO_HIGH = 0.5, 5
+_AGREED = 0.5
 
 # By how many times it must happen before the rate is taken for the cause.
 Blame = enum.IntEnum("Blame", "DATA RATE RATE_IF_AGAIN RATE_IF_REPEATED", start=0)
@@ -141,10 +141,6 @@ def _lasting(
     old, new, rise = training.as_logged(before), training.as_logged(now), now - before
     sign = f"the loss began to rise from {old:.3g} to {new:.3g}"
     if not now > (before if at else RISEN * before):
-        rate = advice.harmful_rate(training, training.updates[at])
-        if (advice.lower_rate(training, rate) or 0) > rate / _FAR_TOO_HIGH:
-            # The rate is about right, so something else holds the loss up.
-            return None
         rise, sign = 0, f"very large steps began, and left the loss up at {new:.3g}"
     kind, blame = _cause(training, at, is_rate)
     return BlowUp(kind, int(training.updates[at]), blame, sign, is_certain, rise, new)

@@ -213,10 +213,9 @@ class Recoverer:
             if blow_up.blame and (training := self._lead.glance()):
                 rate = advice.harmful_rate(training, blow_up.step)
                 lower = advice.lower_rate(training, rate) or rate / advice.BLIND_CHANGE
-        self._cut = self._highest(rate, lower)
-        kept = self._shelf.before(blow_up.step)
-        is_uncut = self._rates.is_uncut(self._cut[0])
-        return Sighting(blow_up, now, kept, self._length - now, self.epoch, is_uncut)
+        rate, lower = self._highest(rate, lower)
+        place = now, self._shelf.before(blow_up.step), self._length - now, self.epoch
+        return Sighting(blow_up, *place, rate, lower, self._rates.is_uncut(rate))
 
     def _compared(self, seen: Sighting) -> Sighting:
         """Take the state that does best. An untrained one tells of no new task."""
@@ -262,7 +261,7 @@ class Recoverer:
         facts = Recovery(step, target, kind, action.value, seen.now - target, "", "")
         if action == Action.LOWER:
             given = self._model, self._optimizers, range(target, self._length)
-            peak, factor = self._rates.lower(*given, *self._cut)
+            peak, factor = self._rates.lower(*given, seen.rate, seen.lower_rate)
             facts = dataclasses.replace(facts, learning_rate=peak, rate_factor=factor)
         elif kind in ("non_finite", "gradient_spike") and 0 < batch <= self.batch:
             facts = dataclasses.replace(facts, epoch=self.epoch + 1, batch=batch)

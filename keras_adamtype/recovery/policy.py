@@ -9,6 +9,7 @@ from keras_adamtype.checks.blow_ups import Blame, BlowUp
 MOST_TRIES = 8
 # Harm that a run may get over is not worth undoing more than so many sound updates.
 _MOST_UNDONE = 600
+_FAR_TOO_HIGH = 5
 _MOST_SPIKES = 2  # in one epoch. One corrupt row comes once.
 # Of a rise. The kept state is older than the last sound one, so it cannot undo all.
 _WEIGHTS_SHARE = 0.25
@@ -29,6 +30,8 @@ class Sighting:
     kept: tuple[int, ...]  # the states' counts, from the start to the one to go back to
     left: int  # the updates that `fit` has yet to make
     epoch: int = 0
+    rate: float = 0.0  # the highest since the trouble began
+    lower_rate: float = 0.0
     is_uncut: bool = False  # the rate is as high as before it was last lowered
     loss: float | None = None  # on the next batches, once they have been compared
     gain: float = 0.0  # how much lower the kept state's is
@@ -53,8 +56,9 @@ def decide(state: State, seen: Sighting) -> tuple[State, Action]:
         return accepted
     if not blow_up.is_certain and blow_up.step - kept > _MOST_UNDONE:
         return accepted
-    if blow_up.rise == 0 and 2 * seen.left < seen.now - kept:
-        # Too little is left to learn more than a stalled run has.
+    # A stall is worth a new start if the rate is far too high, and enough is left.
+    is_mild = seen.rate < _FAR_TOO_HIGH * seen.lower_rate
+    if blow_up.rise == 0 and (is_mild or 2 * seen.left < seen.now - kept):
         return accepted
     if blow_up.rise and seen.loss is None:
         return state, Action.COMPARE

@@ -63,6 +63,10 @@ STORIES = {
         "SKIP SKIP GO_ON",
     ),
     "a stall": ([seen(Blame.RATE, 0, rise=0)], "LOWER"),
+    "a stall at about the right rate": (
+        [seen(Blame.RATE, 0, rise=0, rate=3e-3, lower_rate=1e-3)],
+        "GO_ON",
+    ),
     "a stall at the end": ([seen(Blame.RATE, 0, rise=0, left=10)], "GO_ON"),
     "too dear to undo": ([seen(Blame.RATE, rise=1, step=5000)], "GO_ON"),
 }
