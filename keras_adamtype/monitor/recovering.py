@@ -93,7 +93,7 @@ class Recoverer:
         if self._waits_for_a_step:
             return
         if not self._runs:
-            self._edits = Edits(model, lambda: self._pace.batches)
+            self._edits = Edits(model, lambda: self._pace.batches, self._failsafe)
             self._session.until_the_end(self._edits.noting())
         self._runs, self._shelf = [*self._session.runs.values()], Shelf()
         step, self._layers = self._lead.step, layers_with_statistics(model)

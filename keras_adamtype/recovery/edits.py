@@ -10,13 +10,16 @@ import numpy as np
 from keras_adamtype.backend import patches
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.train_function import is_between_steps
+from keras_adamtype.failsafe import Failsafe
 
 
 class Edits:
     """The latest of each weight, with the count of batches at which it was made."""
 
-    def __init__(self, model: Any, clock: Callable[[], int]) -> None:
-        self._model, self._clock = model, clock
+    def __init__(
+        self, model: Any, clock: Callable[[], int], failsafe: Failsafe
+    ) -> None:
+        self._model, self._clock, self._failsafe = model, clock, failsafe
         self._made: dict[int, tuple[int, Any, Any]] = {}
 
     def noting(self) -> patches.Context:
@@ -26,8 +29,9 @@ class Edits:
         result = assign(value)
         if is_between_steps(self._model) and not ops.is_traced(variable.value):
             # On the device, so that a callback which edits at each batch never waits.
-            copy = keras.ops.copy(keras.ops.stop_gradient(variable.value))
-            self._made[id(variable)] = self._clock(), variable, copy
+            with self._failsafe("keep what a callback has set"):
+                copy = keras.ops.copy(keras.ops.stop_gradient(variable.value))
+                self._made[id(variable)] = self._clock(), variable, copy
         return result
 
     @contextlib.contextmanager

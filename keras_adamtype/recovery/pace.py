@@ -1,6 +1,9 @@
 """When to look at a run and keep its state. Each look makes the host wait."""
 
-_LOOK_GAP = 20
+from keras_adamtype.facts.journal import LONG_WINDOW
+
+# In a long run the gap grows to a share of its length, up to that between checks.
+_LOOK_GAP, _GROWTH = 20, 1 / 40
 # A larger state is kept less often, so that copying it stays cheap.
 _BYTES_PER_UPDATE, _LONGEST_GAP = 4 * 2**20, 200
 _WATCHFUL = 10  # times as often
@@ -23,7 +26,8 @@ class Pace:
         keep_gap = min(max(state_bytes // _BYTES_PER_UPDATE, _LOOK_GAP), _LONGEST_GAP)
         # Most goes wrong at first, so the gaps start at one update and double.
         age = max((self.batches - self._began) // self.period, 1)
-        self._looked, self._wait = self.batches, min(age, _LOOK_GAP)
+        late = min(max(int(_GROWTH * age), _LOOK_GAP), LONG_WINDOW)
+        self._looked, self._wait = self.batches, min(age, late)
         gap = min(max(age // 2, 1), keep_gap)
         if self.watchful_epochs > 0:
             self._wait, gap = 1, keep_gap // _WATCHFUL

@@ -13,6 +13,8 @@ from keras_adamtype.optimizers.rate_shape import peak_of
 from keras_adamtype.optimizers.scaling import scale_rates
 from keras_adamtype.records.recovery import Recovery
 
+_SAME_PEAK = 0.2
+
 
 class Rates:
     """Those of a model's optimizers, for one `fit`."""
@@ -63,9 +65,8 @@ class Rates:
 
     def _capped(self, rate: Any, assign: Any, value: Any) -> Any:
         """A callback of the user's may set the rate anew at every batch."""
-        return assign(
-            keras.ops.minimum(keras.ops.cast(value, rate.dtype), self._ceiling)
-        )
+        rate = keras.ops.cast(value, rate.dtype)
+        return assign(keras.ops.minimum(rate, self._ceiling))
 
     def _scale(self, model: Any, optimizers: list[Any], factor: float) -> None:
         self._factor *= factor
@@ -83,9 +84,8 @@ class Rates:
         if not peaks:
             return
         if not all(map(keras_private.has_fixed_learning_rate, optimizers)):
-            if math.isclose(
-                factor * peak_of(optimizers, length, 0), peaks[-1], rel_tol=0.2
-            ):
+            peak = factor * peak_of(optimizers, length, 0)
+            if math.isclose(peak, peaks[-1], rel_tol=_SAME_PEAK):
                 self._scale(model, optimizers, factor)
         elif self._call and len(optimizers) == 1:
             held, call = self._call
