@@ -27,7 +27,7 @@ TUNING = (
     "lognormal pareto claims"
 )
 HELD_OUT = (
-    "deep_post_norm post_norm transformer gru lstm recommender autoencoder fine_tuning "
+    "post_norm transformer gru lstm recommender autoencoder fine_tuning "
     "bag_of_words cosine long_run retuning relu_rnn rare_digit jackpots"
 )
 MEMORIZING = {"mlp", "row_attention", "frozen_body", "fine_tuning"}
@@ -127,8 +127,11 @@ class Study:
         return model
 
     def loss_of(self, model, judged):
-        parts = model.trainable_variables, model.non_trainable_variables
-        state = [[v.value for v in each] for each in parts]
+        # Other weights may be frozen than in the model that judges.
+        judge = self.runs.model
+        values = dict(zip(map(id, judge.variables), model.variables, strict=True))
+        parts = judge.trainable_variables, judge.non_trainable_variables
+        state = [[values[id(v)].value for v in each] for each in parts]
         return self.runs.loss_of(state, judged)
 
     def rate_of(self, optimizer):

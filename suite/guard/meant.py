@@ -189,7 +189,10 @@ def outcome(study, change, optimizer, rate, updates, is_streamed):
     # In one piece, so that the rows to judge by are changed as the last ones are.
     both = (np.r_[a[rows], b] for a, b in zip(study.runs.rows, judged, strict=True))
     x, y = change.rows(*both, np.r_[t, np.ones(len(judged[0]))])
-    data = x[: len(t)], y[: len(t)], change.weight(t).astype("float32")
+    weight = change.weight(t).astype("float32")
+    if y.dtype.kind == "i" and y.ndim > 1:
+        weight = np.repeat(weight[:, None], y.shape[1], 1)
+    data = x[: len(t)], y[: len(t)], weight
     judged = x[len(t) :], y[len(t) :]
     first, progress = study.runs.loss_of(study.runs.start, judged), []
     for recovers in (True, False):
