@@ -55,8 +55,7 @@ class Recoverer:
         self._shelf: Shelf[_Kept] = Shelf()
         # Where `fit` is: the epoch, and how many of its batches have been begun.
         self.epoch = self.batch = self._read_at = 0
-        self._latest = Snapshot([])
-        self._pace = Pace(self._model.optimizer.gradient_accumulation_steps or 1)
+        self._latest, self._pace = Snapshot([]), Pace()
         self._last_logs: dict[str, float] = {}
         self._sound_logs: tuple[int, dict[str, float]] | None = None
         # What the policy wants a comparison for, and the batches that have come since.
@@ -99,6 +98,7 @@ class Recoverer:
         step, self._layers = self._lead.step, layers_with_statistics(model)
         self._policy, self._doubt = policy.State(step), None
         self._read_at = self._pace.batches
+        self._pace.period = self._lead.watch.optimizer.gradient_accumulation_steps or 1
         self._pace.be_watchful(0)
 
         def keep_the_start() -> None:

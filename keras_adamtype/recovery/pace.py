@@ -12,8 +12,8 @@ _WATCHFUL = 10  # times as often
 class Pace:
     """It counts batches, and no time, so that all processes keep in step."""
 
-    def __init__(self, batches_per_update: int) -> None:
-        self.period = batches_per_update
+    def __init__(self) -> None:
+        self.period = 1  # batches for each update
         self.batches = self._began = self._looked = self._kept = 0
         self._wait, self.watchful_epochs = 1, 0
 
