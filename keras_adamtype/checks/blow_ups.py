@@ -123,10 +123,10 @@ def _cause(training: Training, at: int, is_rate: bool) -> tuple[str, Blame]:
     """Return the kind and the blame of harm that began at this position."""
     if (is_spike := bool(spikes.near(training, at))) or not is_rate:
         return "gradient_spike" if is_spike else "loss_spike", Blame.RATE_IF_AGAIN
-    is_thrown = training.first_step > 1 and not (at or training.optimizer.is_adaptive)
-    # A corrupt first batch does that too. Trying again is cheap, or worth it.
-    is_odd = training.first_loss > EXPLOSION * (training.baseline or math.inf)
-    is_unsure = is_thrown and (is_odd or len(training.loss) < NEIGHBOURS)
+    # A corrupt first batch throws the weights too. Try again if cheap, or far enough.
+    least = (1 if len(training.loss) < NEIGHBOURS else spikes.SPIKE) * training.size
+    is_thrown = training.step_norm[:2].max() > least
+    is_unsure = is_thrown and not (at or training.optimizer.is_adaptive)
     return "rate_too_high", Blame.RATE_IF_REPEATED if is_unsure else Blame.RATE
 
 
@@ -197,6 +197,7 @@ def _wreck(training: Training) -> BlowUp | None:
     is_unlearnt = levels.min() > KEPT_FAR_UP and levels[-_FEW:].mean() > UNLEARNT
     # Steps that all lead the same way are large as there is far to go.
     is_on_its_way = training.typical(training.late.agreement) > _AGREED
-    if is_on_its_way or not (is_unlearnt and violence.moved(training.late) > 1):
+    is_harmed = violence.moved(training.late) > 1 or wrecks.has_thinned(training)
+    if is_on_its_way or not (is_unlearnt and is_harmed):
         return None
     return _lasting(training, violence.position, training.first_loss, True, False)

@@ -57,6 +57,14 @@ def largest_step(training: Training, at: int) -> float:
     return float(training.typical_by_row(training.relative(np.array(steps))).max())
 
 
+def _alive(training: Training) -> np.ndarray:
+    return (1 - training.late.dead_share) / (1 - training.first.dead_share)
+
+
+def has_thinned(training: Training) -> bool:
+    return training.typical(_alive(training)) < _THINNED
+
+
 def onset(training: Training) -> int | None:
     if (violence := first_violence(training)) and _is_wrecked(training, violence):
         return violence.position
@@ -85,22 +93,20 @@ def _is_wrecked(training: Training, violence: Violence) -> bool:
     if soon is None:
         return False
     moved, left = violence.moved(soon), training.loss_left
-    alive = (1 - training.late.dead_share) / (1 - training.first.dead_share)
-    has_died = bool((alive[training.kernels] < _STILL_ALIVE).any())
-    has_thinned = training.typical(alive) < _THINNED
+    has_died = bool((_alive(training)[training.kernels] < _STILL_ALIVE).any())
     is_dead = training.typical(training.late.dead_share) == 1
     peak = np.nanmax(training.loss[position:][:LONG_WINDOW], initial=0)
     has_risen = peak > RISEN * training.first_loss > 0
     has_suffered = (moved > 1 and (has_died or has_risen)) or (is_dead and has_risen)
     if not (moved > WRECKING_DISTANCE or has_suffered):
         return False
-    is_plain = has_died or has_thinned or moved > CLIMBED * WRECKING_DISTANCE
+    is_plain = has_died or has_thinned(training) or moved > CLIMBED * WRECKING_DISTANCE
     is_kept_up = left > (spikes.KEPT_UP if is_plain else KEPT_FAR_UP)
     if not training.baseline:
         # The loss may have any floor, so the weights must bear it out.
         has_soared = peak > _SOARED * abs(training.first_loss)
         is_kept_up |= moved > WRECKING_DISTANCE and has_died
-        is_kept_up |= has_thinned and has_soared
+        is_kept_up |= has_thinned(training) and has_soared
     is_hopeless = left > EXPLOSION or (
         is_dead and (soon is training.late or is_kept_up)
     )

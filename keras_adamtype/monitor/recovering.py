@@ -145,13 +145,12 @@ class Recoverer:
             step = self._lead.watch.updates()
             if self._sound_logs and self._sound_logs[0] != step:
                 self._sound_logs = None
-            found = self._agreed(step, can_wait)
+            found, action = self._agreed(step, can_wait), Action.GO_ON
             if found and not (found.rise and self._doubt):
-                self._act(self._sighting(found, step))
-            elif self._can_compare and self._shelf.states:
-                assert self._doubt
-                self._act(self._compared(self._sighting(self._doubt, step)))
-            is_free = may_keep and self._shelf.states and not found
+                action = self._act(self._sighting(found, step))
+            elif self._doubt and self._can_compare and self._shelf.states:
+                action = self._act(self._compared(self._sighting(self._doubt, step)))
+            is_free = may_keep and self._shelf.states and action == Action.GO_ON
             if is_free and self._pace.keeps_now(self._latest.nbytes):
                 self._together(lambda: self._keep(step, self._is_calm))
 
@@ -218,8 +217,9 @@ class Recoverer:
         return Sighting(blow_up, *place, rate, lower, self._rates.is_uncut(rate))
 
     def _compared(self, seen: Sighting) -> Sighting:
-        """Take the state that does best. An untrained one tells of no new task."""
-        steps = [*self._shelf.states][len(seen.kept) > 1 :]
+        """Take the best state of this task. An untrained one tells of no new task."""
+        last, since = seen.kept[-1], max(self._policy.since, seen.kept[0] + 1)
+        steps = [k for k in self._shelf.states if k >= since or k == last]
         found = np.r_[np.zeros(len(steps)), math.inf]
         with self._failsafe("compare with earlier weights"), self._edits.unnoted():
             kept = [self._shelf.states[k] for k in steps]
@@ -229,7 +229,9 @@ class Recoverer:
         # The least gain of any process, and the highest loss.
         *harms, loss = self._highest(*-found[:-1], found[-1])
         best = tuple(k for k in self._shelf.states if k <= steps[np.argmin(harms)])
-        return dataclasses.replace(seen, kept=best, loss=loss, gain=-min(harms))
+        seen = dataclasses.replace(seen, kept=best, loss=loss, gain=-min(harms))
+        last_gain = -harms[steps.index(last)] if last > best[0] else math.inf
+        return dataclasses.replace(seen, last_gain=last_gain)
 
     def _hear(self, batches: list[Any]) -> bool:
         # Counted even if it fails, so that all processes compare at the same time.
@@ -238,7 +240,7 @@ class Recoverer:
             self._samples[-len(batches) :] = map(arrays.copied, batches)
         return bool(self._doubt) and not self._can_compare
 
-    def _act(self, seen: Sighting) -> None:
+    def _act(self, seen: Sighting) -> Action:
         self._policy, action = policy.decide(self._policy, seen)
         self._doubt, self._samples = None, []
         if action == Action.COMPARE:
@@ -249,6 +251,7 @@ class Recoverer:
             # If only some went back, the replicas have parted.
             if action == Action.STOP or (some_did and not self._shelf.states):
                 self._model.stop_training = True
+        return action
 
     def _go_back(self, seen: Sighting, action: Action) -> None:
         # So that the blow-up is checked and charted.

@@ -12,7 +12,7 @@ from keras_adamtype.model.look import Look, loss_of
 from keras_adamtype.model.state import Snapshot
 from keras_adamtype.model.step import stepping
 
-BATCHES = 3
+BATCHES = 5
 
 
 def gains(
@@ -40,4 +40,6 @@ def gains(
     else:
         look = Look(model, loss_of)
         losses = [[look(Batch.of(x), k) for x in batches] for k in ({}, *states)]
-    return np.asarray(np.median([*np.subtract(losses[0], losses[1:]), losses[0]], 1))
+    # What four of the five batches bear out.
+    lower = np.quantile(np.subtract(losses[0], losses[1:]), 0.25, 1)
+    return np.r_[lower, np.median(losses[0])]

@@ -1,6 +1,7 @@
 """What to do about a blow-up: from a state and a sighting, to a state and an action."""
 
 import enum
+import math
 from dataclasses import dataclass, replace
 
 from keras_adamtype.checks.blow_ups import Blame, BlowUp
@@ -34,7 +35,8 @@ class Sighting:
     lower_rate: float = 0.0
     is_uncut: bool = False  # the rate is as high as before it was last lowered
     loss: float | None = None  # on the next batches, once they have been compared
-    gain: float = 0.0  # how much lower the kept state's is
+    gain: float = 0.0  # how much lower the best kept state's is
+    last_gain: float = math.inf  # and that of the last before the trouble
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,12 @@ def decide(state: State, seen: Sighting) -> tuple[State, Action]:
         return accepted
     if blow_up.rise and seen.loss is None:
         return state, Action.COMPARE
-    if blow_up.rise and not seen.gain > _WEIGHTS_SHARE * blow_up.rise:
+    # Where tasks take turns, an older state does well, but the last sound one does not.
+    least = _WEIGHTS_SHARE * (blow_up.rise or 0)
+    if blow_up.rise and not (seen.gain > least and seen.last_gain > 0):
         has_passed = (seen.loss or 0) < blow_up.level - blow_up.rise / 2
-        return (state, Action.GO_ON) if has_passed else accepted
+        is_as_it_was = has_passed and seen.last_gain > -least
+        return (state, Action.GO_ON) if is_as_it_was else accepted
 
     blames = (*(state.blames if kept <= state.back_to else ()), blame)
     is_doubt = blame == Blame.RATE_IF_AGAIN

@@ -10,6 +10,7 @@ from keras_adamtype import AMSGrad
 from suite import data, families, models
 from suite.families import Family
 from suite.guard.genuine import GENUINE
+from suite.guard.others import OTHERS
 from suite.training import BATCH, pretrained_body
 
 JUDGED_ROWS = 2000
@@ -108,7 +109,7 @@ HELD_OUT |= part_trained(
     HELD_OUT, "simple_rnn", "row_attention", "denoiser", "two_towers"
 )
 PROBLEMS = TUNING | HELD_OUT
-KNOWN = PROBLEMS | GENUINE | UNSTABLE
+KNOWN = PROBLEMS | GENUINE | UNSTABLE | OTHERS
 
 
 def warm_cosine(peak, updates):

@@ -39,6 +39,10 @@ STORIES = {
     "a rise is compared first": ([seen(Blame.RATE, rise=1)], "COMPARE"),
     "and the weights were to blame": ([seen(Blame.RATE, rise=1, gain=0.9)], "LOWER"),
     "or the data was": ([seen(Blame.RATE, rise=1, gain=-0.5)], "GO_ON"),
+    "or an earlier task has come back": (
+        [seen(Blame.RATE, rise=1, gain=0.9, last_gain=-2)],
+        "GO_ON",
+    ),
     "or little of it is theirs": ([seen(Blame.RATE, rise=1, gain=0.1)], "GO_ON"),
     "or nobody knows": ([seen(Blame.RATE, rise=1, gain=float("nan"))], "GO_ON"),
     "a relapse that comes again": (
