@@ -48,7 +48,7 @@ def blow_ups(
 
     Unless the task `is_steady`, its first loss and its baseline tell nothing.
     """
-    if (first := _position(training, since)) == len(training.updates):
+    if (first := training.position_after(since)) == len(training.updates):
         return []
     if not training.baseline and math.isfinite(training.first_loss):
         # The floor is unknown. The first gradients hint at how far the loss can fall.
@@ -66,11 +66,7 @@ def blow_ups(
 
 def is_calm(training: Training, since: int) -> bool:
     """Whether the loss is near its best, so that the state is worth keeping long."""
-    return not _levels(training, _position(training, since))[1][-1] > _CALM
-
-
-def _position(training: Training, since: int) -> int:
-    return int(np.searchsorted(training.updates, since, "right"))
+    return not _levels(training, training.position_after(since))[1][-1] > _CALM
 
 
 def _leap(training: Training, first: int) -> BlowUp | None:

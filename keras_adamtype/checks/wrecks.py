@@ -46,7 +46,7 @@ def first_violence(training: Training) -> Violence | None:
     if not is_violent[i := int(is_violent.argmax())]:
         return None
     is_large = windows[i].step_norm > WRECKING_STEP * training.size
-    at = int(np.searchsorted(training.updates, windows[i].start) + is_large.argmax())
+    at = training.position_after(windows[i].start - 1) + int(is_large.argmax())
     at = at if at > spikes.NEIGHBOURS else 0
     return Violence(training, windows[i], at, sizes[i], distances[i])
 
@@ -87,15 +87,15 @@ def explosion(training: Training) -> int | None:
 
 
 def _is_wrecked(training: Training, violence: Violence) -> bool:
-    window = violence.window
-    position = int(np.searchsorted(training.updates, window.start + 1))
-    soon = next((w for w in training.full if w.end - window.start >= LONG_WINDOW), None)
+    start = violence.window.start
+    soon = next((w for w in training.full if w.end - start >= LONG_WINDOW), None)
     if soon is None:
         return False
     moved, left = violence.moved(soon), training.loss_left
     has_died = bool((_alive(training)[training.kernels] < _STILL_ALIVE).any())
     is_dead = training.typical(training.late.dead_share) == 1
-    peak = np.nanmax(training.loss[position:][:LONG_WINDOW], initial=0)
+    losses = training.loss[training.position_after(start) :][:LONG_WINDOW]
+    peak = np.nanmax(losses, initial=0)
     has_risen = peak > RISEN * training.first_loss > 0
     has_suffered = (moved > 1 and (has_died or has_risen)) or (is_dead and has_risen)
     if not (moved > WRECKING_DISTANCE or has_suffered):
@@ -107,10 +107,8 @@ def _is_wrecked(training: Training, violence: Violence) -> bool:
         has_soared = peak > _SOARED * abs(training.first_loss)
         is_kept_up |= moved > WRECKING_DISTANCE and has_died
         is_kept_up |= has_thinned(training) and has_soared
-    is_hopeless = left > EXPLOSION or (
-        is_dead and (soon is training.late or is_kept_up)
-    )
-    return is_hopeless or (training.has_had_time and is_kept_up)
+    is_hopeless = is_dead and (soon is training.late or is_kept_up)
+    return is_hopeless or left > EXPLOSION or (training.has_had_time and is_kept_up)
 
 
 def _is_set_back(training: Training) -> bool:

@@ -226,6 +226,9 @@ class Training:
         order = np.argsort(-np.nan_to_num(scores[chosen], nan=-np.inf), kind="stable")
         return [self.optimizer.names[i] for i in chosen[order][:_NAMED_LAYERS]]
 
+    def position_after(self, step: int) -> int:
+        return int(np.searchsorted(self.updates, step, "right"))
+
     def window_of(self, position: int) -> Window:
         return next(w for w in self.windows if w.end >= self.updates[position])
 

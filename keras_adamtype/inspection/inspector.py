@@ -27,6 +27,7 @@ from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
 from keras_adamtype.model.batches import Batches
 from keras_adamtype.model.look import Look, build_layers, loss_of
+from keras_adamtype.model.state import layers_with_statistics
 
 _REPRESENTATIVE_ROWS = 500  # of a stream
 _SETTLED_STATISTICS = 1000  # updates
@@ -286,18 +287,10 @@ class Inspector:
             float(np.mean([*map(self._loss(mode), self._view.batches)]))
             for mode in (True, False)
         )
-        momenta = [each.momentum for each in _with_statistics(self._model)]
+        momenta = [each.momentum for each in layers_with_statistics(self._model)]
         self._update(
             modes=Modes(next(losses), next(losses), max(momenta, default=None))
         )
-
-
-def _with_statistics(model: Any) -> list[Any]:
-    return [
-        each
-        for each in keras_private.all_layers(model)
-        if isinstance(each, keras.layers.BatchNormalization) and each.trainable
-    ]
 
 
 def _of_the_model(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -309,7 +302,7 @@ def _of_the_model(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
         "has_own_step": has_own_step(model) or has_own_loss,
         "survives_nan": any(getattr(each, "guard", False) for each in inner),
         "best_by": next((str(x.monitor) for x in callbacks if _keeps_best(x)), ""),
-        "has_statistics": bool(_with_statistics(model)),
+        "has_statistics": bool(layers_with_statistics(model)),
     }
 
 

@@ -45,6 +45,11 @@ def of_a_step(model: Any, optimizers: Iterable[Any]) -> list[Variable]:
     )
 
 
+def layers_with_statistics(model: Any) -> list[Any]:
+    kind, layers = keras.layers.BatchNormalization, keras_private.all_layers(model)
+    return [x for x in layers if isinstance(x, kind) and x.trainable]
+
+
 def _weights_of(layer: Any) -> list[Variable]:
     """Return those of a layer that only an optimizer changes, frozen or not."""
     if _is_a_base(layer) or isinstance(layer, keras.layers.TorchModuleWrapper):

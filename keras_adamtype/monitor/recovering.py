@@ -15,7 +15,7 @@ from keras_adamtype.checks import advice
 from keras_adamtype.checks.blow_ups import Blame, BlowUp, blow_ups, is_calm
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.model import arrays
-from keras_adamtype.model.state import Snapshot, of_a_step
+from keras_adamtype.model.state import Snapshot, layers_with_statistics, of_a_step
 from keras_adamtype.monitor.run import Bookmark, Run
 from keras_adamtype.monitor.session import Session
 from keras_adamtype.records.recovery import Recovery
@@ -26,7 +26,7 @@ from keras_adamtype.recovery.pace import Pace
 from keras_adamtype.recovery.policy import Action, Sighting
 from keras_adamtype.recovery.rates import Rates
 from keras_adamtype.recovery.shelf import Shelf
-from keras_adamtype.recovery.statistics import Statistics, layers_with_statistics
+from keras_adamtype.recovery.statistics import Statistics
 
 _BLIND_LENGTH = 10**6
 _ALARMS = "non_finite", "gradient_spike", "rate_too_high"
@@ -95,9 +95,9 @@ class Recoverer:
             self._edits = Edits(model, lambda: self._pace.batches, self._failsafe)
             self._session.until_the_end(self._edits.noting())
         self._runs, self._shelf = [*self._session.runs.values()], Shelf()
-        step, self._layers = self._lead.step, layers_with_statistics(model)
+        self._layers = [x for x in layers_with_statistics(model) if x.built]
+        step, self._read_at = self._lead.step, self._pace.batches
         self._policy, self._doubt = policy.State(step), None
-        self._read_at = self._pace.batches
         self._pace.period = self._lead.watch.optimizer.gradient_accumulation_steps or 1
         self._pace.be_watchful(0)
 

@@ -1,7 +1,6 @@
 """What callbacks set between two updates is the user's, and survives going back."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -34,13 +33,8 @@ class Edits:
                 self._made[id(variable)] = self._clock(), variable, copy
         return result
 
-    @contextlib.contextmanager
-    def unnoted(self) -> Iterator[None]:
-        made = dict(self._made)
-        try:
-            yield
-        finally:
-            self._made = made
+    def unnoted(self) -> patches.Context:
+        return patches.patched(self, _made=dict(self._made))
 
     def forget_the_spoilt(self, onset: int) -> None:
         """Trainable weights that were set after the onset may derive from the wreck."""

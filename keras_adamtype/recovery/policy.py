@@ -91,7 +91,7 @@ def _cut(state: State, seen: Sighting) -> tuple[State, Action]:
     start, kept = seen.kept[0], seen.kept[-1]
     if seen.is_uncut or state.cuts >= MOST_TRIES:
         return replace(state, back_to=kept), Action.STOP
-    if kept - start <= min(_MOST_UNDONE, seen.left / 3):
+    if kept - start <= min(_MOST_UNDONE, max(seen.left, 0) / 3):
         kept = start
     elif state.cuts and kept == state.since:
         kept = seen.kept[-2]

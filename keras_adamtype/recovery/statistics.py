@@ -3,20 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.checks.blow_ups import Blame, BlowUp
 
 _JUMP = 300.0
-
-
-def layers_with_statistics(model: Any) -> list[Any]:
-    kind = keras.layers.BatchNormalization
-    layers = keras_private.all_layers(model)
-    return [x for x in layers if isinstance(x, kind) and x.built and x.trainable]
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ def rate_too_high(training: Training, earlier: list[Finding]) -> Evidence | None
     certain = (x for x in blow_ups(training) if x.is_certain)
     if not (found := next((x for x in certain if x.kind == "rate_too_high"), None)):
         return None
-    onset = int(np.searchsorted(training.updates, found.step))
+    onset = training.position_after(found.step - 1)
     others = [f.figures["spike"] for f in earlier if "spike" in f.figures]
     if any(spikes.is_near(at - found.step + onset, onset) for at in others):
         return None
@@ -64,9 +64,8 @@ def rate_too_high(training: Training, earlier: list[Finding]) -> Evidence | None
             " If that learns nothing either, the targets do not belong to their inputs."
         )
     figures |= {"update_to_weight": share, "learning_rate": rate}
-    return Evidence(
-        f"{message}{_outcome(training)}.", todo, found.step, layers, figures
-    )
+    message += f"{_outcome(training)}."
+    return Evidence(message, todo, found.step, layers, figures)
 
 
 def _outcome(training: Training) -> str:
