@@ -1,5 +1,7 @@
 """What the user changes on purpose is kept, and is no blow-up."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -106,6 +108,19 @@ def test_the_comparison_clears_the_run_and_leaves_no_trace(
     assert not monitor.recoveries
     np.testing.assert_allclose(state_of(watched), state_of(plain), atol=1e-4)
     assert history == {k: pytest.approx(x, rel=1e-4) for k, x in expected.items()}
+
+
+@pytest.mark.parametrize("is_own", [False, True], ids=["in replicas", "custom step"])
+def test_the_comparison_confirms_real_harm(is_own, gains, tmp_path):
+    is_shared = h.BACKEND == "tensorflow" and not is_own
+    with h.two_replicas().scope() if is_shared else contextlib.nullcontext():
+        optimizer = keras.optimizers.Adam(0.01)
+        model = own_step(optimizer) if is_own else model_with(optimizer, False)
+    raiser = Once([TURN], lambda m: setattr(m.optimizer, "learning_rate", 1.0))
+    fit(model, LONG_X, LONG_Y, monitor := recovering(tmp_path), raiser)
+    assert gains[-1][:-1].max() > 1
+    assert [x.action for x in monitor.recoveries] == ["lowered_rate"]
+    assert np.mean((h.numpy(model(X)) - Y) ** 2) < 0.5 * Y.var()
 
 
 def test_a_custom_step_at_far_too_high_a_rate_is_recovered(tmp_path):
