@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import inspect
+import logging
 import sys
 import traceback
 import warnings
@@ -10,7 +11,8 @@ from collections.abc import Iterator
 from types import FrameType
 
 _NOT_THE_USERS = ("keras_adamtype", "keras", "tensorflow", "jax", "torch", "contextlib")
-
+# Gets the traceback of each fault that is turned into a warning, at level DEBUG.
+FAULT_LOG = logging.getLogger("keras_adamtype")
 
 _has_progress_bar = contextvars.ContextVar("has_progress_bar", default=False)
 
@@ -46,11 +48,16 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
+class NotApplicable(Exception):
+    """A measurement does not suit this model or data. That is no fault."""
+
+
 class Failsafe:
     """Turns exceptions into warnings, one for each kind."""
 
-    def __init__(self, owner: str) -> None:
-        self._owner = owner
+    def __init__(self, owner: str, is_quiet: bool = False) -> None:
+        """With `is_quiet`, the owner reports them itself."""
+        self._owner, self._is_quiet = owner, is_quiet
         self._seen: set[tuple[str, type]] = set()
 
     @property
@@ -62,10 +69,11 @@ class Failsafe:
         try:
             yield
         except Exception as error:
+            FAULT_LOG.debug("Could not %s", activity, exc_info=True)
             kinds = {(activity, type(error)), (str(error), type(error))}
             is_new = self._seen.isdisjoint(kinds)
             self._seen |= kinds
-            if is_new:
+            if is_new and not self._is_quiet:
                 warn(
                     f"{self._owner} could not {activity}; training goes on. "
                     f"{type(error).__name__}: {error}"

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from suite import scoring
-from suite.runs import load
+from suite.recording import load
+from suite.runs import Run
 
 TUNING = (
     "mlp large_targets cnn gru deep_and_narrow recommender likelihood gan transformer "
@@ -43,7 +44,7 @@ def main() -> None:
         with ThreadPoolExecutor(args.jobs) as pool:
             list(pool.map(_work, jobs.values()))
     paths = [path for paths in jobs.values() for path in paths if path.exists()]
-    runs = [run for path in paths for run in load(path)]
+    runs = [run for path in paths for run in load(path, Run)]
     scoring.print_scores([*map(scoring.judge, runs)], args.errors)
 
 

@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 from suite.families import FAMILIES
-from suite.runs import Run, load, save
+from suite.recording import load, save
+from suite.runs import Run
 from suite.scenarios import ADAPTIVE, OPTIMIZERS, SCENARIOS, Scenario
 from suite.scoring import judge
 from suite.training import Trainer
@@ -81,7 +82,7 @@ def follow(runs: list[Run]) -> None:
 
 def _reference(untrained: Run) -> float:
     """Return the loss of a model that has learnt nothing from its inputs."""
-    baseline = untrained.setup.baseline_loss
+    baseline = untrained.recording.setup.baseline_loss
     return untrained.loss if baseline is None else min(untrained.loss, baseline)
 
 
@@ -114,6 +115,6 @@ def _is_chosen(family: str, optimizer: str, index: int, scenario: Scenario) -> b
 if __name__ == "__main__":
     for path in map(Path, sys.argv[1:]):
         job = path.stem.split("-")
-        runs = load(path) if path.exists() else generate(*job)
+        runs = load(path, Run) if path.exists() else generate(*job)
         follow(runs)
         save(runs, path)

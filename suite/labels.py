@@ -16,8 +16,8 @@ def gap(run: Run, loss: float | None = None) -> float:
 def label(run: Run) -> str:
     """Return the right first finding, `HEALTHY`, or `MILD` for what lies between."""
     if run.scenario == "memorizing":
-        loss = np.concatenate([window.loss for window in run.windows])
-        return "runaway_stepsize" if has_spiked(loss) else HEALTHY
+        lost = setback(run.recording.losses)
+        return "runaway_stepsize" if lost >= 0.1 else HEALTHY if lost <= 0.02 else MILD
     if run.cause == "bad_labels":
         return run.cause
     if run.cause == "unbounded_loss":
@@ -33,10 +33,8 @@ def label(run: Run) -> str:
     return HEALTHY if gap(run) <= 0.02 and run.scenario != "bfloat16" else MILD
 
 
-def has_spiked(loss: np.ndarray) -> bool:
-    """Whether the loss came back up, a hundredfold and to 1% of where it began."""
-    means = loss[: len(loss) // 10 * 10].reshape(-1, 10).mean(1)
-    lowest = np.minimum.accumulate(means)
-    return bool(
-        np.any((lowest > 0) & (means > 100 * lowest) & (means > 0.01 * means[0]))
-    )
+def setback(loss: np.ndarray) -> float:
+    """Return the most of its progress that a run gave up once it was trained."""
+    means = loss[: len(loss) // 25 * 25].reshape(-1, 25).mean(1)
+    left = (means - means.min()) / (means[0] - means.min())
+    return float(left[np.argmax(left < 0.01) :].max())

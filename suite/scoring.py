@@ -58,16 +58,21 @@ class Verdict:
             case "nan_batch" | "outlier":
                 return finding.step == run.bad_update
             case "dead_layer" | "rounding":
-                after = [n for n in run.described.names if n not in run.stem][:2]
+                after = [n for n in run.recording.optimizer.names if n not in run.stem][
+                    :2
+                ]
                 return finding.step == 1 and finding.layers[0] in run.stem + after
             case "sigmoid_stack":
-                stack = [n for n in run.described.names if n not in run.stem][:8]
+                stack = [n for n in run.recording.optimizer.names if n not in run.stem][
+                    :8
+                ]
                 return finding.layers[0] in run.stem + stack
         return True
 
 
 def judge(run: Run) -> Verdict:
-    findings, warned = run.replay()
+    findings, warned = run.recording.replay()
+    findings = [each for each in findings if not each.is_hint]
     kinds = [each.kind for each in findings]
     if (
         run.scenario in ("nan_batch", "outlier")

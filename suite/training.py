@@ -3,15 +3,14 @@
 import functools
 import tempfile
 import warnings
-from unittest import mock
 
 import keras
 import numpy as np
 
 import keras_adamtype as ours
-from keras_adamtype.facts.journal import Journal
 from keras_adamtype.monitor import memory
 from suite.families import FAMILIES
+from suite.recording import recorder
 from suite.runs import Run
 from suite.scenarios import OPTIMIZERS, Scenario
 
@@ -90,8 +89,8 @@ class Trainer:
                 self._reset_optimizer(rate)
         else:
             self._reset_optimizer(rate)
-        windows, training, self.findings = self._fit(batches)
-        losses = np.concatenate([w.loss for w in windows])[-max(updates // 10, 50) :]
+        recording = self._fit(batches)
+        losses = recording.losses[-max(updates // 10, 50) :]
         loss = (
             family.score(model, self.x)
             if family.score
@@ -103,10 +102,7 @@ class Trainer:
             seed,
             rate,
             float(np.nan_to_num(loss, nan=np.inf, posinf=np.inf, neginf=-np.inf)),
-            windows,
-            training.optimizer,
-            training.setup,
-            training.last_update,
+            recording,
             self.stem,
             bad,
         )
@@ -120,36 +116,22 @@ class Trainer:
             self._optimizer.learning_rate = rate
 
     def _fit(self, batches):
-        windows, add_window, seen = [], Journal.add_window, []
-
-        def keep(journal, window):
-            windows.append(window)
-            add_window(journal, window)
-
-        @ours.check("keeper")
-        def keeper(training):
-            seen[:] = [training]
-
+        record, recorded = recorder()
         # The monitor is to meet the reused model as a new process would.
         memory._PASTS.clear()
         with (
             tempfile.TemporaryDirectory() as folder,
-            mock.patch.object(Journal, "add_window", keep),
             warnings.catch_warnings(action="ignore"),
         ):
             monitor = ours.ConvergenceMonitor(
-                folder, 10**6, verbose=False, checks=[keeper]
+                folder, 10**6, verbose=False, checks=[record]
             )
             if self.family.hides_targets:
                 arguments = {"x": ours.cyclic_batches(*batches, BATCH)}
             else:
                 arguments = {"x": batches[0], "y": batches[1], "batch_size": BATCH}
             self.model.fit(**arguments, shuffle=False, verbose=0, callbacks=[monitor])
-        (training,) = seen
-        windows += [
-            w for w in training.windows if not windows or w.end > windows[-1].end
-        ]
-        return windows, training, monitor.diagnosis.findings
+        return recorded()
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 import gc
+import logging
 import os
+import re
 
 import hypothesis
 import pytest
@@ -13,16 +15,18 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-import keras  # noqa: E402
+from keras_adamtype.failsafe import FAULT_LOG  # noqa: E402
 
-if keras.backend.backend() == "tensorflow":
-    import tensorflow as tf
+# Nothing here imports Keras, so that tests of plain NumPy code load no back end.
+BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
-    # Two devices for MirroredStrategy. TensorFlow accepts this only before first use.
-    tf.config.set_logical_device_configuration(
-        tf.config.list_physical_devices("CPU")[0],
-        [tf.config.LogicalDeviceConfiguration()] * 2,
-    )
+
+def pytest_collection_modifyitems(config, items):
+    def is_for_another(item):
+        return any(mark.args != (BACKEND,) for mark in item.iter_markers("only_on"))
+
+    config.hook.pytest_deselected(items=[*filter(is_for_another, items)])
+    items[:] = [item for item in items if not is_for_another(item)]
 
 
 def pytest_collection_finish():
@@ -32,10 +36,26 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(autouse=True)
+def _no_swallowed_fault(request):
+    """Fail if the package caught a fault, unless the test's `fault` mark matches it."""
+    records, handler = [], logging.Handler()
+    handler.emit = records.append
+    FAULT_LOG.setLevel(logging.DEBUG)
+    FAULT_LOG.addHandler(handler)
+    yield
+    FAULT_LOG.removeHandler(handler)
+    expected = [mark.args[0] for mark in request.node.iter_markers("fault")]
+    for record in records:
+        summary = f"{record.getMessage()}: {record.exc_info[1]!r}"
+        if not any(re.search(pattern, summary) for pattern in expected):
+            pytest.fail(f"{summary}\n{handler.format(record)}", pytrace=False)
+
+
+@pytest.fixture(autouse=True)
 def _xla_as_on_a_large_model(request, monkeypatch):
     """TensorFlow leaves a small model uncompiled, and the tests' models are tiny."""
     is_marked = any(map(request.node.get_closest_marker, ("default_xla", "whole_xla")))
-    if is_marked and keras.backend.backend() == "tensorflow":
+    if is_marked and BACKEND == "tensorflow":
         for name in ("XLA_STEPS_FROM", "XLA_MEASURES_FROM"):
             monkeypatch.setattr(f"keras_adamtype.backend.tensorflow.running.{name}", 0)
 
@@ -43,7 +63,7 @@ def _xla_as_on_a_large_model(request, monkeypatch):
 @pytest.fixture
 def float64():
     """Let the back end hold float64, which JAX does only on request."""
-    if keras.backend.backend() == "jax":
+    if BACKEND == "jax":
         import jax
 
         with jax.enable_x64():

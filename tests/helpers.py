@@ -29,12 +29,18 @@ SOME_RULES = (
 every_rule = pytest.mark.parametrize("rule", SOME_RULES)
 
 
-def only_on(backend):
-    return pytest.mark.skipif(backend != BACKEND, reason=f"for {backend} only")
-
-
+only_on = pytest.mark.only_on
 # For tests that do not depend on the back end, or that start their own.
 once = only_on("tensorflow")
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+
+    # Two devices for MirroredStrategy. TensorFlow accepts this only before first use.
+    tf.config.set_logical_device_configuration(
+        tf.config.list_physical_devices("CPU")[0],
+        [tf.config.LogicalDeviceConfiguration()] * 2,
+    )
 
 
 def settings(rule, **options):
@@ -152,8 +158,6 @@ def fit(model, *callbacks, epochs=1, **options):
 
 @functools.cache
 def two_replicas():
-    import tensorflow as tf
-
     # A second strategy in one process would reuse the keys of the first's collectives.
     return tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 
@@ -192,6 +196,7 @@ def finish(process, status=0):
     finally:
         process.kill()
     assert process.returncode == status, output + errors
+    assert "training goes on" not in errors, f"A fault was swallowed:\n{errors}"
     return output
 
 

@@ -3,12 +3,16 @@
 import collections
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import keras
 from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.trainers.data_adapters import data_adapter_utils, get_data_adapter
+from keras.src.trainers.data_adapters import (
+    array_slicing,
+    data_adapter_utils,
+    get_data_adapter,
+)
 
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.types import Group, Variable
@@ -186,6 +190,11 @@ def all_layers(model: Any) -> list[Any]:
     return list(model._flatten_layers())
 
 
+def custom_layers(model: Any) -> list[Any]:
+    """Return those that may hold state of which Keras knows nothing."""
+    return [x for x in all_layers(model) if not type(x).__module__.startswith("keras.")]
+
+
 def own_weights(layer: Any) -> list[Variable]:
     """Return those that it would train if it were not frozen."""
     return list(layer._trainable_variables)
@@ -233,7 +242,7 @@ def options_of(loss: Any) -> dict[str, Any]:
     return dict(loss._fn_kwargs) if hasattr(loss, "fn") else {}
 
 
-def batches_in(item: Any, steps_per_execution: int) -> list[Any]:
+def batches_in(item: Any, steps_per_execution: int) -> Iterable[Any]:
     """Return those in what JAX's iterator yields: later releases stack several."""
 
     if steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
@@ -241,10 +250,10 @@ def batches_in(item: Any, steps_per_execution: int) -> list[Any]:
     if isinstance(item, data_adapter_utils.PartialBatchList):
         return list(item)
     count = len(next(x for x in keras.tree.flatten(item) if x is not None))
-    return [
+    return (
         keras.tree.map_structure(lambda x, i=i: x if x is None else x[i], item)
         for i in range(count)
-    ]
+    )
 
 
 def _symbolic(arrays: Any) -> Any:
@@ -287,6 +296,10 @@ def with_a_spare_loss(model: Any) -> contextlib.AbstractContextManager[None]:
             *given, output_names=metrics.output_names
         )
     return patched(model, **spares)
+
+
+def is_array(x: Any) -> bool:
+    return bool(array_slicing.can_slice_array(x))
 
 
 def data_adapter(x: Any, y: Any, sample_weight: Any, **options: Any) -> Any:

@@ -1,37 +1,75 @@
-"""What is replaced for a while on the objects of a user's program."""
+"""Everything that is replaced, for a while, on the objects of a user's program."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 Context = contextlib.AbstractContextManager[None]
+# Stands in for a method: `around(owner, method, *arguments, **keywords)`.
+Around = Callable[..., Any]
+
+_ABSENT = object()
+_lock = threading.RLock()
+# For each patched attribute, the value that each of its patches hides, oldest first.
+_hidden: dict[tuple[int, str], dict[object, Any]] = {}
 
 
 @contextlib.contextmanager
-def patched(owner: Any, **overrides: Any) -> Iterator[None]:
-    """Set attributes for a while, unseen by Keras' tracking of them."""
-    own = {name: x for name, x in vars(owner).items() if name in overrides}
-    vars(owner).update(overrides)
+def patched(owner: Any, /, **overrides: Any) -> Iterator[None]:
+    """Set attributes, unseen by Keras' tracking. Patches may end in any order."""
+    patch, attributes = object(), vars(owner)
+    with _lock:
+        for name, value in overrides.items():
+            hidden = _hidden.setdefault((id(owner), name), {})
+            hidden[patch], attributes[name] = attributes.get(name, _ABSENT), value
     try:
         yield
     finally:
-        for name in overrides:
-            del vars(owner)[name]
-        vars(owner).update(own)
+        with _lock:
+            for name in overrides:
+                _remove(patch, owner, name)
+
+
+def _remove(patch: object, owner: Any, name: str) -> None:
+    hidden = _hidden[id(owner), name]
+    later = [*hidden][[*hidden].index(patch) + 1 :]
+    value = hidden.pop(patch)
+    if later:
+        hidden[later[0]] = value
+    elif value is _ABSENT:
+        vars(owner).pop(name, None)
+    else:
+        vars(owner)[name] = value
+    if not hidden:
+        del _hidden[id(owner), name]
 
 
 @contextlib.contextmanager
 def intercepted(
-    owners: list[Any], name: str, around: Callable[..., Any]
+    owners: Iterable[Any], name: str, around: Around, in_all_threads: bool = True
 ) -> Iterator[None]:
-    """Have `around(owner, method, *arguments)` stand in for a method of each owner."""
+    """Have `around` stand in for a method of each owner."""
+    thread, is_active = threading.get_ident(), True
+
+    def stand_in(owner: Any, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+        # A later patch that outlives this one still calls it.
+        if is_active and (in_all_threads or threading.get_ident() == thread):
+            return around(owner, method, *arguments, **keywords)
+        return method(*arguments, **keywords)
+
     with contextlib.ExitStack() as undo:
         for owner in owners:
             method = getattr(owner, name)
-            stand_in = functools.wraps(method)(functools.partial(around, owner, method))
-            undo.enter_context(patched(owner, **{name: stand_in}))
-        yield
+            wrapper = functools.wraps(method)(
+                functools.partial(stand_in, owner, method)
+            )
+            undo.enter_context(patched(owner, **{name: wrapper}))
+        try:
+            yield
+        finally:
+            is_active = False
 
 
 def after_build(optimizer: Any, action: Callable[[], None]) -> Context:
@@ -52,3 +90,15 @@ def before_each_save(model: Any, action: Callable[[], None]) -> Iterator[None]:
 
     with intercepted([model], "save", save), intercepted([model], "save_weights", save):
         yield
+
+
+def around_assign(variables: list[Any], around: Around) -> Context:
+    return intercepted(variables, "assign", around)
+
+
+def around_add_loss(layers: list[Any], around: Around) -> Context:
+    return intercepted(layers, "add_loss", around, in_all_threads=False)
+
+
+def around_schedule(schedulers: list[Any], around: Around) -> Context:
+    return intercepted(schedulers, "schedule", around)

@@ -1,4 +1,4 @@
-"""What TensorFlow and JAX share: all of a model's state is in Keras' variables."""
+"""What TensorFlow and JAX share: no modules, and no global generator to keep."""
 
 import contextlib
 from collections.abc import Callable
@@ -8,11 +8,7 @@ import keras
 
 from keras_adamtype.backend.types import Tensor, Variable
 
-keeping_modules = contextlib.nullcontext
-
-
-def foreign_state(model: Any) -> list[Variable]:
-    return []
+keeping_modules = private_generator = contextlib.nullcontext
 
 
 def call_with(

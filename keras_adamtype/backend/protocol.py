@@ -160,10 +160,10 @@ class Backend(Protocol):
     ) -> Any:
         """Run `step`, with logs of `last(first(), logs)`. Both see current values."""
 
-    def peek(self, model: Any, /, *arguments: Any) -> tuple[list[Any], Any]:
-        """Return the batches in a train function's arguments, and arguments as good.
+    def peek(self, model: Any, hear: Callable[[Any], bool], /, *arguments: Any) -> Any:
+        """Show `hear` a train function's batches, each before its step, until False.
 
-        The model's variables then hold their current values.
+        Return arguments as good. The model's variables hold their current values.
         """
 
     def batches_from(self, adapter: Any, /) -> Iterable[Any]:
@@ -189,6 +189,9 @@ class Backend(Protocol):
     def keeping_modules(self, model: Any, /) -> AbstractContextManager[Any]:
         """Return a context that undoes what `call_with` leaves in foreign modules."""
 
+    def private_generator(self) -> AbstractContextManager[Any]:
+        """Return a context in which this thread leaves the global generator alone."""
+
     def random_state(self) -> Callable[[], None]:
         """Return what puts the framework's global generators back as they are now."""
 
@@ -196,13 +199,13 @@ class Backend(Protocol):
 
     # Tracing and devices
     def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...
-    def for_a_few_calls(
-        self, function: Callable[..., T], are_many: bool, /
+    def compile_pass(
+        self, model: Any, function: Callable[..., T], /
     ) -> Callable[..., T]:
-        """Return it in the form that is the quickest to call about ten times.
+        """Compile a call of the model, such that it writes to no foreign variable."""
 
-        With `are_many`, it is called dozens of times, or runs a loop of its own.
-        """
+    def current_trace(self) -> Any:
+        """Return a value that differs inside a traced loop or branch."""
 
     def gradient_function(
         self, loss: Loss, /

@@ -30,7 +30,7 @@ class Instrument:
 @dataclass
 class _Instrumentation:
     instruments: list[Instrument] = field(default_factory=list)
-    peekers: list[Callable[[list[Any]], bool]] = field(default_factory=list)
+    peekers: list[Callable[[Any], bool]] = field(default_factory=list)
     installed: Any = None  # our function, while it stands in
     plain: Any = None  # the model's own, to which the rest belongs
     # The ids of the variables that it trains, if it may have been traced.
@@ -53,7 +53,7 @@ def instrumented(model: Any, instrument: Instrument) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def peeking(model: Any, hear: Callable[[list[Any]], bool]) -> Iterator[None]:
+def peeking(model: Any, hear: Callable[[Any], bool]) -> Iterator[None]:
     """Show `hear` an instrumented model's batches, for as long as it returns True."""
     peekers = kept(model, _Instrumentation).peekers
     peekers.append(hear)
@@ -73,15 +73,17 @@ def is_between_steps(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def peeking_at_tests(model: Any, hear: Callable[[list[Any]], bool]) -> Iterator[None]:
+def peeking_at_tests(model: Any, hear: Callable[[Any], bool]) -> Iterator[None]:
     """Show `hear` the test function's batches, for as long as it returns True."""
     plain = model.test_function
 
-    def test_function(*arguments: Any) -> Any:
-        batches, arguments = ops.peek(model, *arguments)
-        if not hear(batches):
+    def hear_one(batch: Any) -> bool:
+        if not (wants_more := hear(batch)):
             model.test_function = plain
-        return plain(*arguments)
+        return wants_more
+
+    def test_function(*arguments: Any) -> Any:
+        return plain(*ops.peek(model, hear_one, *arguments))
 
     model.test_function = test_function
     try:
@@ -136,12 +138,15 @@ def _install(model: Any, state: _Instrumentation) -> None:
     step = _step_of(model, [*instruments.values()])
     function = ops.carrying(buffers, step, compile_step)
 
+    def show(batch: Any) -> bool:
+        state.peekers[:] = [hear for hear in state.peekers if hear(batch)]
+        return bool(state.peekers)
+
     def train_function(*arguments: Any) -> Any:
         state.is_running = True
         try:
             if state.peekers:
-                batches, arguments = ops.peek(model, *arguments)
-                state.peekers[:] = [hear for hear in state.peekers if hear(batches)]
+                arguments = ops.peek(model, show, *arguments)
             return function(*arguments)
         finally:
             state.is_running = False

@@ -70,7 +70,7 @@ def is_calm(training: Training, since: int) -> bool:
 
 
 def _leap(training: Training, first: int) -> BlowUp | None:
-    """Find a batch far beyond all others, unless the data has many of its kind."""
+    """Find a batch far beyond all others, unless the data has many such batches."""
     targets = [each.targets for each in training.setup.outputs]
     least = spikes.SPIKE if any(each.flaw for each in targets) else _CORRUPT
     if any(each.outliers >= _GENUINE_OUTLIERS for each in targets):

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_adamtype.checks import kinds
 from keras_adamtype.checks.declaration import Check, Evidence, declaration_of
-from keras_adamtype.failsafe import warn
+from keras_adamtype.failsafe import FAULT_LOG, warn
 from keras_adamtype.records.finding import Finding
 
 
@@ -32,6 +32,11 @@ class Engine:
             if self.checks.setdefault(each.kind, each) is not each:
                 raise ValueError(f"Two `checks` have the kind {each.kind!r}.")
         self._dropped: set[str] = set()
+
+    @property
+    def unchecked(self) -> list[str]:
+        """The kinds whose checks have raised."""
+        return [f"`{kind}`" for kind in sorted(self._dropped)]
 
     @np.errstate(all="ignore")
     def examine(
@@ -96,6 +101,7 @@ class Engine:
             if not isinstance(answer, str | Evidence | None):
                 raise TypeError(f"A check returns text or None. Received: {answer!r}")
         except Exception as error:
+            FAULT_LOG.debug("Could not check for %s", check.kind, exc_info=True)
             self._dropped.add(check.kind)
             warn(
                 f"The check `{check.kind}` could not run, and is dropped; training and "

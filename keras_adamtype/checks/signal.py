@@ -198,6 +198,9 @@ def out_of_scale(training: Training) -> tuple[Stage, Stage] | None:
     weighted = [x for x in signal.stages[: head_of(signal)] if x.role == "weighted"]
     if len(weighted) < 2 or stalls.distance(training) > stalls.STILL:
         return None
+    if not all(each.size for each in weighted):
+        # A dead layer passes on nothing at all, which is no matter of scale.
+        return None
     first, last = weighted[0], weighted[-1]
     is_far = last.size > SWOLLEN * max(first.size, 1) or last.size < FADED * first.size
     return (first, last) if is_far else None

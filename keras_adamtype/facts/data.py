@@ -58,7 +58,7 @@ class Targets:
     several: float
     unnormalized: float
     flaw: Flaw | None = None
-    outliers: int = 0  # amounts far beyond 99% of the others
+    outliers: int = 0  # batches with an amount far beyond 99% of the others
 
 
 @dataclass(frozen=True)

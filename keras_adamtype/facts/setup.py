@@ -36,6 +36,8 @@ class Setup:
         rate_setter: The callback or schedule that sets the rate, as code.
         modes: Measured only where the run gives reason to.
         signal: Likewise.
+        is_stopped: Whether a callback has ended `fit`.
+        unchecked: What could not be measured, in words.
     """
 
     baseline_loss: float | None = None
@@ -59,6 +61,8 @@ class Setup:
     blind_metric: BlindMetric | None = None
     modes: Modes | None = None
     signal: Signal | None = None
+    is_stopped: bool = False
+    unchecked: Sequence[str] = ()
 
     @property
     def keeps_best(self) -> bool:

@@ -60,9 +60,9 @@ def without_outliers(y: np.ndarray) -> np.ndarray:
     return finite[distances <= limit] if limit else finite
 
 
-def count_of_outliers(values: np.ndarray) -> int:
+def batches_with_outliers(values: np.ndarray, batch_size: int) -> int:
     distances, limit = _distances(values)
-    return int(np.sum(distances > limit))
+    return len(np.unique(np.flatnonzero(distances > limit) // batch_size))
 
 
 def _distances(y: np.ndarray) -> tuple[np.ndarray, float]:

@@ -11,6 +11,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.facts.data import Targets
 from keras_adamtype.facts.output import Output, task_of
+from keras_adamtype.failsafe import NotApplicable
 from keras_adamtype.inspection import baseline, loss_descent, scanning
 from keras_adamtype.inspection.baseline import LossRange
 from keras_adamtype.inspection.ranges import Range
@@ -90,6 +91,8 @@ def _leading(weights: np.ndarray, rank: int) -> np.ndarray:
 def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
     name, options = baseline.name_of(head.loss), baseline.options_of(head.loss)
     guess = seen.figures[head.position]
+    if rows.y.dtype.kind not in "fiub":
+        raise NotApplicable("the targets are no real numbers.")
     y = rows.y.astype("float64")
     counts = np.ones(y.shape, bool)
     if rows.weights is not None:
@@ -102,13 +105,16 @@ def describe(head: Head, view: View, rows: Rows, seen: Pass) -> Output:
         whole = scanning.scan(names[head.target], y[counts], int(counts.sum()))
         whole = whole and dataclasses.replace(whole, flaw=None)
     if not whole:
-        raise ValueError("every target is masked, ignored or of weight 0, or is text.")
+        raise NotApplicable("every target is masked, ignored or of weight 0.")
     targets = _targets(y, counts, whole, view.is_complete and counts.all())
     if rows.y.shape[1:] != (shape := head.pick(view.batches[0].y).shape[1:]):
         # Only some lines of each were kept.
         targets = dataclasses.replace(targets, shape=shape)
     if task_of(name) in ("regression", None) and not targets.flaw:
-        targets = dataclasses.replace(targets, outliers=baseline.count_of_outliers(y))
+        # Shuffling puts each in a batch of its own.
+        size = 1 if view.sequence is None else view.batch_size
+        outliers = baseline.batches_with_outliers(y, size)
+        targets = dataclasses.replace(targets, outliers=outliers)
     output = Output(
         head.name,
         name,

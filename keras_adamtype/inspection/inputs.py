@@ -10,7 +10,7 @@ import numpy as np
 from keras_adamtype.facts.data import Entry, Flaw, Inputs, Shift
 from keras_adamtype.inspection import scanning
 from keras_adamtype.inspection.sources import View
-from keras_adamtype.inspection.survey import Pass, Survey, weights_of
+from keras_adamtype.inspection.survey import Pass, Survey, is_small, weights_of
 from keras_adamtype.model import arrays
 
 _FEWEST_ROWS = 16  # to tell a constant or a spread by
@@ -61,9 +61,11 @@ def entries_of(view: View, survey: Survey, passes: list[Pass]) -> list[Entry]:
         id(v): _halved(v, random.uniform(0.01, 0.02))
         for layer in layers[:last]
         for v in weights_of(layer)
-        if "float" in v.dtype
+        if "float" in v.dtype and is_small(v)
     }
-    after = survey(view.batches[0], changed).heard if changed else passes[0].heard
+    after = (
+        survey(view.batches[0], changed, layers[:last], 0.5) if last else passes[0]
+    ).heard
     entries, rows = [], sum(arrays.length(batch.x) for batch in view.batches)
     for i, layer in enumerate(survey.heard):
         is_raw = (passes[0].heard[i] == after[i]).all(0) & (after[i][4] > 0)

@@ -16,7 +16,8 @@ from keras_adamtype.backend.kept import kept
 from keras_adamtype.facts.journal import LONG_WINDOW
 from keras_adamtype.facts.output import Output
 from keras_adamtype.facts.setup import Modes, Setup
-from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.training import FAR_SHARE, Training
+from keras_adamtype.failsafe import Failsafe, NotApplicable
 from keras_adamtype.inspection import baseline, heads, inputs, metrics, order, sources
 from keras_adamtype.inspection.baseline import LossRange
 from keras_adamtype.inspection.fingerprints import Fingerprints
@@ -54,10 +55,13 @@ class _Known:
 class Inspector:
     """Attributes:
     setup: What is known so far.
-    fault: What kept the model from being called on the data, if anything did.
+    fault: The first error that kept something from being checked.
     """
 
-    def __init__(self, model: Any, data: Batches, will_train: bool = False) -> None:
+    def __init__(
+        self, model: Any, data: Batches, failsafe: Failsafe, will_train: bool = False
+    ) -> None:
+        self._failsafe = failsafe
         self._model, self._data, self._will_train = model, data, will_train
         shapes = [x.shape for x in getattr(model, "inputs", None) or ()]
         self._has_fixed_batch = not shapes or any(x[0] is not None for x in shapes)
@@ -84,51 +88,55 @@ class Inspector:
 
     def take_arrays(self) -> bool:
         """Inspect a sample, and return True, if the data can be read out of turn."""
-        with self._trying():
+        with self._trying("the validation data"):
             self._validation = sources.validation_inputs(self._data)
         if not self._data.arrays:
             return False
         strategy = keras_private.strategy(self._model.optimizer)
         replicas = strategy.num_replicas_in_sync if strategy else 1
-        with self._trying():
+        with self._trying("the data"):
             self._view = sources.Arrays(self._data, self._has_fixed_batch, replicas)
             if self._recall(self._view):
                 return True
         self._read_arrays()
         return True
 
-    def take(self, batches: list[Any]) -> bool:
-        """Inspect batches on their way to the model. Return whether more are wanted."""
+    def take(self, batch: Any) -> bool:
+        """Inspect a batch on its way to the model. Return whether more are wanted.
+
+        None ends the stream.
+        """
         stream, is_first = self._view, not self.has_sample
         assert isinstance(stream, sources.Stream)
-        with self._trying():
-            for data in batches:
-                stream.add(Batch.of(data))
-            if is_first:
+        wants_more = False
+        if batch is not None:
+            with self._trying("the data"):
+                stream.add(Batch.of(batch))
+                wants_more = stream.wants_more
+        if is_first and self.has_sample:
+            with self._trying("the model"):
                 self._survey()
-        wants_more = bool(batches) and stream.wants_more and not self.fault
         if is_first or not wants_more:
             self._describe()
         return wants_more
 
-    def take_validation(self, batches: list[Any]) -> bool:
+    def take_validation(self, batch: Any) -> bool:
         """Likewise, until the first validation ends."""
         if self._has_taken_stock:
             return False
         if is_first := self._validation is None:
             self._validation = ()
-        with self._trying():
-            for data in batches:
-                self._validation_prints.add(Batch.of(data).x)
+        with self._trying("the validation data"):
+            self._validation_prints.add(Batch.of(batch).x)
             if is_first:
-                self._validation = arrays.copied(Batch.of(batches[0]).x)
+                self._validation = arrays.copied(Batch.of(batch).x)
                 self._compare_with_validation()
         return 0 < len(self._validation_prints) < sources.VALIDATION_ROWS
 
     def take_stock(self) -> None:
         """Look for what does not harm the training, and so need not delay its start."""
         self._has_taken_stock, view, data = True, self._view, self._data
-        with self._trying():
+        with self._trying("leakage"):
             validation = self._validation_prints or sources.validation_prints(data)
             if isinstance(view, sources.Stream):
                 view.is_in_first_epoch = False
@@ -141,16 +149,17 @@ class Inspector:
                 self._update(repeats=view.prints.repeats(not view.is_complete))
         if self._known.has_sound_metrics or self.setup.has_own_step:
             return
-        # A metric that cannot be computed is for `fit` to refuse.
-        with contextlib.suppress(Exception):
-            y, survey = view.batches[0].y, self._known.survey
-            keras_private.build_metrics(self._model, y, survey and survey.outputs)
-            y = keras.tree.map_structure(
-                lambda *x: np.concatenate(x), *(each.y for each in view.batches)
-            )
-            for pair in zip(self._heads, self.setup.outputs, strict=True):
-                if found := metrics.blind_metric(self._model, *pair, y):
-                    self._update(blind_metric=found)
+        if self.setup.outputs and (survey := self._known.survey):
+            with self._trying("the metrics"):
+                self._check_metrics(survey)
+
+    def _check_metrics(self, survey: Survey) -> None:
+        targets = [each.y for each in self._view.batches]
+        keras_private.build_metrics(self._model, targets[0], survey.outputs)
+        y = keras.tree.map_structure(lambda *x: np.concatenate(x), *targets)
+        for pair in zip(self._heads, self.setup.outputs, strict=True):
+            if found := metrics.blind_metric(self._model, *pair, y):
+                self._update(blind_metric=found)
         self._known.has_sound_metrics = not self.setup.blind_metric
 
     def follow(self, training: Training, variables: list[Any]) -> None:
@@ -165,12 +174,14 @@ class Inspector:
         has_had_an_epoch = training.is_at_epoch_end and training.step > training.began
         if has_had_an_epoch and self.has_sample and not self._has_taken_stock:
             self.take_stock()
-        if self.has_sample and training.broken_at is None:
-            with self._trying():
+        if self.setup.is_stopped != (is_stopped := bool(self._model.stop_training)):
+            self._update(is_stopped=is_stopped)
+        if self.has_sample and self._known.survey and training.broken_at is None:
+            with self._trying("unused layers"):
                 self._find_unused(training, variables)
-            with self._trying():
+            with self._trying("inference mode"):
                 self._compare_modes(training)
-            with self._trying():
+            with self._trying("the model against a linear one"):
                 self._probe(training)
 
     def finish(self, is_sound: bool) -> None:
@@ -204,20 +215,36 @@ class Inspector:
 
     def _read_arrays(self) -> None:
         self._is_recalled = False
-        with self._trying():
+        with self._trying("the data"):
             assert isinstance(self._view, sources.Arrays)
             self._view.read_all()
+        with self._trying("the model"):
             self._survey()
         self._describe()
 
     @contextlib.contextmanager
-    def _trying(self) -> Iterator[None]:
-        # Ragged data, or a model that only its own `train_step` can call.
+    def _trying(self, subject: str) -> Iterator[None]:
+        """On an error, note that `subject` is unchecked. Warn too, if it is a fault."""
+        with self._failsafe(f"check {subject}"):
+            try:
+                with np.errstate(all="ignore"):
+                    yield
+            except Exception as error:
+                unchecked = {*self.setup.unchecked, subject}
+                self._update(unchecked=tuple(sorted(unchecked)))
+                if not isinstance(error, NotApplicable):
+                    self.fault = self.fault or error
+                    raise
+
+    @contextlib.contextmanager
+    def _calling_the_users_code(self) -> Iterator[None]:
+        """A custom step may give the model or the loss other data than `fit` gets."""
         try:
-            with np.errstate(all="ignore"):
-                yield
+            yield
         except Exception as error:
-            self.fault = self.fault or error
+            if self.setup.has_own_step:
+                raise NotApplicable from error
+            raise
 
     def _update(self, **facts: Any) -> None:
         self.setup = dataclasses.replace(self.setup, **facts)
@@ -229,15 +256,17 @@ class Inspector:
         if not has_own_step(model):
             build_layers(model, first)
         if not model.built:
-            return
+            raise NotApplicable("only its `train_step` can call the model.")
         self._take_up_what_is_known()
         self._update(**settings_of(model, self._data.arguments))
         known = self._known
         survey = known.survey or Survey(model)
-        self._passes = passes = [*map(survey, view.batches)]
+        with self._calling_the_users_code():
+            self._passes = passes = [*map(survey, view.batches)]
         known.survey = survey
         self._update(entries=inputs.entries_of(view, survey, passes))
-        keras_private.build_loss(model, arrays.as_tensors(first.y), survey.outputs)
+        with self._calling_the_users_code():
+            keras_private.build_loss(model, first.y, survey.outputs)
         if type(model).compute_loss is keras.Model.compute_loss:
             known.ranges = known.ranges or ranges_of(survey, first, passes[0])
             self._heads = heads.heads_of(model, first.y, survey, known.ranges)
@@ -264,13 +293,13 @@ class Inspector:
     def _describe(self) -> None:
         view = self._view
         self._described_rows = view.rows
-        with self._trying():
+        with self._trying("the data"):
             survey = self._known.survey if self._passes else None
             self._update(inputs=inputs.inputs_of(view, survey))
             self._compare_with_validation()
             if not view.is_complete:
                 self._update(repeats=view.prints.repeats(are_batches=True))
-        with self._trying():
+        with self._trying("the targets"):
             self._describe_heads()
 
     def _compare_with_validation(self) -> None:
@@ -317,8 +346,7 @@ class Inspector:
             if heads.has_formula(head, output, rows):
                 span = heads.by_formula(head, output, rows)
             else:
-                # A loss of the user's may need more than two arrays.
-                with contextlib.suppress(Exception):
+                with self._trying("the baseline loss"):
                     span, output = heads.by_search(head, output, rows, seen)
         elif output.loss in baseline.CROSS_ENTROPIES and baseline.is_plain(head.loss):
             span = baseline.of_equal_classes(output.loss, output.units, head.loss)
@@ -333,9 +361,9 @@ class Inspector:
         has_none |= ~training.late.has_gradient
         names = training.optimizer.names
         if suspects := {names[i]: variables[i] for i in np.flatnonzero(has_none)}:
-            self._update(
-                unused=unused(self._loss(True), self._view.batches[0], suspects)
-            )
+            with self._calling_the_users_code():
+                found = unused(self._loss(False), self._view.batches[0], suspects)
+            self._update(unused=found)
 
     def _compare_modes(self, training: Training) -> None:
         """Measure the loss as `fit` and as `predict` see it, where they may differ."""
@@ -349,11 +377,14 @@ class Inspector:
         if training.validates_well:
             self._update(modes=None)
             return
-        losses = (
-            float(np.mean([*map(self._loss(mode), self._view.batches)]))
-            for mode in (True, False)
-        )
+
+        def mean_loss(mode: bool) -> float:
+            with self._calling_the_users_code():
+                return float(np.mean([*map(self._loss(mode), self._view.batches)]))
+
+        inference, whole = mean_loss(False), training.baseline or training.first_loss
+        # Where inference does as well as `fit`, training mode has no more to tell.
+        is_worse = not inference - training.recent_loss < FAR_SHARE / 2 * whole
         momenta = [each.momentum for each in layers_with_statistics(self._model)]
-        self._update(
-            modes=Modes(next(losses), next(losses), max(momenta, default=None))
-        )
+        trained = mean_loss(True) if is_worse else inference
+        self._update(modes=Modes(trained, inference, max(momenta, default=None)))

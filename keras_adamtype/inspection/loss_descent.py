@@ -8,9 +8,9 @@ import numpy as np
 from keras import ops
 
 from keras_adamtype.backend.active import ops as backend
+from keras_adamtype.backend.isolation import private_generators
 from keras_adamtype.inspection.ranges import Range
 from keras_adamtype.model.arrays import as_tensors
-from keras_adamtype.model.state import keeping_randomness
 
 _STEPS, _GROWTH, _SHRINKAGE = 40, 1.5, 0.4
 _SETTLED = 0.03  # of the span, over the second half of the steps
@@ -40,9 +40,12 @@ def search(
     def losses(raw: list[Any], data: Any) -> Any:
         return ops.stack([loss(data[0], each, data[1]) for each in predictions(raw)])
 
+    @private_generators()
     def descend() -> list[np.ndarray]:
         data = as_tensors((y, weights))
-        gradient = backend.gradient_function(lambda *a: ops.sum(losses(*a)))
+        gradient = backend.compiled(
+            backend.gradient_function(lambda *a: ops.sum(losses(*a)))
+        )
         evaluate, seen = backend.compiled(losses), []
         rows = np.broadcast_to(start, (len(y), *start.shape)).astype("float32")
         raw = [0 * rows[:1], 0 * rows, rows]
@@ -60,8 +63,7 @@ def search(
                 seen.append(ops.convert_to_numpy(evaluate(as_tensors(raw), data)))
         return seen
 
-    with keeping_randomness():
-        half_way, last = np.array(backend.run_once(descend), "float64")
+    half_way, last = np.array(backend.run_once(descend), "float64")
     scale = max(abs(last[0] - last[1]), 1e-3 * abs(last[0]))
     is_settled = np.abs(half_way - last) <= _SETTLED * scale
     return Found(*np.where(is_settled, np.fmin(half_way, last), math.nan).tolist())

@@ -7,10 +7,11 @@ import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.checks.engine import Engine
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.inspection.inspector import Inspector
 from keras_adamtype.inspection.sources import PASSING_BATCHES
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.records.finding import Finding, not_checked
 from keras_adamtype.records.markup import findings_as_html
 
 _MOST_BYTES, _VALIDATION_BATCHES = 2**27, 16
@@ -19,8 +20,10 @@ _MOST_BYTES, _VALIDATION_BATCHES = 2**27, 16
 class Preflight(Sequence[Finding]):
     """The findings, problems before hints. It is empty if there are none."""
 
-    def __init__(self, findings: list[Finding], checked: list[str]) -> None:
-        self._findings, self._checked = findings, checked
+    def __init__(
+        self, findings: list[Finding], checked: list[str], unchecked: list[str]
+    ) -> None:
+        self._findings, self._checked, self._unchecked = findings, checked, unchecked
 
     @overload
     def __getitem__(self, index: int) -> Finding: ...
@@ -39,11 +42,12 @@ class Preflight(Sequence[Finding]):
         return f"<p>{self._summary()}</p>{findings_as_html(self)}"
 
     def _summary(self) -> str:
+        text = f"No problem found before training. Checked: {', '.join(self._checked)}."
         if count := sum(not each.is_hint for each in self):
-            return f"{count} problem{'s' * (count > 1)} before training."
-        if not self._checked:
+            text = f"{count} problem{'s' * (count > 1)} before training."
+        elif not self._checked:
             return "Nothing could be checked before training."
-        return f"No problem found before training. Checked: {', '.join(self._checked)}."
+        return text + not_checked(self._unchecked)
 
 
 def preflight(
@@ -70,7 +74,7 @@ def preflight(
     with keras_private.with_a_spare_loss(model):
         findings, inspector = examine(model, data)
     is_unexplained = all(each.is_hint for each in findings)
-    if inspector.fault and not inspector.setup.has_own_step and is_unexplained:
+    if inspector.fault and is_unexplained:
         raise ValueError(
             f"The model could not be checked on this data: {inspector.fault}"
         ) from inspector.fault
@@ -80,16 +84,20 @@ def preflight(
 def examine(
     model: Any, data: Batches, already_read: list[Any] | None = None
 ) -> tuple[Preflight, Inspector]:
-    inspector = Inspector(model, data)
+    inspector = Inspector(model, data, Failsafe("`preflight`", is_quiet=True))
     if not inspector.take_arrays():
         batches = already_read or data.read(PASSING_BATCHES, _MOST_BYTES)
-        # An empty list ends the stream.
-        for each in [*([x] for x in batches), []]:
-            if not inspector.take(each):
-                break
+        all(map(inspector.take, [*batches, None]))
     if inspector.wants_validation and (validation := data.validation):
-        inspector.take_validation(validation.read(_VALIDATION_BATCHES, _MOST_BYTES))
+        all(
+            map(
+                inspector.take_validation,
+                validation.read(_VALIDATION_BATCHES, _MOST_BYTES),
+            )
+        )
     if inspector.has_sample:
         inspector.take_stock()
-    setup = inspector.setup
-    return Preflight(Engine().examine([], setup=setup), setup.checked), inspector
+    setup, engine = inspector.setup, Engine()
+    findings = engine.examine([], setup=setup)
+    unchecked = [*setup.unchecked, *engine.unchecked]
+    return Preflight(findings, setup.checked, unchecked), inspector

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import keras
 import numpy as np
 
-from keras_adamtype.inspection.survey import Figures, Pass, Survey, weights_of
+from keras_adamtype.inspection.survey import Figures, Pass, Survey, is_small, weights_of
 from keras_adamtype.model.arrays import Batch
 
 # Both fit float16. A true bound is the same under both.
@@ -25,12 +25,10 @@ def ranges_of(survey: Survey, batch: Batch, plain: Pass) -> list[Range]:
     outputs, random = keras.tree.flatten(survey.outputs), np.random.default_rng(0)
     layers = survey.called[-(2 * len(outputs) - 1) :]
     # A bias is enough, and much smaller than its kernel.
-    variables = [
-        v
-        for each in layers
-        for v in [v for v in weights_of(each) if v.ndim < 2] or weights_of(each)
-        if "float" in v.dtype
-    ]
+    biases = [[v for v in weights_of(each) if v.ndim < 2] for each in layers]
+    unbiased = [each for each, found in zip(layers, biases, strict=True) if not found]
+    kernels = [v for each in unbiased for v in weights_of(each) if is_small(v)]
+    variables = [v for v in keras.tree.flatten([biases, kernels]) if "float" in v.dtype]
     shoved = []
     for shove in _SHOVES:
         draws = {id(v): [_signed(random, n) for n in v.shape] for v in variables}
@@ -39,7 +37,7 @@ def ranges_of(survey: Survey, batch: Batch, plain: Pass) -> list[Range]:
                 id(v): np.asarray(_outer(sign * shove, draws[id(v)]), v.dtype)
                 for v in variables
             }
-            shoved.append(survey(batch, values).figures)
+            shoved.append(survey(batch, values, unbiased, sign * shove).figures)
     return [
         _range(x.shape, plain.figures[i], [each[i] for each in shoved])
         for i, x in enumerate(outputs)

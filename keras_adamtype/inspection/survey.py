@@ -1,6 +1,7 @@
 """One forward pass that also tells what its first layers got, and which came last."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,14 +9,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adamtype.backend import keras_private, patches
+from keras_adamtype.backend import isolation, keras_private
 from keras_adamtype.inspection.sources import FEWEST_WHOLE_TARGETS, TARGET_VALUES
-from keras_adamtype.model.arrays import Batch, is_dense, leaves
+from keras_adamtype.model.arrays import Batch, is_dense, leaves, mapped
 from keras_adamtype.model.look import Look, predict
 
 _HEARD_LAYERS = 4  # and two for each input
 # Their inner layers run inside a loop, from which no tensor can be taken.
 _LOOPS = keras.layers.RNN, keras.layers.Bidirectional, keras.layers.Wrapper
+_LARGEST_COPIED = 2**20  # values of a variable
 
 
 class Figures(NamedTuple):
@@ -54,10 +56,23 @@ class Survey:
         self.keeps_logits: list[bool] = []
         self.outputs: Any = None
         self._outputs_by_shapes: dict[str, Any] = {}
+        self._large = [
+            layer
+            for layer in _with_weights(model)
+            if not all(map(is_small, weights_of(layer)))
+        ]
         self._look = Look(model, self._traced)
 
-    def __call__(self, batch: Batch, replaced: dict[int, Any] | None = None) -> Pass:
-        figures, *others = self._look(Batch(batch.x), replaced)
+    def __call__(
+        self,
+        batch: Batch,
+        replaced: dict[int, Any] | None = None,
+        scaled: Sequence[Any] = (),
+        gain: float = 1.0,
+    ) -> Pass:
+        """Of the `scaled` layers, weights too large to replace are times `gain`."""
+        gains = [np.float32(gain if layer in scaled else 1) for layer in self._large]
+        figures, *others = self._look(Batch(batch.x, gains), replaced)
         # A compiled pass describes them only the first time that it meets a shape.
         shapes = str([each.shape for each in leaves(batch.x)])
         self.outputs = self._outputs_by_shapes.setdefault(shapes, self.outputs)
@@ -65,6 +80,7 @@ class Survey:
 
     def _traced(self, model: Any, batch: Batch) -> Any:
         called: dict[int, Any] = {}
+        gains = dict(zip(map(id, self._large), batch.y, strict=True))
         heard, layers, most = [], [], _HEARD_LAYERS + 2 * len(leaves(batch.x))
 
         def spy(layer: Any, call: Any, *arguments: Any, **options: Any) -> Any:
@@ -74,9 +90,13 @@ class Survey:
             if is_early and x is not None and _is_dense_float(x):
                 heard.append(_by_column(x))
                 layers.append(layer)
-            return call(*arguments, **options)
+            if (gain := gains.get(id(layer))) is None:
+                return call(*arguments, **options)
+            if arguments and arguments[0] is x and _is_dense_float(x):
+                return call(_times(gain, x), *arguments[1:], **options)
+            return mapped(lambda y: _times(gain, y), call(*arguments, **options))
 
-        with patches.intercepted(_with_weights(model), "call", spy):
+        with isolation.around_layer_calls(model, _with_weights(model), spy):
             outputs = predict(model, batch)
         each = keras.tree.flatten(outputs)
         self.called, self.heard = [*called.values()], layers
@@ -86,6 +106,15 @@ class Survey:
         )
         masks = [*map(keras_private.mask_of, each)]
         return [*map(_figures, each)], [*map(_mean_row, each)], masks, heard
+
+
+def is_small(variable: Any) -> bool:
+    """Whether a pass can afford another value for it."""
+    return math.prod(variable.shape) <= _LARGEST_COPIED
+
+
+def _times(gain: Any, x: Any) -> Any:
+    return x * ops.cast(gain, x.dtype) if _is_dense_float(x) else x
 
 
 def _figures(output: Any) -> Any:

@@ -9,7 +9,8 @@ import numpy as np
 from keras_adamtype.model.arrays import Batch
 from keras_adamtype.model.look import Look
 
-_MOST_LAYERS = 12
+_MOST_LAYERS, _MOST_VALUES = 12, 2**23
+_ROUNDING = 1e-4  # two passes on a GPU need not agree to the bit
 # Enough to wake a dead ReLU. NaN gets past zero weights, but not past every ReLU.
 _SHOVE = 1e3
 
@@ -20,19 +21,15 @@ def unused(forward: Look, batch: Batch, suspects: dict[str, Any]) -> tuple[str, 
     loss = forward(batch)
 
     def is_ignored(names: list[str]) -> bool:
-        variables = [suspects[name] for name in names]
+        variables = _affordable([suspects[name] for name in names])
+
+        def values(scale: float) -> dict[int, np.ndarray]:
+            noise = {id(v): random.standard_normal(v.shape, "f") for v in variables}
+            return {id(v): np.asarray(scale * noise[id(v)], v.dtype) for v in variables}
+
         return all(
-            loss
-            == forward(
-                batch,
-                {
-                    id(v): (x * random.standard_normal(v.shape, "float32")).astype(
-                        v.dtype
-                    )
-                    for v in variables
-                },
-            )
-            for x in (_SHOVE, math.nan)
+            np.isclose(forward(batch, values(scale)), loss, _ROUNDING, 0)
+            for scale in (_SHOVE, math.nan)
         )
 
     if is_ignored([*suspects]):
@@ -43,3 +40,10 @@ def unused(forward: Look, batch: Batch, suspects: dict[str, Any]) -> tuple[str, 
     # Heads that nothing uses come last.
     tried = [*layers.values()][-_MOST_LAYERS:]
     return tuple(name for names in tried if is_ignored(names) for name in names)
+
+
+def _affordable(variables: list[Any]) -> list[Any]:
+    """A bias speaks for its kernel, where that is too large to copy."""
+    variables = sorted(variables, key=lambda v: math.prod(v.shape))
+    totals = np.cumsum([math.prod(v.shape) for v in variables])
+    return variables[: np.searchsorted(totals, _MOST_VALUES, "right")]

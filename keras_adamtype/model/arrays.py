@@ -7,6 +7,7 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.keras_private import is_array
 
 # What cannot be indexed by rows is read in stretches of at most so many values.
 _STRETCH = 2**16
@@ -46,7 +47,8 @@ def is_dense(x: Any) -> bool:
 
 
 def are_arrays(x: Any) -> bool:
-    return bool(leaves(x)) and all(getattr(each, "shape", None) for each in leaves(x))
+    each = leaves(x)
+    return bool(each) and all(is_array(a) and getattr(a, "shape", None) for a in each)
 
 
 def as_array(values: Any) -> Any:
@@ -59,7 +61,7 @@ def as_array(values: Any) -> Any:
     if array.dtype.kind in "OSU":
         is_text = array.size and isinstance(array.flat[0], str | bytes)
         return array.astype(object if is_text else keras.config.floatx())
-    is_float = array.dtype.kind not in "iub"
+    is_float = array.dtype.kind not in "iubc"
     return array.astype(keras.config.floatx(), copy=False) if is_float else array
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import keras
 
-from keras_adamtype.backend import keras_private
+from keras_adamtype.backend import isolation, keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.types import Tensor
-from keras_adamtype.model import arrays, state
+from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
 
 
@@ -17,23 +17,13 @@ class Look:
     """Calls `function(model, batch)` on the model's current values.
 
     All that the function returns comes to the host, so it must reduce what is large.
-    One that `is_repeated` over dozens of batches is worth tracing.
     """
 
-    def __init__(
-        self,
-        model: Any,
-        function: Callable[[Any, Batch], Any],
-        is_repeated: bool = False,
-    ) -> None:
+    def __init__(self, model: Any, function: Callable[[Any, Batch], Any]) -> None:
         self._model, self._function = model, function
         self._weights = model.trainable_variables
         self._others = model.non_trainable_variables
-        layers = keras_private.all_layers(model)
-        has_loops = any(isinstance(each, keras.layers.RNN) for each in layers)
-        self._forward = ops.for_a_few_calls(
-            self._stateless, has_loops or (is_repeated and not model.run_eagerly)
-        )
+        self._forward = ops.compile_pass(model, self._stateless)
 
     def __call__(self, batch: Batch, replaced: dict[int, Any] | None = None) -> Any:
         """`replaced` gives other values to some variables, by their ids."""
@@ -45,7 +35,8 @@ class Look:
             found = self._forward(weights, (others, arrays.as_tensors(tuple(batch))))
             return arrays.mapped(ops.to_host, found)
 
-        return self._apart(look)
+        # Under a strategy's scope, Keras would divide a loss by the replicas.
+        return ops.run_once(look)
 
     def gradient(self, weights: list[Tensor], batch: Batch) -> list[Tensor]:
         """Return that of a scalar function at these weights. It stays on the device."""
@@ -54,23 +45,19 @@ class Look:
             inputs = _values(self._others, {}), arrays.as_tensors(tuple(batch))
             return self._gradient(weights, inputs)
 
-        found: list[Tensor] = self._apart(look)
+        found: list[Tensor] = ops.run_once(look)
         return found
 
     @functools.cached_property
     def _gradient(self) -> Callable[[list[Tensor], Any], list[Tensor]]:
-        return ops.gradient_function(self._stateless)
+        return ops.compile_pass(self._model, ops.gradient_function(self._stateless))
 
     def _stateless(self, weights: list[Tensor], inputs: Any) -> Any:
         others, batch = inputs
         pairs = [*zip(self._weights + self._others, [*weights, *others], strict=True)]
         call = functools.partial(self._function, self._model, Batch(*batch))
-        return ops.call_with(self._model, pairs, call)
-
-    def _apart(self, look: Callable[[], Any]) -> Any:
-        with state.keeping_randomness(), ops.keeping_modules(self._model):
-            # Under a strategy's scope, Keras would divide a loss by the replicas.
-            return ops.run_once(look)
+        with isolation.private_generators(), isolation.keeping_layers(self._model):
+            return ops.call_with(self._model, pairs, call)
 
 
 def _values(variables: list[Any], replaced: dict[int, Any]) -> list[Tensor]:

@@ -1,8 +1,6 @@
 """State: all that a step can change. Frozen weights are not in it."""
 
-import contextlib
-import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -99,28 +97,3 @@ class Snapshot:
             value = (replaced or {}).get(id(variable), own)
             # A back end may adopt the array's memory, and then update it in place.
             ops.overwrite(variable, value.copy())
-
-
-def random_state() -> Callable[[], None]:
-    """Return what puts the global generators back as they are now."""
-    python, numpy, restore = (
-        random.getstate(),
-        np.random.get_state(),
-        ops.random_state(),
-    )
-
-    def restore_all() -> None:
-        random.setstate(python)
-        np.random.set_state(numpy)
-        restore()
-
-    return restore_all
-
-
-@contextlib.contextmanager
-def keeping_randomness() -> Iterator[None]:
-    restore = random_state()
-    try:
-        yield
-    finally:
-        restore()

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
+from keras_adamtype.backend import isolation, keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.listening import loss_name
 from keras_adamtype.model import arrays, state
@@ -24,7 +24,10 @@ def build_for_a_step(model: Any, data: Any) -> None:
 
 @contextlib.contextmanager
 def stepping(model: Any, optimizer: Any, loss: str | None = None) -> Iterator[Step]:
-    """Train a built model with this optimizer for a while. Then undo all of it."""
+    """Train a built model with this optimizer for a while. Then undo all of it.
+
+    The global random generators are left to the caller.
+    """
 
     def train_step(*arguments: Any) -> Any:
         # The batch has come whole, as `x`, so that it keeps its structure.
@@ -38,8 +41,8 @@ def stepping(model: Any, optimizer: Any, loss: str | None = None) -> Iterator[St
         logs = keras.Model.train_on_batch(model, batch, return_dict=True)
         if (name := loss_name(model, logs, loss)) is None:
             raise ValueError(
-                "`train_step` must return a loss, under a name with `loss` in it. "
-                f"Received: {', '.join(logs)}"
+                "Name the loss among `train_step`'s logs: `loss` takes any of "
+                f"{', '.join(logs)}. Received: {loss=}"
             )
         return float(np.mean(logs[name]))
 
@@ -47,8 +50,7 @@ def stepping(model: Any, optimizer: Any, loss: str | None = None) -> Iterator[St
     at_risk = model.variables if keras.backend.backend() == "jax" else []
     start = state.Snapshot([*state.of_a_step(model, []), *at_risk])
     with contextlib.ExitStack() as undo:
-        undo.enter_context(state.keeping_randomness())
-        undo.enter_context(ops.keeping_modules(model))
+        undo.enter_context(isolation.keeping_layers(model))
         undo.callback(start.restore)
         # The first step may make more of them.
         undo.callback(model.reset_metrics)

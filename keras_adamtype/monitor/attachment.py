@@ -66,8 +66,8 @@ class Attachment:
                 tap = Instrument(key, LossTap(model, listener, loss), buffers)
                 self.undo.enter_context(instrumented(model, tap))
 
-    def peek(self, hear: Callable[[list[Any]], bool]) -> None:
-        """Show `hear` the batches of each call, for as long as it returns True."""
+    def peek(self, hear: Callable[[Any], bool]) -> None:
+        """Show `hear` each batch, for as long as it returns True."""
         self.undo.enter_context(peeking(self._model, hear))
 
     def close(self) -> None:

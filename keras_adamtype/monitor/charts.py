@@ -283,7 +283,7 @@ def add_signal(writer: EventWriter, diagnosis: Diagnosis) -> None:
 
 def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
     if diagnosis.examined or diagnosis.findings or diagnosis.hints:
-        parts = [f"**{diagnosis.summary}**"]
+        parts = [f"**{escape(diagnosis.summary)}**"]
         parts += [] if diagnosis.findings else [diagnosis.progress]
         for each in diagnosis.findings + diagnosis.hints:
             heading, message = escape(each.heading), escape(each.message)

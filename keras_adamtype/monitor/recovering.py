@@ -233,11 +233,11 @@ class Recoverer:
         last_gain = -harms[steps.index(last)] if last > best[0] else math.inf
         return dataclasses.replace(seen, last_gain=last_gain)
 
-    def _hear(self, batches: list[Any]) -> bool:
+    def _hear(self, batch: Any) -> bool:
         # Counted even if it fails, so that all processes compare at the same time.
-        self._samples += [None] * len(batches)
+        self._samples.append(None)
         with self._failsafe("recover"):
-            self._samples[-len(batches) :] = map(arrays.copied, batches)
+            self._samples[-1] = arrays.copied(batch)
         return bool(self._doubt) and not self._can_compare
 
     def _act(self, seen: Sighting) -> Action:

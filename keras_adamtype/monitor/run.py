@@ -26,7 +26,7 @@ from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import no_terms
 from keras_adamtype.theory.diagnosis import (
     Diagnosis,
-    remedies_in_use,
+    needless_remedies,
     status_at,
     with_findings,
 )
@@ -202,6 +202,8 @@ class Run:
             rate=self.watch.rate(),
             mark=self._options.mark(),
             is_charted=is_charted,
+            is_keras=self.watch.is_keras,
+            unchecked=[*self._setup(None).unchecked, *self._options.engine.unchecked],
             logs={k: x for k, x in epoch.items() if k != "epoch"}
             if epoch
             else before.logs,
@@ -305,5 +307,5 @@ def _progress(
         "baseline_loss": training.setup.baseline_loss,
         "checked": training.checked,
         "best_by": training.setup.best_by,
-        "remedies": remedies_in_use(training, forgets),
+        "remedies": needless_remedies(training, forgets),
     }

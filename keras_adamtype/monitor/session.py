@@ -135,9 +135,9 @@ class Session:
     def once_built(self, action: Callable[[], None]) -> None:
         """TensorFlow leaves building a model to its first batch."""
 
-        def hear(batches: list[Any]) -> bool:
+        def hear(batch: Any) -> bool:
             with self._failsafe("build the model"):
-                build_for_a_step(self.model, arrays.copied(batches[0]))
+                build_for_a_step(self.model, arrays.copied(batch))
                 action()
             return False
 

@@ -27,18 +27,18 @@ class SetupCheck:
     def start(self, arguments: dict[str, Any], when_known: Callable[[], None]) -> None:
         """Call `when_known` before the first update."""
 
-        def hear(batches: list[Any]) -> bool:
+        def hear(batch: Any) -> bool:
             wants_more = False
             with self._failsafe(_ACTIVITY):
                 is_first = not inspector.has_sample
-                wants_more = inspector.take(batches)
+                wants_more = inspector.take(batch)
                 if is_first:
                     when_known()
             return wants_more
 
         with self._failsafe(_ACTIVITY):
             self._inspector = inspector = Inspector(
-                self._model, Batches(arguments), True
+                self._model, Batches(arguments), self._failsafe, True
             )
             if inspector.take_arrays():
                 when_known()

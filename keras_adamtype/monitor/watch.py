@@ -33,7 +33,8 @@ class Watch:
 
     def __init__(self, optimizer: Any, updates_per_call: int) -> None:
         self._optimizer = weakref.ref(optimizer)
-        self.name = keras_private.public_class(optimizer).__name__
+        cls = keras_private.public_class(optimizer)
+        self.name, self.is_keras = cls.__name__, cls.__module__.startswith("keras.")
         self.strategy = keras_private.strategy(optimizer)
         length = LONG_WINDOW + SHORT_WINDOW + 2 * updates_per_call + 3
         self.trace = Trace(length, keras_private.batch_counter(optimizer))

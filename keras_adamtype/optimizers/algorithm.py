@@ -19,6 +19,8 @@ from keras_adamtype.optimizers.norms import Norms
 
 # With an ε of at least this, D cannot round to zero and needs no check.
 _SAFE_EPSILON = 1e-30
+# Momentum that holds past rates is stored over the latest rate, or this if that is 0.
+LEAST_RATE = 1e-12
 
 
 def advance_scalars(
@@ -133,6 +135,10 @@ def mover(
     if decays:
         decay = ops.cast(rates["learning_rate"], dtype) * rule.weight_decay
 
+    carried = None
+    if before and rule.keeps_past_rates:
+        unit = ops.maximum(now.rate, LEAST_RATE)
+        carried = ops.maximum(before.rate, LEAST_RATE) / unit
     holder = rounding.holder(rule, now.count, dtype, skips)
 
     def move(block: Group) -> Group:
@@ -149,7 +155,10 @@ def mover(
             e, g = now.rate, rule.normalized_gradient(both, block["gradient"], now.t)
         m = g
         if "momentum" in block:
-            new |= held({"momentum": ops.move_towards_(block["momentum"], g, share)})
+            m = block["momentum"]
+            if carried is not None:
+                m, g, e = m * carried, g * (e / unit), unit
+            new |= held({"momentum": ops.move_towards_(m, g, share)})
             m = new["momentum"]
             if rule.nesterov:
                 m = kept * m + share * g

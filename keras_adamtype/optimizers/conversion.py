@@ -7,6 +7,7 @@ import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.optimizers import keras_rules, rules
+from keras_adamtype.optimizers.algorithm import LEAST_RATE
 from keras_adamtype.optimizers.auto.rate import auto_rate_of
 from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.keras_moments import moments_of
@@ -124,7 +125,7 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
 
 
 def _warn_of_differences(source: Any) -> None:
-    has_momentum = getattr(source, "momentum", 0)
+    has_momentum = isinstance(source, _builtin.SGD) and source.momentum
     if has_momentum and not keras_private.has_fixed_learning_rate(source):
         warnings.warn(
             "With `momentum` and a changing `learning_rate`, the steps will differ: "
@@ -151,6 +152,9 @@ def _copy_state(source: Any, target: GeneralizedAdam) -> None:
     target.build(keras_private.model_variables(source))
     shared, *groups = target._runtime.store
     shared["calls"].assign(keras_private.batch_counter(source).numpy())
+    rate = float(keras.ops.convert_to_numpy(source.learning_rate))
+    if target.keeps_past_rates and target.beta_1:
+        shared["rate"].assign(rate := max(rate, LEAST_RATE))
     for index, theirs in enumerate(moments_of(source)):
         group = groups[index]
         theirs |= keras_private.base_state(source, index)
@@ -159,13 +163,12 @@ def _copy_state(source: Any, target: GeneralizedAdam) -> None:
             if name == "square_sum":
                 value = (value - source.initial_accumulator_value).clip(min=0)
             if name == "momentum" and hasattr(source, "momentum"):
-                value = value * _momentum_per_step(source)
+                value = value * _momentum_per_step(source, rate)
             group[name].assign(value)
 
 
-def _momentum_per_step(source: Any) -> float:
+def _momentum_per_step(source: Any, rate: float) -> float:
     """Keras' SGD and RMSprop store their last step in place of m."""
-    rate = float(keras.ops.convert_to_numpy(source.learning_rate))
     factor = source.momentum - 1 if isinstance(source, _builtin.SGD) else 1
     return factor / rate if rate else 0.0
 

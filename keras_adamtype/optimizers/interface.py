@@ -19,6 +19,8 @@ class Rule:
     forgets = True
     # If False, `bias_correction` is for the momentum alone.
     corrects_denominator = True
+    # If True, each gradient in the momentum keeps the rate of its own update.
+    keeps_past_rates = False
     # If False, the hooks get whole variables. None finds out by trying them.
     elementwise: bool | None = None
 

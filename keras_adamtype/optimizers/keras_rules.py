@@ -63,7 +63,7 @@ class RMSprop(GeneralizedAdam):
         "centered": ensure.flag,
     }
     _fixed_once_built = ("centered", "momentum")
-    is_scale_free = True
+    is_scale_free = keeps_past_rates = True
 
     def __init__(
         self,

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_adamtype import ensure
-from keras_adamtype.backend import keras_private
+from keras_adamtype.backend import isolation, keras_private
 from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
 from keras_adamtype.inspection.preflight import examine
 from keras_adamtype.model import arrays
@@ -30,6 +30,7 @@ def find_learning_rate(
     y: Any = None,
     *,
     budget: int | None = None,
+    loss: str | None = None,
     **fit_arguments: Any,
 ) -> RateSearch:
     """Try rates in short runs, and return the one for the real run.
@@ -46,6 +47,7 @@ def find_learning_rate(
         x: As for `fit`, but not a generator, whose batches would be lost.
         y: As for `fit`.
         budget: The most updates to spend: by default 600, or a fifth of the real run.
+        loss: Which of a custom `train_step`'s logs is the loss, as for the monitor.
         **fit_arguments: The real run's others. `epochs` tells how long it is, and
             `verbose=0` hides the progress bar. Callbacks are not called.
     """
@@ -54,10 +56,12 @@ def find_learning_rate(
     if budget is not None:
         budget = ensure.integer("budget", budget, search.LEAST_BUDGET)
     with keras_private.with_a_spare_loss(model):
-        return _search(model, data, budget)
+        return _search(model, data, budget, loss)
 
 
-def _search(model: Any, data: Batches, budget: int | None) -> RateSearch:
+def _search(
+    model: Any, data: Batches, budget: int | None, loss: str | None
+) -> RateSearch:
     inner = inner_optimizers(model.optimizer)
     period = max((each.gradient_accumulation_steps or 1 for each in inner), default=1)
     length = _run_length(data, inner, period)
@@ -79,7 +83,8 @@ def _search(model: Any, data: Batches, budget: int | None) -> RateSearch:
         unit_name="update",
     )
     with (
-        stepping(model, scratch.optimizer) as step,
+        isolation.rewinding_generators() as reseed,
+        stepping(model, scratch.optimizer, loss) as step,
         # Rates that are far too high are tried on purpose.
         warnings.catch_warnings(action="ignore", category=RuntimeWarning),
     ):
@@ -89,6 +94,7 @@ def _search(model: Any, data: Batches, budget: int | None) -> RateSearch:
             step,
             batches,
             shape,
+            reseed,
             lambda: bar.update(trainer.spent, finalize=False),
         )
         decay = max(shape.decay, scratch.decays_by_itself)

@@ -30,12 +30,13 @@ class Trials:
         step: Step,
         batches: list[Any],
         shape: Shape,
+        reseed: Callable[[], None],
         tick: Callable[[], None],
     ) -> None:
         self._model, self._scratch, self._tick = model, scratch, tick
         self._step, self._batches, self._shape = step, batches, shape
         self._start = Snapshot(state.of_a_step(model, []))
-        self._reseed = state.random_state()
+        self._reseed = reseed
         self._fresh = Snapshot(scratch.optimizer.variables)
         self.spent = 0
 

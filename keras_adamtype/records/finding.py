@@ -43,3 +43,8 @@ class Finding:
 
     def __str__(self) -> str:
         return f"{self.heading} {self.message} {self.advice}".rstrip()
+
+
+def not_checked(subjects: list[str]) -> str:
+    """Return a sentence to add to a summary, or nothing."""
+    return f" Not checked: {', '.join(subjects)}." if subjects else ""

@@ -35,15 +35,14 @@ class Point:
     baseline_loss: float | None = None
     logs: dict[str, float] = field(default_factory=dict)  # of the last epoch
     checked: list[str] = field(default_factory=list)
-    lost: int = (
-        0  # the updates that recovery has undone, which an event's step includes
-    )
-    recoveries: list[Recovery] = field(
-        default_factory=list
-    )  # the latest, and each lowering
+    unchecked: list[str] = field(default_factory=list)
+    is_keras: bool = False  # the optimizer is Keras' own
+    lost: int = 0  # the updates that recovery has undone, which an event's step has
+    # The latest, and each that lowered the rate.
+    recoveries: list[Recovery] = field(default_factory=list)
 
     best_by: str = ""  # the metric by which a callback keeps the best epoch's weights
-    # Of the remedies in `theory/diagnosis.py`, those in use. None in earlier logs.
+    # Those of `theory/diagnosis.py` that are in use or of no use. None in earlier logs.
     remedies: list[str] | None = None
     is_near_baseline: bool = False
     # The probes' scores by layer, with the latest weights and with the first.

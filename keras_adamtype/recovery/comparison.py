@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
+from keras_adamtype.backend import isolation, keras_private
 from keras_adamtype.backend.fit_hook import has_own_step, optimizers_of
 from keras_adamtype.model.arrays import Batch
 from keras_adamtype.model.look import Look, loss_of
@@ -32,7 +32,7 @@ def gains(
         with keras_private.strategy_scope(model.optimizer):
             idle = keras.optimizers.SGD(0.0)
             idle.build(model.trainable_variables)
-        with stepping(model, idle, loss) as step:
+        with isolation.private_generators(), stepping(model, idle, loss) as step:
             losses = []
             for values in {}, *states:
                 Snapshot(v for v in model.weights if id(v) in values).restore(values)

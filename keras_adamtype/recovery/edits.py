@@ -1,6 +1,7 @@
 """What callbacks set between two updates is the user's, and survives going back."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -22,7 +23,7 @@ class Edits:
         self._made: dict[int, tuple[int, Any, Any]] = {}
 
     def noting(self) -> patches.Context:
-        return patches.intercepted(self._model.weights, "assign", self._assign)
+        return patches.around_assign(self._model.weights, self._assign)
 
     def _assign(self, variable: Any, assign: Any, value: Any) -> Any:
         result = assign(value)
@@ -33,8 +34,13 @@ class Edits:
                 self._made[id(variable)] = self._clock(), variable, copy
         return result
 
-    def unnoted(self) -> patches.Context:
-        return patches.patched(self, _made=dict(self._made))
+    @contextlib.contextmanager
+    def unnoted(self) -> Iterator[None]:
+        made = dict(self._made)
+        try:
+            yield
+        finally:
+            self._made = made
 
     def forget_the_spoilt(self, onset: int) -> None:
         """Trainable weights that were set after the onset may derive from the wreck."""

@@ -7,8 +7,7 @@ from typing import Any
 
 import keras
 
-from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.patches import intercepted, patched
+from keras_adamtype.backend import keras_private, patches
 from keras_adamtype.optimizers.auto.rate import auto_rate_of
 from keras_adamtype.optimizers.rate_shape import peak_of
 from keras_adamtype.optimizers.scaling import scale_rates
@@ -37,22 +36,17 @@ class Rates:
     @contextlib.contextmanager
     def kept_lowered(self) -> Iterator[None]:
         """Have each `LearningRateScheduler` work on the rate as it would have been."""
-        with self._undo as undo:
-            for each in self._schedulers:
-                undo.enter_context(patched(each, schedule=self._scaled(each.schedule)))
+        with self._undo, patches.around_schedule(self._schedulers, self._scaled):
             yield
 
-    def _scaled(self, schedule: Callable[..., Any]) -> Callable[..., Any]:
-        def scaled(epoch: int, *rate: float) -> Any:
-            def call() -> Any:
-                return self._factor * schedule(epoch, *(x / self._factor for x in rate))
+    def _scaled(self, _: Any, schedule: Any, epoch: int, *rate: float) -> Any:
+        def call() -> Any:
+            return self._factor * schedule(epoch, *(x / self._factor for x in rate))
 
-            # Keras offers the rate, and calls again without it if that is refused.
-            held = self._call[0] if self._call else rate[0]
-            self._call = held, call
-            return call()
-
-        return scaled
+        # Keras offers the rate, and calls again without it if that is refused.
+        held = self._call[0] if self._call else rate[0]
+        self._call = held, call
+        return call()
 
     def is_uncut(self, rate: float) -> bool:
         return not self._schedulers and rate > 2 * self._ceiling
@@ -65,7 +59,7 @@ class Rates:
         if self._ceiling == math.inf and not self._schedulers:
             fixed = filter(keras_private.has_fixed_learning_rate, optimizers)
             rates = [*map(keras_private.learning_rate_source, fixed)]
-            self._undo.enter_context(intercepted(rates, "assign", self._capped))
+            self._undo.enter_context(patches.around_assign(rates, self._capped))
         self._ceiling = factor * max(old, peak_of(optimizers, span.stop, 0))
         self._scale(model, optimizers, factor)
         for auto in filter(None, map(auto_rate_of, optimizers)):

@@ -36,7 +36,8 @@ def as_table(runs: list[LoggedRun]) -> str:
         status = run.diagnosis and run.diagnosis.status
         cells = [_number(figures.get(name), name) for name in names]
         cells += [each[i] for each in rare.values()]
-        rows.append([run.name, run.optimizer, run.step, status, *cells, _kinds(run)])
+        optimizer = f"keras.{run.optimizer}" if run.is_keras else run.optimizer
+        rows.append([run.name, optimizer, run.step, status, *cells, _kinds(run)])
     header = [
         "run",
         "optimizer",
@@ -90,6 +91,7 @@ def as_json(runs: list[LoggedRun]) -> str:
         return {
             "run": run.name,
             "optimizer": run.optimizer,
+            "is_keras": run.is_keras,
             "step": run.step,
             "learning_rate": run.figures.get("learning_rate"),
             "loss": run.figures.get("loss"),

@@ -28,6 +28,7 @@ class LoggedRun:
     name: str
     step: int
     optimizer: str | None
+    is_keras: bool  # that optimizer is Keras' own
     figures: dict[str, float]  # the rate, the loss, and an epoch's metrics
     is_best_epoch: bool  # or else the last
     history: list[Terms]
@@ -108,7 +109,7 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
     if not (records or probed):
         return None
     history, optimizer, diagnosis, figures = History(), None, None, {}
-    best = None
+    best, is_keras = None, False
     for _, record in records:
         if record["terms"] and record.get("is_charted", True):
             history.add(record["terms"])
@@ -116,7 +117,7 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
         last = Point.from_record(*records[-1])
         last = dataclasses.replace(last, findings=titled(last.findings))
         diagnosis = with_findings(status_at(last, history.points), last)
-        optimizer = last.optimizer
+        optimizer, is_keras = last.optimizer, last.is_keras
         latest = {"loss": last.loss, "learning_rate": _first_rate(last)}
         latest = {name: x for name, x in latest.items() if not math.isnan(x)}
         best = _best_logs(
@@ -129,6 +130,7 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
         name=str(folder),
         step=max([*dict(records), *probed]),
         optimizer=optimizer,
+        is_keras=is_keras,
         figures=figures,
         is_best_epoch=bool(best),
         history=history.points,

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 
 from keras_adamtype.facts.training import FEWEST_UPDATES, LEAST_PATIENCE, Training
 from keras_adamtype.records import picture
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.records.finding import Finding, not_checked
 from keras_adamtype.records.markup import as_html, findings_as_html
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.recovery import Recovery
 from keras_adamtype.records.terms import KEYS, Terms
-from keras_adamtype.theory.status import judge
+from keras_adamtype.theory.status import MIN_STEPS, judge
 
 # Each piece of advice, with the remedy that makes it needless.
 _ADVICE = {
@@ -22,13 +22,13 @@ _ADVICE = {
         "Check the data and the loss for NaN.": "",
         "`global_clipnorm` bounds the gradients.": "clipping",
     },
-    "too_early": {"Train for longer, or lower `update_freq`.": ""},
+    "too_early": {"A lower `update_freq` logs more points.": "more_points"},
     "stalled": {
         "Decay the learning rate more slowly, unless the run is meant to end here.": (
             "auto"
         ),
         "`sqrt_decay=True` is slow enough.": "sqrt_decay",
-        "If a gradient spike shrank the stepsize, set `global_clipnorm`.": "clipping",
+        "If a gradient spike shrank the stepsize, set `global_clipnorm`.": "no_spike",
     },
     "oscillating": {
         "If the loss has stopped improving, use AMSGrad or a larger `beta_2`. In "
@@ -85,6 +85,7 @@ class Diagnosis:
         scores: For the inputs, each layer and the model, how much of the targets a
             linear probe can read, from 0 to 1. Only for a run that does poorly.
         first_scores: The same, with the weights that the `fit` began with.
+        unchecked: What the checks could not look at.
     """
 
     status: str
@@ -102,6 +103,7 @@ class Diagnosis:
     is_near_baseline: bool = False
     scores: dict[str, float] = field(default_factory=dict)
     first_scores: dict[str, float] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
 
     @property
     def picture(self) -> bytes | None:
@@ -115,7 +117,7 @@ class Diagnosis:
             return f"<p>{as_html(str(self))}</p>"
         lines = [self.progress] * (not self.findings)
         lines += map(str, self.recoveries[-_TOLD_RECOVERIES:])
-        parts = [f"<p><b>{self.summary}</b></p>"]
+        parts = [f"<p><b>{as_html(self.summary)}</b></p>"]
         parts += [findings_as_html(self.findings + self.hints)]
         parts += [f"<p>{as_html(line)}</p>" for line in lines]
         if png := self.picture:
@@ -145,6 +147,7 @@ class Diagnosis:
                 text += " That is too few to judge progress."
         if self.recoveries:
             text += f" Recovery undid {self.lost:,} more."
+        text += not_checked(self.unchecked)
         done = ", ".join(f"{what} {n:,}" for what, n in self.guard.items() if n)
         return f"{text} The guard {done}." if done else text
 
@@ -152,6 +155,15 @@ class Diagnosis:
     def note(self) -> str:
         """The status in one line, as a remark on the guarantee."""
         return f"Convergence guarantee ({self.status}): {_NOTES[self.status]}"
+
+    @property
+    def _verdict(self) -> tuple[bool, ...]:
+        """What the summary of a run without a problem rests on."""
+        is_judged, has_diverged = (
+            self.examined >= LEAST_PATIENCE,
+            self.status == "diverged",
+        )
+        return is_judged, is_judged and self.is_near_baseline, has_diverged
 
     def news_since(self, earlier: "Diagnosis") -> str:
         """Return what a user who has read the `earlier` one has yet to hear."""
@@ -163,6 +175,8 @@ class Diagnosis:
             x for x in self.findings + self.hints if (x.kind, x.severity) not in told
         ]
         lines = [*new, *(x for x in self.recoveries if x not in earlier.recoveries)]
+        if not self.findings and self._verdict != earlier._verdict:
+            return str(self)
         is_same = not lines and told == now
         return "" if is_same else "\n".join([self.summary, *map(str, lines)])
 
@@ -201,17 +215,21 @@ def status_at(point: Point, history: list[Terms]) -> Diagnosis:
     return _status(_checked(history), not is_gaining, remedies)
 
 
-def remedies_in_use(training: Training, forgets: bool) -> list[str]:
-    """`forgets` is whether D can fall far."""
-    is_auto = training.optimizer.is_auto
-    used = {
+def needless_remedies(training: Training, forgets: bool) -> list[str]:
+    """Return those that are in use, or of no use. `forgets`: D can fall far."""
+    optimizer = training.optimizer
+    is_auto, has_decayed = optimizer.is_auto, training.rate[-1] < training.rate.max()
+    needless = {
         "long_memory": not forgets,
         "auto": is_auto,
         "steady_rate": is_auto or not training.rate_swings,
-        "clipping": training.optimizer.is_clipped,
-        "sqrt_decay": is_auto or training.optimizer.has_sqrt_decay,
+        "clipping": optimizer.is_clipped,
+        "no_spike": optimizer.is_clipped or is_auto or has_decayed,
+        # Keras' own refuse it.
+        "sqrt_decay": is_auto or optimizer.has_sqrt_decay or not optimizer.is_ours,
+        "more_points": training.step < MIN_STEPS,
     }
-    return [name for name, is_used in used.items() if is_used]
+    return [name for name, is_so in needless.items() if is_so]
 
 
 def _advice(status: str, remedies: list[str]) -> str:
@@ -239,6 +257,7 @@ def with_findings(status: Diagnosis, point: Point) -> Diagnosis:
         is_near_baseline=point.is_near_baseline,
         scores=point.scores,
         first_scores=point.first_scores,
+        unchecked=point.unchecked,
     )
 
 

@@ -12,7 +12,6 @@ from tabulate import tabulate
 from suite.families import FAMILIES
 from suite.guard import blow_ups
 from suite.guard.training import CONTENDERS, Case, train
-from suite.labels import has_spiked
 
 # By study: the problems that the constants were chosen on, then the others.
 PROBLEMS = {
@@ -49,6 +48,15 @@ SCALES = {
     "1e5 falling to 1 over 200": lambda t: 1e5 ** np.maximum(1 - t / 200, 0),
     "1e5 falling to 1 over 2,000": lambda t: 1e5 ** np.maximum(1 - t / 2000, 0),
 }
+
+
+def has_spiked(loss: np.ndarray) -> bool:
+    """Whether the loss came back up, a hundredfold and to 1% of where it began."""
+    means = loss[: len(loss) // 10 * 10].reshape(-1, 10).mean(1)
+    lowest = np.minimum.accumulate(means)
+    return bool(
+        np.any((lowest > 0) & (means > 100 * lowest) & (means > 0.01 * means[0]))
+    )
 
 
 def memorizing(name, contenders):

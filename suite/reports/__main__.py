@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from suite.reports.healthy import HEALTHY
 from suite.reports.program import REPORTS, put_aside
-from suite.reports.running import has_helped, train
+from suite.reports.running import has_helped, train_and_keep
 
 
 def main():
@@ -32,7 +32,7 @@ def main():
     with ProcessPoolExecutor(args.jobs, multiprocessing.get_context("spawn")) as pool:
         jobs = [(r.build, is_fixed) for r in reports for is_fixed in (False, True)]
         jobs += [(each,) for each in programs]
-        futures = [pool.submit(train, *job, seed=args.seed) for job in jobs]
+        futures = [pool.submit(train_and_keep, *job, seed=args.seed) for job in jobs]
         outcomes = [each.result() for each in futures]
     for job, outcome in zip(jobs, outcomes, strict=True) if args.only else ():
         print(job[0].__name__, *job[1:], outcome and outcome.text)

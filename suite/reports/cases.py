@@ -1,16 +1,16 @@
-"""One small program for each place that a fault can be in, broken and cured."""
+"""One small program for each common fault, broken and cured."""
 
 import itertools
 
 import keras
 import numpy as np
-from keras import layers, ops, optimizers
+from keras import layers, losses, ops, optimizers
 
 from suite import data
 from suite.reports import program as p
 from suite.reports.of_data import unet
 from suite.reports.of_training import pretrained_encoder
-from suite.reports.program import BINARY, SPARSE, program
+from suite.reports.program import BINARY, ONE_HOT, SPARSE, program
 
 
 def texts(count=2000, longest=150, in_front=False, words=200):
@@ -172,3 +172,115 @@ def labels_for_frozen_noise(is_cured):
     base.trainable = is_cured
     model = p.stack((8,), base, layers.Dense(1))
     return program(model, optimizers.Adam(0.01), "mse", x, y, p.miss(x, y), epochs=8)
+
+
+def raw_pixels(is_cured):
+    x, y = p.flat(5000)
+    model = p.mlp(196, 10, "softmax", (256, 256), dropout=0.2)
+    if is_cured:
+        model = p.stack((196,), layers.Rescaling(1 / 255), model)
+    error = p.wrong(255 * x, y)
+    return program(
+        model,
+        "rmsprop",
+        ONE_HOT,
+        255 * x,
+        p.one_hot(y),
+        error,
+        batch_size=128,
+        epochs=17,
+    )
+
+
+def sorted_classes(is_cured):
+    x, y = p.flat(5000)
+    rows = np.concatenate([np.flatnonzero(y == each)[:400] for each in range(5)])
+    rows = np.random.permutation(rows) if is_cured else rows
+    error = p.wrong(x[rows[1600:]], y[rows[1600:]])
+    model = p.mlp(196, 5, "softmax")
+    return program(
+        model, "adam", SPARSE, x[rows], y[rows], error, validation_split=0.2, epochs=6
+    )
+
+
+def logits(is_cured):
+    (x, y), loss = p.flat(), losses.SparseCategoricalCrossentropy(from_logits=is_cured)
+    return program(p.mlp(196, 10, None), "adam", loss, x, y, p.wrong(x, y), epochs=3)
+
+
+def softmax_over_one(is_cured):
+    (x, y), model = p.flat(), p.mlp(196, 1, "sigmoid" if is_cured else "softmax")
+    return program(model, "adam", BINARY, x, y % 2, p.wrong(x, y % 2), epochs=3)
+
+
+def integer_array(is_cured):
+    x, y = p.two_classes(*p.images(5000))
+    pixels = (254 * x).astype("uint8")
+    x = pixels.astype("float32") / 255 if is_cured else pixels // 255
+    return program(p.cnn(1, "sigmoid"), "adam", BINARY, x, y, p.wrong(x, y), epochs=5)
+
+
+def squares(is_cured):
+    y = np.arange(100.0)[:, None] ** 2
+    x, y = p.standardized(y**0.5), (y - y.mean(0)) / y.std(0) if is_cured else y
+    model = p.mlp(1, 1, None, (1,), None)
+    return program(model, "sgd", "mse", x, y, p.miss(x, y), epochs=40)
+
+
+def noisy_labels(is_cured):
+    (x, y), random = p.flat(1000), np.random.default_rng(0)
+    y = np.where(random.random(1000) < 0.2, random.integers(10, size=1000), y)
+    stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
+    return program(
+        p.mlp(196, 10, "softmax", (128, 128)),
+        "adam",
+        SPARSE,
+        x,
+        y,
+        lambda model: model.evaluate(x[800:], y[800:], verbose=0),
+        epochs=50,
+        validation_split=0.2,
+        callbacks=[stop] * is_cured,
+    )
+
+
+def sigmoid_on_a_regression(is_cured):
+    x, y = p.table(440, 10)
+    y, model = (
+        (150 + 75 * y).clip(25, 346),
+        p.mlp(10, 1, None if is_cured else "sigmoid"),
+    )
+    return program(
+        model, "adam", "mse", x, y, p.miss(x, y), epochs=120 if is_cured else 3
+    )
+
+
+def one_unit_under_a_categorical_loss(is_cured):
+    x, y = p.two_classes(*p.flat(5000))
+    loss, model = BINARY if is_cured else ONE_HOT, p.mlp(196, 1, "sigmoid")
+    return program(model, "adam", loss, x, y[:, None], p.wrong(x, y), epochs=4)
+
+
+def stale_statistics(is_cured):
+    x, y = p.flat()
+    norm = layers.BatchNormalization(momentum=0.8 if is_cured else 0.99)
+    model = p.stack(
+        (196,), layers.Dense(64), norm, layers.ReLU(), layers.Dense(10, "softmax")
+    )
+    return program(
+        model,
+        "adam",
+        SPARSE,
+        3 * x + 4,
+        y,
+        p.wrong(3 * x + 4, y),
+        batch_size=500,
+        epochs=10,
+    )
+
+
+def short(is_cured):
+    (x, y), epochs = p.flat(320), 25 if is_cured else 5
+    return program(
+        p.mlp(196, 10, "softmax"), "adam", SPARSE, x, y, p.wrong(x, y), epochs=epochs
+    )

@@ -4,10 +4,12 @@ import gc
 import tempfile
 import warnings
 from dataclasses import dataclass
+from pathlib import Path
 
 import keras
 
 from keras_adamtype import ConvergenceMonitor
+from suite import recording
 
 
 @dataclass
@@ -18,6 +20,7 @@ class Outcome:
     hints: list[str]
     text: str
     findings: list
+    recorded: recording.Recording
 
 
 def has_helped(before, after):
@@ -33,7 +36,8 @@ def train(build, *arguments, seed=0):
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="ignore"),
     ):
-        monitor, warned = ConvergenceMonitor(folder, 10**6, verbose=False), {}
+        (record, recorded), warned = recording.recorder(), {}
+        monitor = ConvergenceMonitor(folder, 10**6, verbose=False, checks=[record])
 
         def note(*_):
             warned.update(dict.fromkeys(f.kind for f in monitor.diagnosis.findings))
@@ -45,4 +49,15 @@ def train(build, *arguments, seed=0):
     said = monitor.diagnosis
     kinds = ([f.kind for f in each] for each in (said.findings, said.hints))
     gc.collect()
-    return Outcome(error, next(kinds), [*warned], next(kinds), str(said), said.findings)
+    return Outcome(
+        error, next(kinds), [*warned], next(kinds), str(said), said.findings, recorded()
+    )
+
+
+def train_and_keep(build, *arguments, seed=0):
+    """Leave the recording in `.suite` too, for `make frozen`."""
+    if outcome := train(build, *arguments, seed=seed):
+        state = {(False,): "broken", (True,): "fixed"}.get(arguments, "working")
+        (folder := Path(".suite/reports")).mkdir(parents=True, exist_ok=True)
+        recording.save(outcome.recorded, folder / f"{build.__name__}, {state}.npz")
+    return outcome

@@ -75,7 +75,7 @@ PRIVATE = [
     (
         None,
         imported("keras.src.trainers.data_adapters"),
-        "get_data_adapter data_adapter_utils",
+        "get_data_adapter data_adapter_utils array_slicing",
     ),
     (
         "tensorflow",
@@ -130,6 +130,8 @@ PRIVATE = [
     ),
     ("tensorflow", imported("tensorflow:__internal__"), "get_enclosing_xla_context"),
     ("torch", imported("torch"), "_foreach_copy_"),
+    ("torch", imported("torch.utils._python_dispatch"), "TorchDispatchMode"),
+    ("torch", imported("torch:ops.aten.rand.default"), "_schema"),
     (
         "torch",
         imported("torch.distributed.tensor.experimental"),
@@ -203,11 +205,42 @@ def test_a_hook_that_has_gone_is_not_passed_over_in_silence():
         keras_private.sync_state(object())
 
 
+def patches_in(tree):
+    """Yield each way in which it could replace an attribute that is not its own."""
+    for node in ast.walk(tree):
+        name = getattr(node, "id", None) or getattr(node, "attr", None)
+        if name in ("patched", "intercepted", "__dict__", "__setattr__"):
+            yield name
+        is_call = isinstance(node, ast.Call)
+        if is_call and re.match(r"(setattr|delattr)\((?!self\b)", ast.unparse(node)):
+            yield ast.unparse(node)
+        is_store = isinstance(getattr(node, "ctx", None), ast.Store)
+        written = r"vars\((?!self\b).*\)(\[|\.(update|setdefault|pop|clear)\()"
+        if (is_call or is_store) and re.match(written, ast.unparse(node)):
+            yield ast.unparse(node)
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "patches.intercepted([x], 'call', f)",
+        "with patched(x, call=f): pass",
+        "setattr(x, 'call', f)",
+        "vars(x)['call'] = f",
+        "vars(x).update(call=f)",
+        "x.__dict__['call'] = f",
+    ],
+)
+def test_each_way_to_patch_is_seen(code):
+    assert [*patches_in(ast.parse(code))]
+
+
 def test_only_the_back_end_folder_patches_a_users_object():
-    for path in SOURCES:
-        is_in_the_back_end = "backend" in path.parts[len(h.ROOT.parts) :]
-        # These mark a copy of a rule, and a function that is declared as a check.
-        if not is_in_the_back_end and path.stem not in ("custom", "declaration"):
-            assert not re.search(r"vars\((?!self\b)\w+\)\[.*\] =", path.read_text()), (
-                path
-            )
+    # These mark a copy of a rule, and a function that is declared as a check.
+    outside = {
+        path.name: [*patches_in(tree)]
+        for path, tree in SOURCES.items()
+        if "backend" not in path.parts[len(h.ROOT.parts) :]
+        and path.stem not in ("custom", "declaration")
+    }
+    assert {name: found for name, found in outside.items() if found} == {}

@@ -123,15 +123,6 @@ def test_a_good_run_is_not_probed_and_a_loop_of_fits_ever_more_seldom(
     assert measured == [80, 160, 320]
 
 
-@h.only_on("torch")
-def test_a_probe_that_fails_leaves_the_run_and_the_other_checks(tmp_path, monkeypatch):
-    monkeypatch.setattr(Sample, "probe", lambda *_: 1 / 0)
-    monitor = ConvergenceMonitor(tmp_path, verbose=False)
-    run([monitor])
-    assert (monitor.diagnosis.examined, monitor.diagnosis.scores) == (80, {})
-    assert "No problem found" not in str(monitor.diagnosis)
-
-
 @h.once
 def test_first_weights_that_are_too_many_for_memory_come_back_from_disk(monkeypatch):
     monkeypatch.setattr(first_weights, "_IN_MEMORY", 8)

@@ -22,7 +22,7 @@ from tests.model.kinds import KINDS
 
 pytestmark = [
     pytest.mark.keras_behaviour,
-    pytest.mark.filterwarnings("error:.*(could not|gave other data)"),
+    pytest.mark.filterwarnings("error:.*gave other data"),
 ]
 X, Y = h.regression_data(8 * BATCH)
 QUICK = {"budget": 60, "verbose": 0}

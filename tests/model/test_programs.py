@@ -20,7 +20,6 @@ from tests.model.kinds import OwnStep
 
 pytestmark = [
     pytest.mark.keras_behaviour,
-    pytest.mark.filterwarnings("error:.*could not"),
 ]
 X, Y = h.regression_data(320)
 QUICK = {"budget": 120, "verbose": 0}

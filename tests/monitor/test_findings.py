@@ -14,7 +14,6 @@ from keras_adamtype import ConvergenceMonitor, TrainingWarning, cli
 from tests import helpers as h
 from tests.logs import Logs
 
-pytestmark = pytest.mark.filterwarnings("error:.*could not")
 ROWS = 600 * 32
 # Ours and Keras' take turns by back end, which halves the time.
 family = keras_adamtype if h.BACKEND == "jax" else keras.optimizers
@@ -324,7 +323,10 @@ def test_gradients_that_grow_while_the_loss_falls_have_not_diverged(tmp_path):
     model, monitor = network(), ConvergenceMonitor(tmp_path, 10, verbose=False)
     model.compile(adam(1.0), "mse")
     model.fit(x, 1e7 + y, verbose=0, callbacks=[monitor])
-    assert monitor.diagnosis.findings or monitor.diagnosis.status != "diverged"
+    first, *_, last = np.diff([each["grad_norm_sq"] for each in monitor.history[:12]])
+    assert last > 100 * first
+    assert monitor.diagnosis.findings == []
+    assert monitor.diagnosis.status != "diverged"
 
 
 class WithPooler(keras.Model):

@@ -11,8 +11,6 @@ from keras_adamtype import ConvergenceMonitor, TrainingWarning, check, cli
 from tests import helpers as h
 from tests.logs import Logs
 
-pytestmark = pytest.mark.filterwarnings("error:.*could not")
-
 
 @keras_adamtype.check(kind="too_long", title="Over <b>budget</b>")
 def too_long(training):

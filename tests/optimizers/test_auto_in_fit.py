@@ -17,7 +17,7 @@ from tests import helpers as h
 from tests.logs import Logs
 from tests.recovery import runs
 
-pytestmark = pytest.mark.filterwarnings("error:.*(does not know|could not)")
+pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 X, Y = h.regression_data()
 
 

@@ -9,12 +9,6 @@ from tests import helpers as h
 from tests.logs import Logs
 
 
-@pytest.fixture(autouse=True)
-def _no_swallowed_fault(recwarn):
-    yield
-    assert not [w.message for w in recwarn if "could not" in str(w.message)]
-
-
 def probed_linear_model(x, y, loss, optimizer, start, batch_size, epochs, folder):
     layer = keras.layers.Dense(1, use_bias=False)
     model = keras.Sequential([keras.Input(x.shape[1:]), layer])

@@ -15,7 +15,7 @@ from tests.stored import runs
 DATA = h.ROOT / "tests/data/format_1"
 pytestmark = [
     pytest.mark.parametrize("name", runs.OPTIMIZERS),
-    pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable|could not)"),
+    pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable)"),
 ]
 
 

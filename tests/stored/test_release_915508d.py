@@ -14,9 +14,7 @@ from tests.stored import documented_program, failing_runs
 from tests.stored.test_format_1 import assert_holds
 
 DATA = h.ROOT / "tests/data/release_915508d"
-pytestmark = pytest.mark.filterwarnings(
-    "error:.*(starts afresh|Skipping variable|could not)"
-)
+pytestmark = pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable)")
 every_run = pytest.mark.parametrize("name", failing_runs.OPTIMIZERS)
 
 

@@ -15,7 +15,7 @@ from tests.stored import recovered_runs
 DATA = h.ROOT / "tests/data/release_c8a6ed0"
 pytestmark = [
     pytest.mark.parametrize("name", recovered_runs.OPTIMIZERS),
-    pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable|could not)"),
+    pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable)"),
 ]
 
 

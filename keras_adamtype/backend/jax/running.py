@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.extend
 
 from keras_adamtype.backend import listening
 from keras_adamtype.backend.jax.arithmetic import dense
@@ -26,9 +27,14 @@ hearing_gradients = listening.hearing_gradients
 outside_trace = contextlib.nullcontext
 
 
-def for_a_few_calls(function: Callable[..., Any], are_many: bool) -> Any:
-    # Eagerly, each operation would be compiled by itself.
+def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
     return jax.jit(function)
+
+
+def current_trace() -> Any:
+    # JAX 0.10 moved it.
+    is_moved = hasattr(jax.extend.core, "get_opaque_trace_state")
+    return (jax.extend.core if is_moved else jax.core).get_opaque_trace_state(None)
 
 
 def is_traced(gradient: Any) -> bool:
@@ -49,7 +55,7 @@ def run_once(action: Callable[[], Any]) -> Any:
 
 
 def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
-    return jax.jit(jax.grad(loss))
+    return jax.grad(loss)
 
 
 def may_compile(model: Any) -> bool:

@@ -37,7 +37,7 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return logs, tuple([*map(scope.get_current_value, each)] for each in variables)
 
 
-def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
+def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
     state, iterator = arguments
     groups = _variables(model)
     # A test step's state lacks the optimizer's.
@@ -46,8 +46,12 @@ def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
         for variable, value in zip(variables, values, strict=False):
             variable.assign(value)
     first = next(iterator)
-    batches = keras_private.batches_in(first, model.steps_per_execution)
-    return batches, (state, itertools.chain([first], iterator))
+    all(map(hear, keras_private.batches_in(first, model.steps_per_execution)))
+    return state, itertools.chain([first], iterator)
+
+
+def foreign_state(model: Any) -> list[Variable]:
+    return []
 
 
 def batches_from(adapter: Any) -> Any:

@@ -68,7 +68,7 @@ def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]
         found = tape.gradient(value, weights, unconnected_gradients="zero")
         return [dense(g) for g in found]
 
-    return tf.function(gradient)
+    return gradient
 
 
 @contextlib.contextmanager
@@ -85,11 +85,6 @@ def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]
     # A few shapes are traced on purpose, and a user can do nothing about them.
     traced._omit_frequent_tracing_warning = True
     return traced
-
-
-def for_a_few_calls(function: Callable[..., Any], are_many: bool) -> Any:
-    # A trace takes as long as dozens of eager calls, or as one with a loop in Python.
-    return compiled(function) if are_many else function
 
 
 def is_traced(gradient: Any) -> bool:

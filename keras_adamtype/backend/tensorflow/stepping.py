@@ -1,7 +1,7 @@
 """What happens around a Keras training step."""
 
-import itertools
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import has_own_step
 from keras_adamtype.backend.patches import patched
+from keras_adamtype.backend.tensorflow.running import compiled
 from keras_adamtype.backend.types import Tensor, Variable
 
 
@@ -17,14 +18,57 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return last(first(), step(*arguments))
 
 
-def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
-    # `iter` would start a distributed iterator again.
-    calls = iter(lambda: next(arguments[0]), None)
-    batches = list(itertools.islice(calls, model.steps_per_execution))
-    if not batches:
-        raise StopIteration
+def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
     local = model.distribute_strategy.experimental_local_results
-    return [local(batch)[0] for batch in batches], (iter(batches),)
+
+    def passing(batch: Any) -> Iterator[Any]:
+        wants_more = True
+        while batch is not None:
+            wants_more = wants_more and hear(local(batch)[0])
+            yield batch
+            batch = next(arguments[0], None)
+
+    # At the end of the data, this raises as Keras' function would.
+    return (passing(next(arguments[0])),)
+
+
+def foreign_state(model: Any) -> list[Variable]:
+    found: list[Variable] = []
+    for layer in keras_private.custom_layers(model):
+        for x in keras.tree.flatten([*vars(layer).values()]):
+            found += x.variables if isinstance(x, tf.Module) else []
+            found += [x.state] if isinstance(x, tf.random.Generator) else []
+            found += [x] if isinstance(x, tf.Variable) else []
+    return found
+
+
+def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
+    traced: Any = compiled(function)
+
+    def eagerly(*arguments: Any) -> Any:
+        with contextlib.ExitStack() as undo:
+            for variable in foreign_state(model):
+                undo.callback(variable.assign, variable.read_value())
+            return function(*arguments)
+
+    def on_copies(*arguments: Any) -> Any:
+        """The graph names every variable that it uses, wherever a layer keeps it."""
+        graph = traced.get_concrete_function(*arguments)
+        parts = [x for v in graph.variables for x in getattr(v, "values", [v])]
+        copies = {id(v.handle): tf.Variable(v) for v in parts}
+        own = graph.captured_inputs
+        handles = [copies[id(x)].handle if id(x) in copies else x for x in own]
+        graph.set_external_captures(handles)
+        try:
+            return graph(*arguments)
+        finally:
+            graph.set_external_captures(own)
+
+    is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
+    return eagerly if is_eager else on_copies
+
+
+current_trace = tf.compat.v1.get_default_graph
 
 
 def batches_from(adapter: Any) -> Any:

@@ -1,11 +1,13 @@
 """Calls of a model that leave alone what `torch.nn` keeps outside Keras' variables."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.torch import shards
@@ -32,7 +34,13 @@ def _modules(model: Any) -> list[torch.nn.Module]:
 
 
 def foreign_state(model: Any) -> list[Variable]:
-    return [x for module in _modules(model) for x in module.buffers(recurse=False)]
+    return [x for module in _modules(model) for x in _tensors_of(module).values()]
+
+
+def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
+    """Return its buffers, and the tensors that are plain attributes."""
+    plain = {k: x for k, x in vars(module).items() if type(x) is torch.Tensor}
+    return dict(module.named_buffers(recurse=False)) | plain
 
 
 def call_with(
@@ -50,7 +58,7 @@ def keeping_modules(model: Any) -> Iterator[None]:
     buffers = [
         (module, name, x, x.detach().clone())
         for module in modes
-        for name, x in module.named_buffers(recurse=False)
+        for name, x in _tensors_of(module).items()
     ]
     try:
         yield
@@ -73,17 +81,70 @@ def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]
     return gradient
 
 
+class _PrivateGenerator(TorchDispatchMode):
+    """Gives a copy of the CPU's generator to each random operation of this thread."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._generator = torch.Generator().set_state(torch.get_rng_state())
+
+    def __torch_dispatch__(
+        self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        seeded = _with_generator(operation)
+        if seeded and kwargs.get("generator") is None:
+            device = kwargs.get("device") or getattr(args[0], "device", "cpu")
+            is_given = any(isinstance(x, torch.Generator) for x in args)
+            if str(device) == "cpu" and not is_given:
+                return seeded(*args, **kwargs | {"generator": self._generator})
+        return operation(*args, **kwargs)
+
+
+@functools.cache
+def _with_generator(operation: Any) -> Any:
+    """Return the form of a random operation that takes a generator, if it has one."""
+    if torch.Tag.nondeterministic_seeded not in operation.tags:
+        return None
+
+    def names(form: Any) -> set[str]:
+        return {each.name for each in form._schema.arguments}
+
+    packet, wanted = operation.overloadpacket, names(operation) | {"generator"}
+    forms = [operation, *(getattr(packet, name) for name in packet.overloads())]
+    return next((form for form in forms if names(form) == wanted), None)
+
+
+@contextlib.contextmanager
+def private_generator() -> Iterator[None]:
+    """Fused dropout takes no generator. But no loader draws on an accelerator."""
+    restore = _accelerators_state()
+    try:
+        with _PrivateGenerator():
+            yield
+    finally:
+        restore()
+
+
 def random_state() -> Callable[[], None]:
-    """Unseeded dropout draws from the global generator of whichever device it is on."""
-    kind, on_cpu = keras.ops.zeros(()).device.type, torch.get_rng_state()
+    on_cpu, restore_accelerators = torch.get_rng_state(), _accelerators_state()
+
+    def restore() -> None:
+        torch.set_rng_state(on_cpu)
+        restore_accelerators()
+
+    return restore
+
+
+def _accelerators_state() -> Callable[[], None]:
+    kind = keras.ops.zeros(()).device.type
     module: Any = torch.get_device_module(kind) if kind not in ("cpu", "meta") else None
-    on_devices = [
+    states = [
         module.get_rng_state(i) for i in range(module.device_count() if module else 0)
     ]
 
     def restore() -> None:
-        torch.set_rng_state(on_cpu)
-        for i, state in enumerate(on_devices):
+        for i, state in enumerate(states):
             module.set_rng_state(state, i)
 
     return restore

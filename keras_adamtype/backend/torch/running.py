@@ -29,8 +29,12 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.no_grad()(function)
 
 
-def for_a_few_calls(function: Callable[..., Any], are_many: bool) -> Any:
+def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
     return compiled(function)
+
+
+def current_trace() -> None:
+    return None
 
 
 def is_traced(gradient: Any) -> bool:

@@ -15,8 +15,9 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return torch.compiler.disable(last)(before, step(*arguments))
 
 
-def peek(model: Any, *arguments: Any) -> tuple[list[Any], Any]:
-    return list(arguments[0]), arguments
+def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
+    all(map(hear, arguments[0]))
+    return arguments
 
 
 def batches_from(adapter: Any) -> Any:

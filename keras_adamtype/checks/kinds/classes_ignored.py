@@ -1,3 +1,4 @@
+import math
 import re
 
 from keras_adamtype.checks import signal
@@ -18,7 +19,7 @@ _OF_DECISIONS = re.compile(r"recall|precision|f1|iou|dice", re.IGNORECASE)
 def classes_ignored(training: Training) -> Evidence | None:
     """See: Accuracy equals the share of the common classes, and recall is 0.
     Why: A rare class is never the likeliest, although the model can tell it apart.
-    Fix: model.fit(x, y, class_weight=dict(enumerate(len(y) / np.bincount(y))))
+    Fix: n = np.bincount(y); model.fit(x, y, class_weight=dict(enumerate(n.mean() / n)))
     Rule: At the end, of at most {MOST_CLASSES} classes, some are never predicted. They
     are {SHARE:.0%} of the targets. Or their probabilities do go with them, and the
     targets are masks or you track a metric such as recall.
@@ -32,7 +33,7 @@ def classes_ignored(training: Training) -> Evidence | None:
         return None
     if ignored.share < SHARE and not (is_wanted and ignored.certainty > REAL):
         return None
-    todo = "Weigh the classes: `class_weight=dict(enumerate(len(y) / np.bincount(y)))`."
+    todo = f"Weigh the classes: `class_weight={_weights(training)}`."
     if any(len(each.shape) > 1 for each in training.setup.outputs):
         todo = (
             "Give the rare targets more weight, with a `sample_weight` for each place."
@@ -46,3 +47,11 @@ def classes_ignored(training: Training) -> Evidence | None:
         training.step,
         figures={"share": ignored.share},
     )
+
+
+def _weights(training: Training) -> str:
+    """They average 1 over the rows, and so leave the size of SGD's steps alone."""
+    targets = [each.targets for each in training.setup.outputs]
+    if targets and math.prod(targets[0].shape) > 1:
+        return "dict(enumerate(y.mean() / y.mean(0)))"
+    return "{k: len(y) / len(np.unique(y)) / np.sum(y == k) for k in np.unique(y)}"

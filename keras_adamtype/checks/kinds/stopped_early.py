@@ -24,6 +24,8 @@ def stopped_early(training: Training) -> Evidence | None:
     is_at_the_end = training.is_over and training.step >= (training.last_update or 0)
     # One `fit` after another is a loop, which has not stopped.
     is_at_the_end &= not training.is_continued
+    # More epochs would not help where a callback has ended the run.
+    is_at_the_end &= not training.setup.is_stopped
     if not (is_at_the_end and baseline and done >= signal.FEWEST_UPDATES):
         return None
     # The decay of "auto" lowers the loss to the very end, however long the run is.

@@ -47,7 +47,12 @@ def _advice(training: Training, output: str, has_features: bool) -> str:
     if not has_features and setup.is_partly_frozen:
         return "The frozen layers do not suit these inputs: let them train as well."
     if training.optimizer.is_auto:
-        return "Train for longer." if has_features else "Widen the narrowest layer."
+        longer = (
+            "Give `EarlyStopping` more `patience`."
+            if setup.is_stopped
+            else "Train for longer."
+        )
+        return longer if has_features else "Widen the narrowest layer."
     rate = "Take the rate from `find_learning_rate`"
     if has_features:
         return f"{rate}: the last layer has not made use of its features."

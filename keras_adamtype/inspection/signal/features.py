@@ -38,8 +38,7 @@ def views(xp: Any, x: Any, places: Any, width: int = WIDTH) -> list[Any]:
     cells, coarse = max(fitting, _FEWEST_CELLS.get(len(sizes), 2)), x
     for axis, size in enumerate(sizes, 1):
         if size > cells:
-            means = xp.matmul(xp.swapaxes(coarse, axis, -1), _averager(size, cells))
-            coarse = xp.swapaxes(means, axis, -1)
+            coarse = _pooled(xp, coarse, axis, cells)
     found = [
         xp.mean(x, axis=tuple(range(1, len(sizes) + 1))),
         xp.reshape(coarse, (x.shape[0], -1)),
@@ -51,6 +50,8 @@ def views(xp: Any, x: Any, places: Any, width: int = WIDTH) -> list[Any]:
 def of_inputs(x: Any, places: np.ndarray) -> list[np.ndarray]:
     """Return the views of all inputs side by side. Whole numbers may be ids."""
     numbers = [each for each in arrays.leaves(x) if each.dtype.kind in "fiub"]
+    for each in filter(np.iscomplexobj, arrays.leaves(x)):
+        numbers += [each.real, each.imag]
     seen = [views(np, each.astype("float32"), places, 2 * WIDTH) for each in numbers]
     seen = [each for each in seen if each]
     found = [
@@ -82,9 +83,18 @@ def _bag(ids: np.ndarray, places: np.ndarray, salt: int) -> np.ndarray:
     return bag
 
 
-def _averager(size: int, cells: int) -> np.ndarray:
+def _pooled(xp: Any, x: Any, axis: int, cells: int) -> Any:
+    """Return the means of so many equal stretches along an axis."""
+    x = xp.swapaxes(x, axis, -1)
+    # The matrix below grows with the axis, so a long one is shortened first.
+    if (stride := x.shape[-1] // (4 * cells)) > 1:
+        size = x.shape[-1] // stride
+        x = xp.reshape(x[..., : size * stride], (*x.shape[:-1], size, stride))
+        x = xp.mean(x, axis=-1)
+    size = x.shape[-1]
     members = np.arange(size)[:, None] * cells // size == np.arange(cells)
-    return np.asarray(members / members.sum(0), "float32")
+    means = xp.matmul(x, np.asarray(members / members.sum(0), "float32"))
+    return xp.swapaxes(means, axis, -1)
 
 
 def _folded(xp: Any, x: Any, width: int) -> Any:

@@ -24,25 +24,35 @@ class Prober:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._taps: dict[tuple[Reading, bool], Taps] = {}
+        self._taps: dict[tuple[Reading, bool, bool], Taps] = {}
 
     def measure(
-        self, tasks: list[Task], step: int, least: float, first: FirstWeights | None
+        self,
+        tasks: list[Task],
+        step: int,
+        least: float,
+        first: FirstWeights | None,
+        is_stuck: bool,
     ) -> Signal | None:
         """Return that of the output that is furthest behind a linear model.
 
         Args:
             least: The share of the variance that the training loss shows is explained.
+            is_stuck: Whether that loss has hardly fallen.
         """
         each = [(self._at_the_ends(t, step, least), t) for t in tasks if t.columns.size]
         if not each:
             return None
         signal, task = max(each, key=lambda pair: _lag(pair[0]))
-        is_poor = signal.model.skill < _POOR or signal.is_behind(signal.inputs)
-        return self._by_layer(signal, task, first) if is_poor else signal
+        is_behind = signal.is_behind(signal.inputs)
+        if not (is_behind or signal.model.skill < _POOR):
+            return signal
+        # Dropout and augmentation show only in training mode. A hard task needs none.
+        training = is_behind or is_stuck or not signal.model.is_real
+        return self._by_layer(signal, task, first, training)
 
-    def _tapping(self, reading: Reading, is_deep: bool) -> Taps:
-        if (key := (reading, is_deep)) not in self._taps:
+    def _tapping(self, reading: Reading, is_deep: bool, training: bool = False) -> Taps:
+        if (key := (reading, is_deep, training)) not in self._taps:
             self._taps[key] = Taps(self._model, *key)
         return self._taps[key]
 
@@ -68,9 +78,9 @@ class Prober:
         )
 
     def _by_layer(
-        self, signal: Signal, task: Task, first: FirstWeights | None
+        self, signal: Signal, task: Task, first: FirstWeights | None, training: bool
     ) -> Signal:
-        tapping = self._tapping(task.reading, True)
+        tapping = self._tapping(task.reading, True, training)
         count = max(_ROWS_BY_LAYER // len(task.places[0]), 1)
         seen = tapping(task, count)
         sample = task.sample(seen.mask)

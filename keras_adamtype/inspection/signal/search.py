@@ -40,7 +40,8 @@ class Search:
         # Each process has other rows, and a pass that one made alone could hang.
         self._is_alone = not ops.has_peers(keras_private.strategy(model.optimizer))
         if not memory.prober or not int(ops.to_host(model.optimizer.iterations)):
-            vars(memory).update(vars(Memory(memory.prober or Prober(model))))
+            memory.prober = memory.prober or Prober(model)
+            memory.signal, memory.step, memory.loss_left = None, 0, 0.0
             self._first = FirstWeights(model) if self._is_alone else None
 
     def follow(
@@ -58,8 +59,9 @@ class Search:
             memory.loss_left = training.loss_left
             least = 1 - training.loss_left if _is_plain(training) else 0
             tasks = _tasks(training, _affordable(training, view), heads, outputs)
+            is_stuck = training.loss_left > stalls.HARDLY_BETTER
             memory.signal = memory.prober.measure(
-                tasks, training.step, least, self._first
+                tasks, training.step, least, self._first, is_stuck
             )
         return memory.signal
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_adamtype.backend import keras_private, patches
+from keras_adamtype.backend import isolation, keras_private, patches
 from keras_adamtype.inspection.signal import features
 from keras_adamtype.inspection.signal.task import Reading, Task, guesses
 from keras_adamtype.model.arrays import Batch, is_dense, leaves
@@ -28,18 +28,20 @@ class Seen:
 
 
 class Taps:
-    """With `is_deep` it taps the layers, in training mode, as the loss sees them.
+    """With `is_deep` it taps the layers too, and with `training` in that mode.
 
     Attributes:
         tapped: Those layers, and the widths of their outputs.
         penalizing: The ids of those that call `add_loss`.
     """
 
-    def __init__(self, model: Any, reading: Reading, is_deep: bool) -> None:
-        self._reading, self._is_deep = reading, is_deep
+    def __init__(
+        self, model: Any, reading: Reading, is_deep: bool, training: bool
+    ) -> None:
+        self._reading, self._is_deep, self._training = reading, is_deep, training
         self.tapped: list[tuple[Any, int]] = []
         self.penalizing: set[int] = set()
-        self._look = Look(model, self._traced, is_repeated=True)
+        self._look = Look(model, self._traced)
 
     def __call__(
         self, task: Task, batches: int, replaced: dict[int, Any] | None = None
@@ -68,10 +70,10 @@ class Taps:
 
         blocks = _blocks(model) * self._is_deep
         with (
-            patches.intercepted(blocks, "call", spy),
-            patches.intercepted(blocks, "add_loss", note),
+            isolation.around_layer_calls(model, blocks, spy),
+            patches.around_add_loss(blocks, note),
         ):
-            outputs = predict(model, batch, self._is_deep)
+            outputs = predict(model, batch, self._training)
         output, calls = keras.tree.flatten(outputs)[reading.position], _thinned(calls)
         self.tapped = [(layer, width) for layer, width, _ in calls]
         mask = ops.ones((places.shape[0] * places.shape[1],))
@@ -122,9 +124,8 @@ def role_of(layer: Any) -> str:
         "normalization": "Normalization" in name,
         "dropout": "Dropout" in name,
         "random": name.startswith(("Random", "GaussianNoise")),
-        "weighted": any(
-            map(keras_private.own_weights, keras_private.all_layers(layer))
-        ),
+        "weighted": bool(layer.quantization_mode)
+        or any(map(keras_private.own_weights, keras_private.all_layers(layer))),
     }
     return next((role for role, holds in roles.items() if holds), "other")
 

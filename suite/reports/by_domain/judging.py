@@ -1,6 +1,6 @@
 """Whether a report's first problem names its place, and its cause."""
 
-from suite.reports.running import has_helped, train
+from suite.reports.running import has_helped, train_and_keep
 
 _KINDS = {
     "data": "not_learning bad_labels bad_inputs unscaled_inputs unscaled_targets",
@@ -23,7 +23,7 @@ def names_the_place(report, finding):
 
 
 def judge(report):
-    broken, fixed = train(report.build, False), train(report.build, True)
+    broken, fixed = (train_and_keep(report.build, x) for x in (False, True))
     first = broken.findings[:1]
     return {
         "said": f"{broken.error:.3g} → {fixed.error:.3g}\n{broken.text}"

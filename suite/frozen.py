@@ -1,0 +1,54 @@
+"""Replay the recorded runs of `tests/data/frozen`, and write down their findings.
+
+`git diff` then shows what a change to the checks has changed.
+"""
+
+import argparse
+from pathlib import Path
+
+from suite import recording
+from suite.labels import label
+from suite.runs import Run
+
+FOLDER = Path(__file__).parents[1] / "tests/data/frozen"
+# Of the seeded suite, these stand for all. The reports are all kept.
+_OPTIMIZERS = "Adam", "keras.SGD"
+
+
+def findings_in(path: Path) -> str:
+    lines = []
+    for name, recorded in recording.load(path).items():
+        findings, warned = recorded.replay()
+        withdrawn = [x for x in warned if x not in {f.kind for f in findings}]
+        lines += [name, *(f"    {each.kind}: {each}" for each in findings)]
+        lines += [f"    withdrawn: {kind}" for kind in withdrawn]
+    return "\n".join(lines) + "\n"
+
+
+def _record(cache: Path) -> None:
+    seeded = {
+        f"{path.stem} {run.scenario} at {run.rate:.2g}: {label(run)}": run.recording
+        for optimizer in _OPTIMIZERS
+        for path in sorted(cache.glob(f"*-{optimizer}.npz"))
+        for run in recording.load(path, Run)
+    }
+    reports = {x.stem: recording.load(x) for x in sorted(cache.glob("reports/*.npz"))}
+    for name, runs in {"seeded": seeded, "reports": reports}.items():
+        recording.save(runs, FOLDER / f"{name}.npz")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("python -m suite.frozen", None, __doc__)
+    parser.add_argument(
+        "--record",
+        action="store_true",
+        help="first take the runs that the suite and the reports have left in .suite",
+    )
+    if parser.parse_args().record:
+        _record(Path(".suite"))
+    for path in FOLDER.glob("*.npz"):
+        path.with_suffix(".txt").write_text(findings_in(path), "utf-8")
+
+
+if __name__ == "__main__":
+    main()

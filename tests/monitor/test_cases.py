@@ -1,0 +1,138 @@
+"""Whole programs: the fault is named first, and the cured program is left alone."""
+
+import pytest
+
+from suite import __main__ as command
+from suite import families, recording, scenarios
+from suite.reports import cases, quiet
+from suite.reports.of_training import fine_tuned_too_fast
+from suite.reports.running import has_helped, train
+from tests import helpers as h
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+# The kind, and the cure that its finding must name.
+CASES = {
+    cases.raw_pixels: ("unscaled_inputs", "Rescaling(1 / 255)"),
+    cases.sorted_classes: ("ordered_data", "np.random.permutation"),
+    cases.logits: ("output_mismatch", "from_logits=True"),
+    cases.softmax_over_one: ("output_mismatch", 'Dense(1, activation="sigmoid")'),
+    cases.integer_array: ("bad_inputs", 'x.astype("float32") / 255'),
+    cases.squares: ("unscaled_targets", "(y - y.mean(0)) / y.std(0)"),
+    cases.noisy_labels: ("overfitting", "EarlyStopping"),
+    cases.sigmoid_on_a_regression: ("output_mismatch", "`Dense(1)`"),
+    cases.one_unit_under_a_categorical_loss: ("output_mismatch", "binary_crossentropy"),
+    cases.stale_statistics: ("evaluation_mismatch", "momentum=0.8"),
+    cases.short: ("stopped_early", "epochs=25"),
+    cases.padded_behind: ("signal_lost", "mask_zero=True"),
+    cases.first_batch_for_ever: ("repeated_data", "move on"),
+    cases.masks_divided_twice: ("bad_labels", "np.unique(y)"),
+    cases.rate_scheduled_to_zero: ("rate_too_low", "LearningRateScheduler"),
+    cases.split_after_reshuffling: ("leakage", "reshuffle_each_iteration"),
+    cases.accuracy_of_prices: ("metric_mismatch", '["mae"]'),
+    cases.rare_classes: ("classes_ignored", "class_weight="),
+    cases.mispaired_masks: ("not_learning", "beside their targets"),
+    cases.loss_upside_down: ("underfit", "sign"),
+    cases.brightness_for_bytes: ("signal_lost", "value_range"),
+    cases.classes_renumbered_for_validation: ("evaluation_mismatch", "label"),
+    cases.parted_and_learnt_by_heart: ("not_learning", "beside their targets"),
+    cases.labels_for_frozen_noise: ("signal_lost", "32 units"),
+}
+# Their fault is in what is measured, or costs less than a fifth of the error.
+NO_BETTER = cases.accuracy_of_prices, cases.rare_classes
+
+
+def on_one_backend(builds):
+    """They take turns, as the checks themselves are the same on all."""
+    backends = "jax", "tensorflow", "torch"
+    marked = [
+        pytest.param(build, marks=h.only_on(backends[i % 3]), id=build.__name__)
+        for i, build in enumerate(builds)
+    ]
+    return pytest.mark.parametrize("build", marked)
+
+
+@on_one_backend(CASES)
+@pytest.mark.slow
+def test_the_fault_is_named_and_its_cure_is_left_alone(build):
+    kind, cure = CASES[build]
+    broken, cured = train(build, False), train(build, True)
+    assert broken.problems[:1] == [kind]
+    assert cure in str(broken.findings[0])
+    assert cured.warned == []
+    assert has_helped(broken.error, cured.error) or build in NO_BETTER
+
+
+@h.once
+@pytest.mark.parametrize("build", [cases.short, cases.squares, cases.loss_upside_down])
+def test_a_stored_recording_gives_the_live_findings(build, tmp_path):
+    live = train(build, False)
+    recording.save(live.recorded, tmp_path / "run.npz")
+    replayed, _ = recording.load(tmp_path / "run.npz").replay()
+    assert live.problems[0] == CASES[build][0]
+    assert [(f.kind, f.step) for f in replayed if not f.is_hint] == [
+        (f.kind, f.step) for f in live.findings
+    ]
+
+
+@h.once
+@pytest.mark.slow
+def test_raw_pixels_that_do_no_harm_stay_a_hint():
+    """On TensorFlow the loss gets the softmax's logits, and clips no gradient away."""
+    outcome = train(cases.raw_pixels, False)
+    assert outcome.error < 0.02
+    assert (outcome.problems, outcome.hints) == ([], ["unscaled_inputs"])
+
+
+@h.only_on("jax")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("rate", "kind", "evidence"),
+    [(1e-6, "rate_too_low", "linear model"), (3e-2, "rate_too_high", "first weights")],
+)
+def test_a_short_fine_tuning_at_the_wrong_rate(rate, kind, evidence):
+    (finding,) = train(cases.fine_tuned, rate).findings
+    assert finding.kind == kind
+    assert evidence in finding.message
+
+
+@h.only_on("jax")
+@pytest.mark.slow
+def test_the_rate_suggested_to_a_pretrained_transformer_cures_it():
+    broken = train(fine_tuned_too_fast, False)
+    assert broken.problems == ["rate_too_high"]
+
+    def followed():
+        run = fine_tuned_too_fast(True)
+        rate = broken.findings[0].figures["suggested_learning_rate"]
+        run.model.optimizer.learning_rate = rate
+        return run
+
+    cured = train(followed)
+    assert cured.problems == []
+    assert cured.error < 0.3 * broken.error
+
+
+@h.only_on("jax")
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "build",
+    [quiet.noisy_product, quiet.natural_duplicates, quiet.rightly_never_predicted],
+)
+def test_what_only_looks_like_a_fault_is_left_alone(build):
+    assert train(build).warned == []
+
+
+@h.only_on("jax")
+@pytest.mark.slow
+def test_a_weak_signal_is_no_problem_but_is_not_called_sound():
+    outcome = train(quiet.weak_signal)
+    assert outcome.warned == []
+    assert "No problem found" not in outcome.text
+
+
+@h.once
+def test_the_suites_command_knows_every_family_and_optimizer():
+    assert command.TUNING.split() == [*families.TUNING]
+    assert command.HELD_OUT.split() == [*families.HELD_OUT]
+    assert command.OPTIMIZERS.split() == [*scenarios.OPTIMIZERS]
