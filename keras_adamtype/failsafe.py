@@ -52,6 +52,15 @@ class NotApplicable(Exception):
     """A measurement does not suit this model or data. That is no fault."""
 
 
+@contextlib.contextmanager
+def may_not_apply() -> Iterator[None]:
+    """For calling the user's code on values of our making, which it may refuse."""
+    try:
+        yield
+    except Exception as error:
+        raise NotApplicable from error
+
+
 class Failsafe:
     """Turns exceptions into warnings, one for each kind."""
 

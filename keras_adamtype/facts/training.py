@@ -78,11 +78,15 @@ class Training:
             w for w in self.full if 2 * w.end >= self.start + self.late.end
         )
 
-    def above(self, floor: float) -> "Training":
-        """Return the same run, with this as the lowest possible loss."""
-        setup = dataclasses.replace(self.setup, lowest_loss=floor)
+    def with_setup(self, setup: Setup) -> "Training":
+        if setup is self.setup:
+            return self
         given = self.optimizer, setup, self.last_update, self.is_over, self.began
         return Training(self._journal, *given)
+
+    def above(self, floor: float) -> "Training":
+        """Return the same run, with this as the lowest possible loss."""
+        return self.with_setup(dataclasses.replace(self.setup, lowest_loss=floor))
 
     @cached_property
     def kernels(self) -> np.ndarray:

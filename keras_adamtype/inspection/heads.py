@@ -186,7 +186,11 @@ def by_search(
     if rows.is_masked and weights is not None:
         # Keras averages over what a mask leaves.
         weights /= np.mean(weights != 0)
-    found = loss_descent.search(head.loss, rows.y[picked], weights, start, head.bounds)
+    y = rows.y[picked]
+    if weights is not None:
+        # A target that does not count may be no valid one.
+        y = np.where(_leading(weights, y.ndim) != 0, y, 0)
+    found = loss_descent.search(head.loss, y, weights, start, head.bounds)
     gain = found.constant - found.by_row
     if not output.loss and output.targets.distinct > 1:
         is_at_zero = abs(found.unbounded) < _NO_GAIN * found.constant

@@ -17,7 +17,7 @@ from keras_adamtype.facts.journal import LONG_WINDOW
 from keras_adamtype.facts.output import Output
 from keras_adamtype.facts.setup import Modes, Setup
 from keras_adamtype.facts.training import FAR_SHARE, Training
-from keras_adamtype.failsafe import Failsafe, NotApplicable
+from keras_adamtype.failsafe import Failsafe, NotApplicable, may_not_apply
 from keras_adamtype.inspection import baseline, heads, inputs, metrics, order, sources
 from keras_adamtype.inspection.baseline import LossRange
 from keras_adamtype.inspection.fingerprints import Fingerprints
@@ -171,6 +171,7 @@ class Inspector:
             has_grown = self._view.rows >= 4 * self._described_rows
             if has_grown or training.is_over or training.broken_at is not None:
                 self._describe()
+        training = training.with_setup(self.setup)
         has_had_an_epoch = training.is_at_epoch_end and training.step > training.began
         if has_had_an_epoch and self.has_sample and not self._has_taken_stock:
             self.take_stock()
@@ -236,15 +237,9 @@ class Inspector:
                     self.fault = self.fault or error
                     raise
 
-    @contextlib.contextmanager
-    def _calling_the_users_code(self) -> Iterator[None]:
+    def _calling_the_users_code(self) -> contextlib.AbstractContextManager[None]:
         """A custom step may give the model or the loss other data than `fit` gets."""
-        try:
-            yield
-        except Exception as error:
-            if self.setup.has_own_step:
-                raise NotApplicable from error
-            raise
+        return may_not_apply() if self.setup.has_own_step else contextlib.nullcontext()
 
     def _update(self, **facts: Any) -> None:
         self.setup = dataclasses.replace(self.setup, **facts)

@@ -9,6 +9,7 @@ from keras import ops
 
 from keras_adamtype.backend.active import ops as backend
 from keras_adamtype.backend.isolation import private_generators
+from keras_adamtype.failsafe import may_not_apply
 from keras_adamtype.inspection.ranges import Range
 from keras_adamtype.model.arrays import as_tensors
 
@@ -43,9 +44,8 @@ def search(
     @private_generators()
     def descend() -> list[np.ndarray]:
         data = as_tensors((y, weights))
-        gradient = backend.compiled(
-            backend.gradient_function(lambda *a: ops.sum(losses(*a)))
-        )
+        total = backend.gradient_function(lambda *a: ops.sum(losses(*a)))
+        gradient = may_not_apply()(backend.compiled(total))
         evaluate, seen = backend.compiled(losses), []
         rows = np.broadcast_to(start, (len(y), *start.shape)).astype("float32")
         raw = [0 * rows[:1], 0 * rows, rows]

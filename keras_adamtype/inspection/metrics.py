@@ -10,6 +10,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.facts.output import BlindMetric, Output
+from keras_adamtype.failsafe import may_not_apply
 from keras_adamtype.inspection.heads import Head
 
 _COUNTS_CLASSES = re.compile("Accuracy|Precision|Recall|IoU|AUC|F1Score|FBetaScore")
@@ -69,7 +70,8 @@ def _value(metric: Any, y: np.ndarray, guess: np.ndarray) -> float:
     def measure() -> float:
         fresh = type(metric).from_config(metric.get_config())
         given = (keras.ops.convert_to_tensor(x) for x in (y, guess.astype("float32")))
-        return float(np.mean(ops.to_host(fresh(*given))))
+        with may_not_apply():
+            return float(np.mean(ops.to_host(fresh(*given))))
 
     found: float = ops.run_once(measure)
     return found

@@ -160,14 +160,10 @@ class Run:
     def _check(self, is_last: bool) -> Training | None:
         memory, training = self.memory, None
         if memory.journal.windows:
-            optimizer, last = self._facts.optimizer(), self.last_update
-            build = functools.partial(
-                Training, memory.journal, optimizer, began=self._began
-            )
-            training = build(self._setup(None), last, is_last)
+            given = self._facts.optimizer(), self._setup(None), self.last_update
+            training = Training(memory.journal, *given, is_last, self._began)
         setup = self._setup(training)
-        if training and setup is not training.setup:
-            training = build(setup, last, is_last)
+        training = training and training.with_setup(setup)
         skips = self._facts.skips(self.step)
         memory.findings = self._options.engine.examine(
             memory.findings,

@@ -228,3 +228,22 @@ def test_skips_are_a_problem_once_they_are_many(skipped, count):
 
 def test_the_manual_is_what_the_declarations_say():
     assert manual.sections() in (h.ROOT / "docs/findings.md").read_text(), "make docs"
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_suggested_class_weights_average_1_over_the_rows(is_one_hot):
+    facts = signal(0.3, 0.3, ignored=Ignored([2], 0.15, 3, 9))
+    labels = np.repeat([0, 1, 2], [70, 25, 5])
+    if is_one_hot:
+        facts |= output(loss="categorical_crossentropy", targets={"shape": (10,)})
+    (found,) = examine(**ENDED, setup=facts)
+    code = found.advice.split("class_weight=")[1].split("`")[0]
+    weights = eval(code, {"np": np, "y": np.eye(3)[labels] if is_one_hot else labels})
+    assert np.mean([weights[k] for k in labels]) == pytest.approx(1)
+    assert 70 * weights[0] == pytest.approx(5 * weights[2])
+
+
+def test_a_run_that_a_callback_ended_is_not_told_to_train_for_longer():
+    falling = {"loss": lambda t: 1 - t / 1000, "is_over": True}
+    assert [x.kind for x in examine(**falling)] == ["stopped_early"]
+    assert examine(**falling, setup={"is_stopped": True}) == []

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from keras import losses
 
+from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.inspection.inspector import Inspector
 from keras_adamtype.model.batches import Batches
 
@@ -38,17 +39,18 @@ CASES = {
 }
 
 
+def inspector_of(model, arguments):
+    return Inspector(model, Batches(arguments), Failsafe("The test"))
+
+
 def setup_of(loss, y, is_hidden=False):
     model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3)])
     model.compile("sgd", loss)
-    inspector, x = (
-        Inspector(model, Batches({"x": np.ones((len(y), 2)), "y": y})),
-        np.ones((4, 2)),
-    )
     if is_hidden:
-        inspector = Inspector(model, Batches({}))
-        inspector.take([(x, y[:4])])
+        inspector = inspector_of(model, {})
+        inspector.take([(np.ones((4, 2)), y[:4])])
     else:
+        inspector = inspector_of(model, {"x": np.ones((len(y), 2)), "y": y})
         inspector.take_arrays()
     return inspector.setup
 
@@ -117,7 +119,7 @@ def test_class_weights_count():
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")
     arguments = {"x": NUMBERS, "y": y, "class_weight": dict(enumerate(weights))}
-    inspector, shares = Inspector(model, Batches(arguments)), weights * ONE_HOT.mean(0)
+    inspector, shares = inspector_of(model, arguments), weights * ONE_HOT.mean(0)
     inspector.take_arrays()
     expected = -shares @ np.log(shares / shares.sum())
     assert inspector.setup.baseline_loss == pytest.approx(expected, 1e-3)

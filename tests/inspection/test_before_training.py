@@ -81,7 +81,7 @@ METRICS = [
 ]
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize(("units", "last", "loss", "y", "blind", "fitting"), METRICS)
 def test_a_metric_that_cannot_tell_right_from_wrong(
     units, last, loss, y, blind, fitting

@@ -263,6 +263,7 @@ def test_the_fit_that_follows_is_the_same():
         ({"x": X, "y": BITS, "epoch": 3}, TypeError, "epoch"),
     ],
 )
+@pytest.mark.fault("check the model: ValueError")
 def test_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         preflight(model_of(1, "sigmoid", BINARY), **arguments)

@@ -113,7 +113,7 @@ def test_probing_a_stream_changes_nothing_and_its_scores_are_drawn(tmp_path):
     assert record["scores"] == said.scores
 
 
-@h.only_on("torch")
+@h.once
 def test_a_good_run_is_not_probed_and_a_loop_of_fits_ever_more_seldom(
     tmp_path, measured
 ):

@@ -265,6 +265,7 @@ def test_two_optimizers_in_a_stateless_loop(tmp_path):
 
 
 @pytest.mark.parametrize("hook", ["position", "new_train_function"])
+@pytest.mark.fault("gone")
 def test_without_a_private_hook_it_warns_once_and_training_goes_on(
     hook, tmp_path, monkeypatch
 ):
@@ -327,7 +328,10 @@ def test_fine_tuning_in_the_same_folder_hides_nothing(tmp_path, capsys):
     assert (Logs(tmp_path).steps(), Logs(monitor.run_dir).steps()) == ([8], [8, 16])
     cli.main(["report", str(tmp_path)])
     rows = capsys.readouterr().out.splitlines()[1:3]
-    assert [row.split()[1:3] for row in rows] == [["Adam", "8"], ["SGD", "16"]]
+    assert [row.split()[1:3] for row in rows] == [
+        ["keras.Adam", "8"],
+        ["keras.SGD", "16"],
+    ]
 
 
 @h.once
@@ -343,6 +347,7 @@ def test_a_remote_folder(tmp_path):
     assert Logs(tmp_path).steps() == [4, 8]
 
 
+@pytest.mark.fault("not been written yet")
 def test_a_stalled_write_does_not_hold_up_training(tmp_path, monkeypatch):
     released, commit = threading.Event(), EventWriter.commit
 

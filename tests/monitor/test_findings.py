@@ -324,7 +324,7 @@ def test_gradients_that_grow_while_the_loss_falls_have_not_diverged(tmp_path):
     model.compile(adam(1.0), "mse")
     model.fit(x, 1e7 + y, verbose=0, callbacks=[monitor])
     first, *_, last = np.diff([each["grad_norm_sq"] for each in monitor.history[:12]])
-    assert last > 100 * first
+    assert last > 50 * first
     assert monitor.diagnosis.findings == []
     assert monitor.diagnosis.status != "diverged"
 

@@ -92,7 +92,7 @@ def test_a_fit_within_a_fit_has_its_own_folder(tmp_path):
     assert reported(tmp_path) == [(16,), (24,)]
 
 
-@h.only_on("torch")
+@h.once
 def test_threads_that_start_together(tmp_path):
     barrier = threading.Barrier(3, timeout=100)
     waits = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: barrier.wait())

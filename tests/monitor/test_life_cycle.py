@@ -161,6 +161,7 @@ def test_callbacks_can_be_copied_before_and_after_a_fit(clone, tmp_path):
 @pytest.mark.filterwarnings("ignore:A layer's `trainable` state has changed")
 @pytest.mark.parametrize("make", [SGD, keras.optimizers.Adam])
 @pytest.mark.parametrize("was_trainable", [False, True])
+@pytest.mark.fault("StepLeftAlone")
 def test_a_change_without_compile_trains_what_keras_would(
     make, was_trainable, tmp_path
 ):
@@ -194,6 +195,7 @@ class Counting:
 
 
 @pytest.mark.parametrize("make", [lambda: AMSGrad(guard=True), keras.optimizers.Adam])
+@pytest.mark.fault("StepLeftAlone")
 def test_a_users_wrapper_of_the_train_function_is_called(make, tmp_path):
     model, monitor = h.small_model(make()), ConvergenceMonitor(tmp_path)
     h.fit(model)

@@ -15,8 +15,9 @@ from keras_adamtype.records.folders import event_files
 from keras_adamtype.records.point import Point
 from keras_adamtype.records.reading import read_records
 from keras_adamtype.report.runs import find_runs, in_order
-from keras_adamtype.theory.diagnosis import status_at
+from keras_adamtype.theory.diagnosis import needless_remedies, status_at
 from tests import helpers as h
+from tests.checks.made_up import training
 from tests.logs import Logs
 
 X, Y = h.regression_data(1920)
@@ -36,7 +37,11 @@ def test_a_loop_of_fits_is_one_run_that_has_not_stopped(tmp_path, capsys):
         kinds.append([each.kind for each in monitor.diagnosis.findings])
     assert kinds[:4] == [["stopped_early"], [], [], []]
     assert printed[1].startswith("ConvergenceMonitor: No problem found in 120 updates.")
-    assert (printed[1].count("\n"), printed[2], printed[3]) == (1, "", "")
+    assert printed[1].count("\n") == 1
+    assert "too few to judge" in printed[1]
+    assert "180 updates" in printed[2]
+    assert "too few to judge" not in printed[2]
+    assert printed[3] == ""
     assert "NaN" in printed[4]
 
 
@@ -57,7 +62,7 @@ def test_a_warning_starts_on_a_line_of_its_own(tmp_path, capsys):
     assert output.count("§") == output.count("\n§") > 0
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
 def test_report_tells_the_best_epoch_the_first_rate_and_the_healthy_once(
     tmp_path, capsys
@@ -112,22 +117,29 @@ def test_only_a_stepsize_that_can_rise_oscillates(optimizer, remedies, advice):
             lambda: AMSGrad(sqrt_decay=True),
             ["long_memory", "steady_rate", "sqrt_decay"],
         ),
-        (lambda: keras.optimizers.Adam(amsgrad=True), ["long_memory", "steady_rate"]),
+        (
+            lambda: keras.optimizers.Adam(amsgrad=True),
+            ["long_memory", "steady_rate", "sqrt_decay"],
+        ),
         (
             lambda: keras.optimizers.Adam(
                 keras.optimizers.schedules.CosineDecayRestarts(0.01, 2, 1), clipnorm=1
             ),
-            ["clipping"],
+            ["clipping", "no_spike", "sqrt_decay"],
+        ),
+        (
+            lambda: AMSGrad("auto"),
+            ["long_memory", "auto", "steady_rate", "no_spike", "sqrt_decay"],
         ),
     ],
 )
 def test_the_remedies_in_use_are_logged(make, remedies, tmp_path):
     h.fit(h.small_model(make()), ConvergenceMonitor(tmp_path))
     _, record = read_records(event_files(tmp_path), TERMS_RECORD)[-1]
-    assert record["remedies"] == remedies
+    assert {*record["remedies"]} - {"more_points"} == {*remedies}
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
 def test_a_folder_without_locks_gets_its_log(code, tmp_path, monkeypatch):
     def refuse(*arguments):
@@ -151,3 +163,20 @@ def test_a_cast_keeps_the_loss_from_seeing_through_a_softmax(last_type):
     (found,) = preflight(model, X, 1 * (Y[:, 0] > 0))
     assert found.kind == "output_mismatch"
     assert found.is_hint == (h.BACKEND == "tensorflow" and last_type == "float32")
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "rate", "status", "absent"),
+    [
+        ({"is_ours": False}, lambda t: 0.01, "needs_decay", "sqrt_decay"),
+        ({"is_auto": True}, lambda t: 0.1 * 0.99**t, "stalled", "`"),
+    ],
+)
+def test_the_status_advises_only_what_the_user_can_do(optimizer, rate, status, absent):
+    history = h.sgd_history(rate, 2000, 20)
+    remedies = needless_remedies(training(2000, optimizer=optimizer), forgets=True)
+    found = status_at(Point(2000, "SGD", history[-1], remedies=remedies), history)
+    plain = status_at(Point(2000, "SGD", history[-1], remedies=[]), history)
+    assert found.status == status
+    assert absent in plain.advice
+    assert absent not in found.advice

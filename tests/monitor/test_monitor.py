@@ -192,6 +192,7 @@ def test_bad_argument(options):
         ConvergenceMonitor(**options)
 
 
+@pytest.mark.fault("write its log|NotADirectoryError")
 def test_unwritable_folder_warns_and_training_goes_on(tmp_path):
     (tmp_path / "file").touch()
     model = h.small_model(AMSGrad())
@@ -200,6 +201,7 @@ def test_unwritable_folder_warns_and_training_goes_on(tmp_path):
     assert model.optimizer.terms()["steps"] == 8
 
 
+@pytest.mark.fault("write its log")
 def test_logging_resumes_after_a_full_disk(tmp_path, monkeypatch):
     commit = EventWriter.commit
 
@@ -214,6 +216,7 @@ def test_logging_resumes_after_a_full_disk(tmp_path, monkeypatch):
     assert Logs(tmp_path).steps() == [2, 6, 8]
 
 
+@pytest.mark.fault("ZeroDivisionError")
 def test_any_fault_warns_once(tmp_path, monkeypatch):
     monkeypatch.setattr(stepsizes.Reader, "read", lambda *_: 1 / 0)
     model = h.small_model(AMSGrad())

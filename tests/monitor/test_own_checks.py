@@ -52,6 +52,7 @@ def test_checks_see_the_setup_before_update_1_and_each_epochs_logs(
     assert [e["val_loss"] for e in epochs] == history.history["val_loss"]
 
 
+@pytest.mark.fault("faulty")
 def test_a_check_that_raises_is_dropped_and_the_rest_go_on(tmp_path):
     faulty = check("faulty", rank=0)(lambda training: 1 / 0)
     monitor = ConvergenceMonitor(tmp_path, 8, verbose=False, checks=[faulty, too_long])

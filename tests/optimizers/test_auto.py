@@ -74,7 +74,7 @@ def test_and_as_it_fades_in_a_long_run_and_rises_past_the_end():
     assert rate.rates[-1] > 20 * rate.rates[1049] > 0
 
 
-@h.only_on("torch")
+@h.once
 def test_with_no_length_it_does_not_decay_and_says_so_once():
     with pytest.warns(RuntimeWarning, match="total_steps") as caught:
         rate = against_reference("Adam", length=None)
@@ -104,7 +104,7 @@ def end_of(optimizer, **options):
     return h.flat(weights)
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize("factor", [1e-8, 1e8])
 def test_the_scale_of_the_loss_does_not_matter(factor):
     ends = [
@@ -113,7 +113,7 @@ def test_the_scale_of_the_loss_does_not_matter(factor):
     np.testing.assert_allclose(*ends, 1e-3)
 
 
-@h.only_on("torch")
+@h.once
 def test_a_momentum_that_sums_takes_no_longer_steps():
     ends = [end_of(RMSprop("auto", momentum=m, total_steps=99)) for m in (0, 0.9)]
     assert np.abs(ends[1] - FAR).max() < FAR / 2 > np.abs(ends[0] - FAR).max()
@@ -154,7 +154,7 @@ def test_sparse_gradients_equal_dense_ones(rule):
     np.testing.assert_allclose(*ends, 1e-4)
 
 
-@h.only_on("torch")
+@h.once
 def test_a_variable_that_joins_late_or_has_no_gradient_does_no_harm():
     weights, optimizer = h.variables(SHAPES), h.auto(total_steps=8)
     steps = h.gradients(8, SHAPES)

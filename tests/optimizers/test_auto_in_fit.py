@@ -108,7 +108,7 @@ def test_a_stream_is_measured_in_its_first_epoch():
         model.fit(stream(), verbose=0)
 
 
-@h.only_on("torch")
+@h.once
 def test_so_is_a_run_whose_list_of_callbacks_is_the_users():
     model, rates = h.small_model(AMSGrad("auto")), []
     callbacks = keras.callbacks.CallbackList(
@@ -119,7 +119,7 @@ def test_so_is_a_run_whose_list_of_callbacks_is_the_users():
     assert len(callbacks.callbacks) == 2
 
 
-@h.only_on("torch")
+@h.once
 def test_it_slows_down_before_early_stopping_gives_up():
     found = []
     for patience in 4, 10**9:
@@ -164,7 +164,7 @@ def test_recovery_takes_it_back_with_the_weights(tmp_path):
     assert h.numpy(state["auto_course"]).tolist() == [0, runs.BATCHES - 3]
 
 
-@h.only_on("torch")
+@h.once
 def test_recovery_holds_down_a_rate_that_blows_up(tmp_path, monkeypatch):
     sound = runs.fit(runs.model_with(AMSGrad("auto")), runs.X, runs.Y, epochs=8)["loss"]
     monkeypatch.setattr("keras_adamtype.optimizers.auto.estimate._FRESH_STEP", 1e3)
@@ -175,7 +175,7 @@ def test_recovery_holds_down_a_rate_that_blows_up(tmp_path, monkeypatch):
     assert losses[-1] < 1.3 * sound[-1]
 
 
-@h.only_on("jax")
+@h.once
 @pytest.mark.slow
 def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
     def build():
@@ -186,7 +186,7 @@ def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
     assert train(build).problems == ["not_learning"]
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize("step", [1e-9, 1e3])
 def test_no_advice_is_about_its_rate(step, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_adamtype.optimizers.auto.estimate._FRESH_STEP", step)

@@ -11,6 +11,9 @@ pytestmark = pytest.mark.keras_behaviour
 
 builtin = keras.optimizers
 FALLING = builtin.schedules.InverseTimeDecay(0.05, 3, 1.0)
+RESTARTING = builtin.schedules.PiecewiseConstantDecay(
+    [2, 5, 8], [0.05, 0.01, 0.0, 0.03]
+)
 
 
 def adamw_without_decay_of(weights):
@@ -27,6 +30,7 @@ SOURCES = {
     "ema": lambda _: builtin.Adam(0.05, use_ema=True, ema_overwrite_frequency=5),
     "rmsprop": lambda _: builtin.RMSprop(0.05, epsilon=0.1),
     "centered": lambda _: builtin.RMSprop(0.05, momentum=0.8, centered=True),
+    "scheduled_rmsprop": lambda _: builtin.RMSprop(RESTARTING, momentum=0.9),
     "adagrad": lambda _: builtin.Adagrad(0.05, epsilon=0.1),
     "sgd": lambda _: builtin.SGD(FALLING),
     "momentum": lambda _: builtin.SGD(0.05, momentum=0.8, weight_decay=0.1),
@@ -110,3 +114,12 @@ def test_what_has_no_equivalent_is_refused_by_name(source, cause):
 def test_a_difference_is_warned_of_by_name(source, cause):
     with pytest.warns(UserWarning, match=cause):
         from_keras(source)
+
+
+@pytest.mark.each_backend
+@pytest.mark.parametrize("rate", [FALLING, RESTARTING])
+def test_rmsprop_with_momentum_takes_keras_steps_under_a_schedule(rate):
+    steps, expected, weights = h.gradients(12), h.variables(), h.variables()
+    h.train(builtin.RMSprop(rate, momentum=0.9), expected, steps)
+    h.train(keras_adamtype.RMSprop(rate, momentum=0.9), weights, steps)
+    np.testing.assert_allclose(h.flat(weights), h.flat(expected), atol=1e-5, rtol=0)

@@ -109,7 +109,7 @@ def test_killed_run_resumes_without_doubling_back(tmp_path):
         np.testing.assert_allclose(logs.values(tag), after_the_backup, rtol=1e-4)
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize("saved", h.RULES)
 def test_every_other_rules_file_gives_a_warning(saved, tmp_path):
     model = h.small_model(h.make(saved, name="mine"))

@@ -110,6 +110,7 @@ def test_points_follow_updates(update_freq, options, steps, tmp_path):
     assert [m.step for m in probe.measurements] == steps
 
 
+@pytest.mark.fault("ZeroDivisionError")
 def test_a_fault_warns_and_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(ProbeSet, "measure", lambda *_: 1 / 0)
     model = h.small_model(SGD())

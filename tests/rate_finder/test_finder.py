@@ -190,7 +190,7 @@ def test_mixed_precision_and_accumulation_on_a_dataset():
 
 
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it has no MultiOptimizer")
-@h.only_on("torch")
+@h.once
 def test_several_rates_keep_their_proportion():
     slow, fast = keras.optimizers.Adam(1e-6), Adam(1e-4)
     both = keras.optimizers.MultiOptimizer(
@@ -230,7 +230,7 @@ def test_where_no_rate_learns_it_says_what_preflight_found():
     assert h.numpy(model.optimizer.learning_rate) == pytest.approx(1e-3)
 
 
-@h.only_on("jax")
+@h.once
 def test_targets_that_belong_to_other_rows_get_no_rate():
     model = h.small_model("adam")
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
@@ -258,3 +258,23 @@ def test_targets_that_belong_to_other_rows_get_no_rate():
 def test_bad_arguments_are_named(change, message):
     with pytest.raises((ValueError, TypeError), match=message):
         find_learning_rate(**{"model": h.small_model("sgd"), "x": X, "y": Y, **change})
+
+
+def test_a_loss_under_another_name_can_be_named():
+    class Renamed(keras.Sequential):
+        def train_step(self, *arguments):
+            result = super().train_step(*arguments)
+            logs, *state = result if isinstance(result, tuple) else [result]
+            return (
+                ({"error": logs["loss"]}, *state) if state else {"error": logs["loss"]}
+            )
+
+    def rate_for(kind, **options):
+        keras.utils.set_random_seed(0)
+        model = kind([keras.Input((3,)), layers.Dense(2)])
+        model.compile("sgd", "mse")
+        return find_learning_rate(model, X, Y, **QUICK, **options).learning_rate
+
+    with pytest.raises(ValueError, match="`loss`|loss="):
+        rate_for(Renamed)
+    assert rate_for(Renamed, loss="error") == rate_for(keras.Sequential)

@@ -12,7 +12,7 @@ from keras_adamtype.rate_finder import search
 from keras_adamtype.rate_finder.search import batch_order
 from tests import helpers as h
 
-pytestmark = h.only_on("torch")
+pytestmark = h.once
 
 
 class Valley:

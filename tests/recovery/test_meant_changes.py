@@ -152,7 +152,7 @@ def test_a_reset_outlasts_a_nan_batch_but_a_copy_of_the_wreck_does_not(tmp_path)
     assert "assign" not in vars(first)
 
 
-@h.only_on("torch")
+@h.once
 @pytest.mark.parametrize("amount", [3e3, 1e5, 1e8])
 def test_rare_targets_among_zeros_are_learnt_from(amount, tmp_path):
     y = np.tile(spoilt(0 * Y, [15, 35], amount), (4, 1))

@@ -177,7 +177,7 @@ def test_an_unbuilt_model_on_a_dataset_goes_back_to_its_start(tmp_path):
     assert np.isfinite(state_of(model)).all()
 
 
-@h.only_on("torch")
+@h.once
 def test_what_cannot_work_is_refused_at_once(tmp_path):
     model = model_with("sgd")
     with pytest.raises(ValueError, match="`TerminateOnNaN` would end"):
@@ -186,3 +186,17 @@ def test_what_cannot_work_is_refused_at_once(tmp_path):
         fit(model, X, Y, recovering(tmp_path), recovering(tmp_path))
     with pytest.raises(ValueError, match="fit` only"):
         recovering(tmp_path, optimizer=model.optimizer).__enter__()
+
+
+@pytest.mark.parametrize("batch", [2, 30])
+def test_a_whole_batch_of_vast_targets_is_left_out(batch, tmp_path):
+    x, y = h.regression_data(1600)
+    bad = y.copy()
+    bad[32 * batch - 32 : 32 * batch] = -1e7
+
+    def loss_after(targets):
+        model = model_with(AMSGrad(0.01), False)
+        fit(model, x, targets, recovering(tmp_path), batch_size=32, epochs=4)
+        return np.mean((h.numpy(model(x)) - y) ** 2)
+
+    assert loss_after(bad) < 1.2 * loss_after(y)

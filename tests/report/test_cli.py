@@ -6,13 +6,13 @@ import shutil
 import pytest
 from tensorboard.compat.proto.event_pb2 import SessionLog
 
-from keras_adamtype import AMSGrad, AssumptionProbe, ConvergenceMonitor
+from keras_adamtype import Adam, AMSGrad, AssumptionProbe, ConvergenceMonitor
 from keras_adamtype.cli import main
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.framing import framed
 from tests import helpers as h
 
-pytestmark = h.only_on("torch")
+pytestmark = h.once
 
 
 @pytest.fixture(scope="module")
@@ -185,3 +185,11 @@ def test_a_sweep_is_in_natural_order_or_with_the_best_first(tmp_path, capsys):
         order("--sort", "val_los")
     assert "val_loss" in capsys.readouterr().err
     assert "0.5  " in h.run_python("-m", "keras_adamtype", "report", tmp_path)
+
+
+def test_our_adam_and_keras_are_told_apart(tmp_path, capsys):
+    for name, optimizer in {"a": Adam(), "b": "adam"}.items():
+        h.fit(h.small_model(optimizer), ConvergenceMonitor(tmp_path / name, verbose=0))
+    rows = report(capsys, tmp_path).out.splitlines()[1:3]
+    assert [row.split()[1] for row in rows] == ["Adam", "keras.Adam"]
+    assert [run["is_keras"] for run in as_json(capsys, tmp_path)] == [False, True]

@@ -33,13 +33,18 @@ def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
 
 
 def foreign_state(model: Any) -> list[Variable]:
-    found: list[Variable] = []
-    for layer in keras_private.custom_layers(model):
-        for x in keras.tree.flatten([*vars(layer).values()]):
-            found += x.variables if isinstance(x, tf.Module) else []
-            found += [x.state] if isinstance(x, tf.random.Generator) else []
-            found += [x] if isinstance(x, tf.Variable) else []
-    return found
+    layers = keras_private.custom_layers(model)
+    return _variables_in([vars(layer) for layer in layers])
+
+
+def _variables_in(x: Any) -> list[Variable]:
+    if isinstance(x, list | tuple | dict):
+        parts = x.values() if isinstance(x, dict) else x
+        return [variable for part in parts for variable in _variables_in(part)]
+    if isinstance(x, tf.Module):
+        return [*x.variables]
+    x = x.state if isinstance(x, tf.random.Generator) else x
+    return [x] if isinstance(x, tf.Variable) else []
 
 
 def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
