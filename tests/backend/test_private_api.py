@@ -209,7 +209,8 @@ def patches_in(tree):
     """Yield each way in which it could replace an attribute that is not its own."""
     for node in ast.walk(tree):
         name = getattr(node, "id", None) or getattr(node, "attr", None)
-        if name in ("patched", "intercepted", "__dict__", "__setattr__"):
+        is_own = name == "__setattr__" and ast.unparse(node).startswith("super()")
+        if name in ("patched", "intercepted", "__dict__", "__setattr__") and not is_own:
             yield name
         is_call = isinstance(node, ast.Call)
         if is_call and re.match(r"(setattr|delattr)\((?!self\b)", ast.unparse(node)):

@@ -48,7 +48,7 @@ def setup_of(loss, y, is_hidden=False):
     model.compile("sgd", loss)
     if is_hidden:
         inspector = inspector_of(model, {})
-        inspector.take([(np.ones((4, 2)), y[:4])])
+        inspector.take((np.ones((4, 2)), y[:4]))
     else:
         inspector = inspector_of(model, {"x": np.ones((len(y), 2)), "y": y})
         inspector.take_arrays()

@@ -73,6 +73,7 @@ def test_a_loss_under_another_name_is_seen(logged, chosen, factor, tmp_path):
 
 
 @h.once
+@pytest.mark.fault("`loss` takes any of")
 def test_a_loss_that_is_not_logged_is_named(tmp_path):
     with pytest.warns(RuntimeWarning, match="`loss` takes any of loss. Received"):
         h.fit(h.small_model("sgd"), ConvergenceMonitor(tmp_path, loss="g_loss"))

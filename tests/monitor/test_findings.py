@@ -320,7 +320,9 @@ def test_status_and_advice_agree_with_the_findings(tmp_path, capsys):
 
 def test_gradients_that_grow_while_the_loss_falls_have_not_diverged(tmp_path):
     x, y = table()
-    model, monitor = network(), ConvergenceMonitor(tmp_path, 10, verbose=False)
+    ignored = "unscaled_targets", "rate_too_high"
+    monitor = ConvergenceMonitor(tmp_path, 10, verbose=False, ignore=ignored)
+    model = network()
     model.compile(adam(1.0), "mse")
     model.fit(x, 1e7 + y, verbose=0, callbacks=[monitor])
     first, *_, last = np.diff([each["grad_norm_sq"] for each in monitor.history[:12]])

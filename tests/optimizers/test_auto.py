@@ -154,7 +154,7 @@ def test_sparse_gradients_equal_dense_ones(rule):
     np.testing.assert_allclose(*ends, 1e-4)
 
 
-@h.once
+@pytest.mark.each_backend
 def test_a_variable_that_joins_late_or_has_no_gradient_does_no_harm():
     weights, optimizer = h.variables(SHAPES), h.auto(total_steps=8)
     steps = h.gradients(8, SHAPES)
@@ -164,6 +164,7 @@ def test_a_variable_that_joins_late_or_has_no_gradient_does_no_harm():
     before = h.numpy(weights[0])
     h.train(optimizer, weights, steps[4:])
     assert 0 < np.abs(h.numpy(weights[0]) - before).max() < 0.01
+    assert np.isfinite(h.flat(weights)).all()
     origin = optimizer._runtime.store[0]["auto_sample"][0, 0]
     np.testing.assert_allclose(h.numpy(origin)[::8], before.ravel())
 

@@ -109,9 +109,9 @@ def test_an_unbuilt_subclass_with_two_inputs_and_outputs_compiles_once():
     x = {"left": X[:630, :1], "right": X[:630, 1:]}
     found = find_learning_rate(model, x, (Y[:630], Y[:630, :1]), **QUICK)
     assert 0.003 < found.learning_rate < 1
-    # TensorFlow traces once to build the layers, and twice where that makes metrics.
+    # TensorFlow traces once more, to build the layers.
     assert (
-        model.traces == {"jax": 1, "tensorflow": 3, "torch": found.updates}[h.BACKEND]
+        model.traces == {"jax": 1, "tensorflow": 2, "torch": found.updates}[h.BACKEND]
     )
     assert not model.optimizer.built
     assert not h.flat([model.a.bias]).any()

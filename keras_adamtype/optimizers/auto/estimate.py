@@ -110,7 +110,7 @@ def _start(layout: Layout, x: Tensor) -> Tensor:
     typical = ops.exp(ops.sum(ops.where(counts == 0, 0.0, ops.log(size))) / depth)
     # A base whose normalization is frozen may train no vectors at all.
     kurtosis = ops.sum((x / size[:, None]) ** 4, 1) / AUTO_WIDTH
-    heavy = ops.sum(ops.where(~(kurtosis > _HEAVY_TAILS), 0.0, counts))
+    heavy = ops.sum(ops.cast(kurtosis > _HEAVY_TAILS, x.dtype) * counts)
     rate = ops.where(
         _has_trained_vectors(layout, x) | (heavy > _TRAINED_SHARE * depth),
         _TRAINED_STEP * typical / ops.maximum(depth, _LEAST_TRAINED_DEPTH),
@@ -131,7 +131,8 @@ def _has_trained_vectors(layout: Layout, x: Tensor) -> Tensor:
 def _lift(fall: Tensor) -> Tensor:
     """v̂ keeps the largest gradients for good. Make up for the root of their fall."""
     lift = ops.minimum(ops.sqrt(ops.sqrt(fall)), ops.constant_like(_MOST_LIFT, fall))
-    return ops.where(~(lift > 1), 1.0, lift)
+    # Not `~(lift > 1)`, which TensorFlow rewrites to `lift <= 1`: false for NaN.
+    return ops.where(lift > 1, lift, ops.constant_like(1.0, lift))
 
 
 def _course(rule: Rule, run: Tensor, t: Tensor, updates: Tensor) -> Tensor:
