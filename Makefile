@@ -17,8 +17,7 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 OLD_KERAS := 3.13.2
 
 .PHONY: docs bench suite reports pretrained programs recipes guard-study state-study rate-study demo lint
-.PHONY: reports-by-domain test test-others test-all test-floors test-old-keras
-.PHONY: $(BACKENDS:%=test-%) $(BACKENDS:%=quick-%) $(BACKENDS:%=slow-%)
+.PHONY: reports-by-domain frozen test test-backends test-all test-floors test-old-keras
 
 # With FULL=1, the paper's four runs on all of MNIST.
 demo: $(VENV)/.installed$(if $(FULL),-dev)
@@ -67,31 +66,43 @@ rate-study: $(VENV)/.installed-dev
 docs: $(VENV)/.installed
 	$(BIN)/python -m keras_adamtype.checks.manual docs/findings.md
 
-test: lint quick-tensorflow
+frozen: $(VENV)/.installed
+	$(BIN)/python -m suite.frozen $(ARGS)
 
-test-others: slow-tensorflow test-jax test-torch test-old-keras
+QUICKLY := XLA_FLAGS="$(QUICK_XLA)" $(PYTEST)
+BY_BACKEND := tests/backend tests/model
+IN_CI := not (slow or default_xla)
+EACH := (each_backend or only_on)
 
-test-all:
-	EVERY_RULE=1 $(MAKE) test test-others
+test: lint
+	KERAS_BACKEND=tensorflow $(QUICKLY) -m "$(IN_CI)" $(BY_BACKEND:%=--ignore %)
 
-$(BACKENDS:%=test-%): test-%: quick-% slow-%
+test-backends: $(BACKENDS:%=reference-%) test-old-keras
+	KERAS_BACKEND=tensorflow $(QUICKLY) -m "$(IN_CI)" $(BY_BACKEND)
+	KERAS_BACKEND=jax $(QUICKLY) -m "$(EACH) and $(IN_CI)"
+	KERAS_BACKEND=torch $(QUICKLY) -m "$(EACH) and $(IN_CI)"
 
-$(BACKENDS:%=quick-%): quick-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "not (default_xla or slow)"
+reference-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* $(PYTEST) -m "default_xla and not slow"
 
-$(BACKENDS:%=slow-%): slow-%: $(VENV)/.installed-dev
-	KERAS_BACKEND=$* XLA_FLAGS="$(QUICK_XLA)" $(PYTEST) -m "slow and not default_xla"
-	KERAS_BACKEND=$* $(PYTEST) -m default_xla
+test-all: test test-backends $(BACKENDS:%=rest-%)
+
+# What CI leaves out.
+rest-tensorflow: $(VENV)/.installed-dev
+	KERAS_BACKEND=tensorflow $(QUICKLY) -m slow
+
+rest-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* $(QUICKLY) -m "slow or not ($(EACH) or default_xla)"
 
 # The Keras that Colab has, laid over the newest.
 $(VENV)/keras-$(OLD_KERAS): | $(VENV)/.installed-dev
 	$(INSTALL) --quiet --no-deps --target $@ keras==$(OLD_KERAS)
 
 test-old-keras: $(VENV)/keras-$(OLD_KERAS)
-	PYTHONPATH=$(abspath $<) XLA_FLAGS="$(QUICK_XLA)" KERAS_BACKEND=tensorflow \
-		$(PYTEST) -m keras_behaviour
-	PYTHONPATH=$(abspath $<) XLA_FLAGS="$(QUICK_XLA)" KERAS_BACKEND=jax \
-		$(PYTEST) tests/model tests/backend/test_private_api.py
+	PYTHONPATH=$(abspath $<) KERAS_BACKEND=tensorflow $(QUICKLY) \
+		-m "keras_behaviour and not slow"
+	PYTHONPATH=$(abspath $<) KERAS_BACKEND=jax $(QUICKLY) -m "not slow" \
+		tests/model/test_programs.py tests/backend/test_private_api.py
 
 # The lowest version of each dependency that pyproject.toml declares.
 test-floors:

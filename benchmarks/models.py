@@ -52,6 +52,26 @@ def language_model(optimizer: keras.Optimizer, steps: int):
     return model, (ids[:, :-1], ids[:, 1:]), 16
 
 
+def long_inputs(optimizer: keras.Optimizer, steps: int):
+    """Twenty seconds of audio, with labels that it cannot learn: the run is probed."""
+    layers, shape = keras.layers, (320_000, 1)
+    stack = [layers.Conv1D(4, 9, 8), layers.GlobalAveragePooling1D(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input(shape), *stack])
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True))
+    random = np.random.default_rng(0)
+    x = random.standard_normal((steps, *shape), "float32")
+    return model, (x, random.integers(2, size=steps)), 1
+
+
+def large_model(optimizer: keras.Optimizer, steps: int):
+    """It has 101M parameters."""
+    stack = [keras.layers.Dense(4096, "relu") for _ in range(6)]
+    model = keras.Sequential([keras.Input((4096,)), *stack, keras.layers.Dense(1)])
+    model.compile(optimizer, "mse")
+    x = np.random.default_rng(0).standard_normal((2 * steps, 4096), "float32")
+    return model, (x, x[:, :1]), 2
+
+
 def segmentation(optimizer: keras.Optimizer, steps: int):
     layers, shape = keras.layers, (384, 384, 1)
     stack = [

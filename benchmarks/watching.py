@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import models
 from benchmarks.memory import peak
 from benchmarks.running import in_new_process, print_table
-from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype import SGD, Adam, ConvergenceMonitor
 from keras_adamtype.selftest.timing import with_quartiles
 
 # The optimizer, and whether it is watched. The first is the peer.
@@ -22,12 +22,22 @@ CONTENDERS = {
     "Keras, watched": (keras.optimizers.Adam, True),
     "ours, monitored": (Adam, True),
 }
+# With the steps of each. From 40 on, a poor run is probed.
+_MEMORY_CASES = {
+    "language_model": 10,
+    "segmentation": 75,
+    "long_inputs": 64,
+    "large_model": 40,
+}
 _SHORT, _LONG, _FITS, _MODELS = 4, 100, 100, 14
 
 
 def _fitter(name: str, build, steps: int, folder: str):
     """Return a function that calls `fit` on one model, and gives its seconds."""
     make, is_watched = CONTENDERS[name]
+    if build is models.large_model:
+        # Without state, the optimizer leaves no freed memory for the monitor to reuse.
+        make = keras.optimizers.SGD if make is keras.optimizers.Adam else SGD
     model, data, batch_size = build(make(1e-4), steps)
     warnings.simplefilter("ignore")
 
@@ -87,7 +97,7 @@ def main(seconds: float) -> None:
         return in_new_process(__name__, function, *arguments)
 
     rows = []
-    for case, steps in ("language_model", 10), ("segmentation", 75):
+    for case, steps in _MEMORY_CASES.items():
         found = [run("first_fit", name, case, steps) for name in CONTENDERS]
         rows.append([case, *(f"{size:.0f} ({took:.1f} s)" for _, took, size in found)])
     print_table("Peak MB of a `fit`", ["", *CONTENDERS], rows)

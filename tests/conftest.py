@@ -21,12 +21,18 @@ from keras_adamtype.failsafe import FAULT_LOG  # noqa: E402
 BACKEND = os.environ.setdefault("KERAS_BACKEND", "tensorflow")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     def is_for_another(item):
         return any(mark.args != (BACKEND,) for mark in item.iter_markers("only_on"))
 
     config.hook.pytest_deselected(items=[*filter(is_for_another, items)])
     items[:] = [item for item in items if not is_for_another(item)]
+    seen = set()
+    for item in items:
+        if item.get_closest_marker("matrix") and item.function in seen:
+            item.add_marker(pytest.mark.slow)
+        seen.add(item.function)
 
 
 def pytest_collection_finish():

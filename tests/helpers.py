@@ -20,15 +20,17 @@ SHAPES = [(3, 4), (5,), ()]
 
 _STATELESS = {}
 
-# XLA takes seconds for each, so there `make test` takes one rule of each structure.
-SOME_RULES = (
-    [*RULES]
-    if BACKEND == "torch" or os.environ.get("EVERY_RULE")
-    else ["HeavyBall", "AdaGrad", "AMSGrad", "ADOPT", "AdaGradNorm"]
+# XLA takes seconds for each, so CI takes one rule of each structure.
+SOME_RULES = ["HeavyBall", "AdaGrad", "AMSGrad", "ADOPT", "AdaGradNorm"]
+
+
+def case(*values, is_slow):
+    return pytest.param(*values, marks=[pytest.mark.slow] * is_slow)
+
+
+every_rule = pytest.mark.parametrize(
+    "rule", [case(rule, is_slow=rule not in SOME_RULES) for rule in RULES]
 )
-every_rule = pytest.mark.parametrize("rule", SOME_RULES)
-
-
 only_on = pytest.mark.only_on
 # For tests that do not depend on the back end, or that start their own.
 once = only_on("tensorflow")

@@ -13,6 +13,7 @@ from tests.logs import Logs
 WITHOUT_TENSORFLOW = "import sys; sys.modules['tensorflow'] = None\n"
 
 
+@pytest.mark.each_backend
 def test_readme_snippet_runs_and_needs_tensorflow_only_there(tmp_path):
     snippet = re.search(
         r"```python\n(.*?)```", (h.ROOT / "README.md").read_text(), re.S
@@ -83,6 +84,7 @@ def test_released_import_paths(path):
 
 
 @h.once
+@pytest.mark.slow
 def test_the_installed_tensorboard_starts():
     version = h.run_python("-m", "tensorboard.main", "--version").strip()
     assert version == importlib.metadata.version("tensorboard")

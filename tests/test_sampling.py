@@ -77,6 +77,7 @@ class Interrupt(keras.callbacks.Callback):
 
 @pytest.mark.parametrize("steps_per_epoch", [None, 3])
 @pytest.mark.parametrize("same_dataset", [False, True])
+@pytest.mark.matrix
 def test_iid_batches_resume_with_a_backup(same_dataset, steps_per_epoch, tmp_path):
     def train(batches, *callbacks):
         model = h.small_model(SGD(0.1))

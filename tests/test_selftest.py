@@ -32,6 +32,7 @@ def test_an_unknown_rule_is_named(capsys):
 
 
 @pytest.mark.default_xla
+@pytest.mark.slow
 def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     some = {rule: h.RULES[rule] for rule in h.SOME_RULES}

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, ClassVar, Self
 
 import keras
+import numpy as np
 from keras.optimizers.schedules import LearningRateSchedule
 
 from keras_adamtype import ensure
@@ -285,7 +286,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             return {
                 slot.name: self.add_variable(
                     slot.shape,
-                    keras.initializers.Constant(slot.start),
+                    np.full(slot.shape, slot.start),
                     "int" if slot.is_integer else dtype,
                     name=slot.name,
                 )

@@ -7,6 +7,8 @@ if h.BACKEND != "jax":
 
 import jax
 
+pytestmark = pytest.mark.each_backend
+
 
 @h.every_rule
 @pytest.mark.parametrize("track_terms", [False, True])

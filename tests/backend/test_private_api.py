@@ -12,7 +12,7 @@ import pytest
 from keras_adamtype.backend import keras_private
 from tests import helpers as h
 
-pytestmark = pytest.mark.keras_behaviour
+pytestmark = [pytest.mark.each_backend, pytest.mark.keras_behaviour]
 
 SOURCES = {
     p: ast.parse(p.read_text()) for p in (h.ROOT / "keras_adamtype").rglob("*.py")

@@ -248,6 +248,7 @@ def mirrored_run(rule, steps, **options):
         ),
     ],
 )
+@pytest.mark.matrix
 def test_two_replicas_equal_one_device(rule, options):
     single, expected = h.make(rule, **options), h.variables()
     h.train(single, expected, h.gradients(6))
@@ -257,6 +258,7 @@ def test_two_replicas_equal_one_device(rule, options):
 
 
 @pytest.mark.parametrize("wrap", [lambda x: x, keras.optimizers.LossScaleOptimizer])
+@pytest.mark.matrix
 def test_mirrored_fit_with_embedding_and_monitor(wrap, tmp_path):
     from keras_adamtype import ConvergenceMonitor
     from tests.logs import Logs

@@ -9,6 +9,8 @@ import functools
 
 import torch
 
+pytestmark = pytest.mark.each_backend
+
 
 @pytest.mark.parametrize("rule", ["AMSGrad", "AdaGradNorm"])
 @pytest.mark.parametrize("track_terms", [False, True])

@@ -20,6 +20,8 @@ import torchgen
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
 
+pytestmark = pytest.mark.each_backend
+
 SHAPES = [(600, 600), (3, 4), (5,), (5,), ()]
 READ = "_local_scalar_dense"
 OPTIONS = [

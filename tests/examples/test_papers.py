@@ -74,6 +74,7 @@ def test_figure_5():
     assert np.abs(x["Adam"][[2499, 9999]]) == pytest.approx([1e-3, 5e-4], rel=0.01)
 
 
+@pytest.mark.each_backend
 def test_figure_6():
     runs = chen_oscillation.compare()
     assert runs["Adam"].x[0, -1, 0] == pytest.approx(788.5, abs=0.05)
@@ -92,6 +93,7 @@ def test_rates_are_at_least_those_of_the_corollaries(corollary):
     assert toy.fitted_power(best, 1000) < -0.38
 
 
+@pytest.mark.each_backend
 def test_normalized_and_clipped_sgd_walk_away_where_adagrad_norm_converges():
     final = {k: np.median(x[:, -1]) for k, x in faw_failure.compare(runs=21).items()}
     assert final["AdaGradNorm"] < 1e-3

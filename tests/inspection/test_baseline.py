@@ -105,6 +105,7 @@ def quantile(y, guess):
     return keras.ops.maximum(0.9 * (y - guess), 0.1 * (guess - y)) + 5
 
 
+@pytest.mark.each_backend
 def test_a_loss_of_the_users_is_searched():
     setup, best = setup_of(quantile, NUMBERS), np.quantile(NUMBERS, 0.9, 0)
     miss = NUMBERS - best

@@ -202,6 +202,7 @@ class Branches(keras.Model):
         return {"digit": self.digit(hidden), "price": self.price(hidden)}
 
 
+@pytest.mark.each_backend
 def test_each_input_and_output_of_an_unbuilt_subclass_is_judged():
     model = Branches()
     model.compile("adam", {"digit": SPARSE, "price": "mse"})
@@ -213,6 +214,7 @@ def test_each_input_and_output_of_an_unbuilt_subclass_is_judged():
     assert hint.layers[0].endswith(model.hidden.name)
 
 
+@pytest.mark.each_backend
 def test_masked_targets_do_not_count():
     parts = layers.Embedding(4, 4, mask_zero=True), layers.Dense(3, "softmax")
     model, x = keras.Sequential([keras.Input((4,)), *parts]), PIXELS.astype(int) % 4
@@ -241,6 +243,7 @@ def test_problems_come_before_hints_in_text_and_html():
     assert "x_val / 255" in hint.advice
 
 
+@pytest.mark.each_backend
 def test_the_fit_that_follows_is_the_same():
     def train(is_checked):
         first = layers.Dropout(0.3, seed=1), layers.BatchNormalization()

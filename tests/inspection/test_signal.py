@@ -57,6 +57,7 @@ def test_what_the_place_alone_tells_is_no_signal():
 @pytest.mark.parametrize(
     ("shape", "axes"), [((700,), 0), ((40, 9), 0), ((9, 7, 300), 0), ((9, 7, 300), 2)]
 )
+@pytest.mark.each_backend
 def test_the_device_and_the_host_make_the_same_few_columns(shape, axes):
     x = RANDOM.normal(size=(3, *shape)).astype("float32")
     places = RANDOM.integers(features.PLACES, size=(3, 5, axes), dtype="int32")
@@ -98,6 +99,7 @@ def measured(monkeypatch):
 
 
 @pytest.mark.keras_behaviour
+@pytest.mark.each_backend
 def test_probing_a_stream_changes_nothing_and_its_scores_are_drawn(tmp_path):
     monitor = ConvergenceMonitor(tmp_path, verbose=False)
     watched, plain = (run(each, is_stream=True) for each in ([monitor], []))

@@ -15,7 +15,11 @@ from suite.reports.program import SPARSE
 from tests import helpers as h
 from tests.inspection.test_preflight import CLASSES, X, model_of, said, with_value
 
-pytestmark = [pytest.mark.keras_behaviour, pytest.mark.filterwarnings("ignore")]
+pytestmark = [
+    pytest.mark.each_backend,
+    pytest.mark.keras_behaviour,
+    pytest.mark.filterwarnings("ignore"),
+]
 
 
 def tf_data(x, y):

@@ -1,7 +1,6 @@
 """Each feature sees `fit`'s batches, and leaves the next `fit` unchanged."""
 
 import itertools
-import os
 
 import keras
 import numpy as np
@@ -21,20 +20,20 @@ from tests.model.forms import BATCH, FORMS
 from tests.model.kinds import KINDS
 
 pytestmark = [
+    pytest.mark.each_backend,
     pytest.mark.keras_behaviour,
     pytest.mark.filterwarnings("error:.*gave other data"),
 ]
 X, Y = h.regression_data(8 * BATCH)
 QUICK = {"budget": 60, "verbose": 0}
 # Each form and each kind once. `make test-all` crosses them.
-PAIRS = (
-    [*itertools.product(FORMS, KINDS)]
-    if os.environ.get("EVERY_RULE")
-    else [*zip(FORMS, itertools.cycle(KINDS))]
+PAIRS = [*zip(FORMS, itertools.cycle(KINDS))]
+
+
+@pytest.mark.parametrize(
+    ("form", "kind"),
+    [h.case(*x, is_slow=x not in PAIRS) for x in itertools.product(FORMS, KINDS)],
 )
-
-
-@pytest.mark.parametrize(("form", "kind"), PAIRS)
 def test_the_next_fit_is_unchanged(form, kind, tmp_path):
     def train(is_touched):
         model, callbacks = kinds.compiled(kind, keras.optimizers.SGD(0.05)), []
@@ -54,7 +53,7 @@ def test_the_next_fit_is_unchanged(form, kind, tmp_path):
     try:
         plain, draw = train(False)
     except (ValueError, TypeError, NotImplementedError, RuntimeError):
-        if not os.environ.get("EVERY_RULE"):
+        if (form, kind) in PAIRS:
             raise
         pytest.skip("Keras cannot train this pair")
     touched = train(True)

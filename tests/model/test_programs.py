@@ -18,9 +18,7 @@ from keras_adamtype.report.runs import find_runs
 from tests import helpers as h
 from tests.model.kinds import OwnStep
 
-pytestmark = [
-    pytest.mark.keras_behaviour,
-]
+pytestmark = [pytest.mark.each_backend, pytest.mark.keras_behaviour]
 X, Y = h.regression_data(320)
 QUICK = {"budget": 120, "verbose": 0}
 
@@ -184,6 +182,7 @@ def test_lines_of_many_masks_stand_for_them(is_streamed):
 
 
 @pytest.mark.parametrize("make", [AMSGrad, keras.optimizers.Adam])
+@pytest.mark.slow
 def test_a_model_that_is_dropped_leaves_nothing_behind(make, tmp_path):
     def count(is_watched):
         model = h.small_model(make() if is_watched else "adam")

@@ -40,6 +40,8 @@ EVERY = {
 
 @pytest.mark.default_xla
 @pytest.mark.parametrize("name", EVERY)
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_the_run_is_the_users(name, tmp_path):
     if name == "Muon" and h.IS_OLD_KERAS:
         pytest.skip("Keras' own Muon fails there on TensorFlow, watched or not")
@@ -105,6 +107,7 @@ ADAM = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 0.01}
         ("Adamax", ADAM),
     ],
 )
+@pytest.mark.each_backend
 def test_terms_follow_that_optimizers_formula(name, options, tmp_path):
     optimizer, steps = EVERY[name](0.05, **options), h.gradients(8)
     with ConvergenceMonitor(tmp_path, optimizer=optimizer) as monitor:
@@ -139,6 +142,7 @@ def unbroken(tmp_path_factory):
     return logged_terms(h.small_model("adam"), tmp_path_factory.mktemp("x"), epochs=2)
 
 
+@pytest.mark.each_backend
 def test_with_accumulation_a_step_is_an_update(unbroken, tmp_path):
     model = h.small_model(builtin.Adam(gradient_accumulation_steps=2))
     terms = logged_terms(model, tmp_path, epochs=2, batch_size=2)
@@ -146,6 +150,7 @@ def test_with_accumulation_a_step_is_an_update(unbroken, tmp_path):
     assert Logs(tmp_path).steps() == [4, 8, 12, 16]
 
 
+@pytest.mark.each_backend
 def test_inside_a_loss_scale(unbroken, tmp_path):
     model = h.small_model(builtin.LossScaleOptimizer(builtin.Adam()))
     assert logged_terms(model, tmp_path, epochs=2) == pytest.approx(unbroken, rel=1e-4)
@@ -226,6 +231,7 @@ class TwoPlayers(keras.Model):
 
 
 @pytest.mark.skipif(h.BACKEND == "jax", reason="its `fit` carries only one optimizer")
+@pytest.mark.each_backend
 def test_a_model_with_two_optimizers(tmp_path):
     model = TwoPlayers()
     model.compile()
@@ -266,6 +272,7 @@ def test_two_optimizers_in_a_stateless_loop(tmp_path):
 
 @pytest.mark.parametrize("hook", ["position", "new_train_function"])
 @pytest.mark.fault("gone")
+@pytest.mark.matrix
 def test_without_a_private_hook_it_warns_once_and_training_goes_on(
     hook, tmp_path, monkeypatch
 ):
@@ -302,6 +309,7 @@ def test_figures_reach_history_csv_and_early_stopping(tmp_path):
 
 @h.once
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.slow
 def test_figures_reach_mlflow(tmp_path, monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")

@@ -67,6 +67,7 @@ def test_the_fault_is_named_and_its_cure_is_left_alone(build):
 
 @h.once
 @pytest.mark.parametrize("build", [cases.short, cases.squares, cases.loss_upside_down])
+@pytest.mark.matrix
 def test_a_stored_recording_gives_the_live_findings(build, tmp_path):
     live = train(build, False)
     recording.save(live.recorded, tmp_path / "run.npz")

@@ -94,6 +94,7 @@ def test_a_root_at_zero(watch):
     assert "rate" not in finding.advice
 
 
+@pytest.mark.each_backend
 def test_a_nan_input_that_the_activation_hides_from_the_loss(watch):
     x, y = table(64 * 32)
     x[40 * 32, 7] = np.nan
@@ -125,6 +126,7 @@ def test_a_penalty_that_crushes_the_kernels(watch):
 
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
+@pytest.mark.matrix
 def test_a_loss_whose_lowest_is_not_zero(watch, is_shuffled):
     x, _ = table()
     y = np.random.default_rng(1).poisson(8 * np.exp(0.5 * x[:, :1])).astype("float32")
@@ -213,6 +215,7 @@ SETUPS = {
 
 @pytest.mark.parametrize("name", SETUPS)
 @pytest.mark.skipif(h.IS_OLD_KERAS and h.BACKEND == "torch", reason="too old")
+@pytest.mark.matrix
 def test_a_spike_is_laid_to_its_update(name, watch):
     make, compiled, period = SETUPS[name]
     x, y = table(period * 200 * 32)
@@ -265,6 +268,7 @@ def test_stop_on_ends_the_fit(watch):
 
 
 @pytest.mark.parametrize("with_loss", [False, True])
+@pytest.mark.each_backend
 def test_a_custom_loop_needs_the_loss_only_for_some_kinds(with_loss, tmp_path):
     (x,), optimizer = h.variables([(3, 4)]), family.SGD(0.1)
     with ConvergenceMonitor(tmp_path, optimizer=optimizer, verbose=False) as monitor:
@@ -346,6 +350,8 @@ class WithPooler(keras.Model):
 
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.parametrize("is_rounded", [False, True])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_layer_off_the_path_to_the_loss_is_only_unused(watch, is_rounded):
     findings = watch(WithPooler(is_rounded), adam(1e-2), "mse", *table(200 * 32))
     assert kinds(findings) == ["no_gradient"] * is_rounded

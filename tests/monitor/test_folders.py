@@ -37,6 +37,7 @@ def reported(folder):
 
 
 @either
+@pytest.mark.matrix
 def test_a_resumed_run_finds_its_own_log(make, tmp_path):
     first, path = h.small_model(make(0.01)), tmp_path / "a.keras"
     watch(first, tmp_path)
@@ -48,6 +49,7 @@ def test_a_resumed_run_finds_its_own_log(make, tmp_path):
 
 
 @either
+@pytest.mark.matrix
 def test_models_that_began_unwatched_are_apart_and_inherit_nothing(make, tmp_path):
     spoil(h.small_model(make()), tmp_path)
     for rate in (0.01, 0.02):
@@ -58,6 +60,7 @@ def test_models_that_began_unwatched_are_apart_and_inherit_nothing(make, tmp_pat
 
 
 @either
+@pytest.mark.matrix
 def test_both_branches_from_a_checkpoint_keep_their_findings(make, tmp_path):
     model, path = h.small_model(make()), tmp_path / "m.weights.h5"
     watch(model, tmp_path)
@@ -134,6 +137,7 @@ def test_logging_resumes_in_a_deleted_folder(tmp_path):
 
 
 @pytest.mark.parametrize("with_monitor", [False, True])
+@pytest.mark.matrix
 def test_the_probe_hides_nothing_either(with_monitor, tmp_path):
     for rate in (0.01, 0.02):
         h.fit(model := h.small_model(keras.optimizers.SGD(rate)))

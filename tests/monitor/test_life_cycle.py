@@ -119,6 +119,7 @@ class RollBack(keras.callbacks.Callback):
 
 
 @pytest.mark.parametrize("make", [AMSGrad, keras.optimizers.Adam])
+@pytest.mark.matrix
 def test_going_back_within_a_fit_starts_a_branch(make, tmp_path):
     model, monitor = h.small_model(make(0.1)), ConvergenceMonitor(tmp_path, "epoch")
     h.fit(model, monitor, RollBack(tmp_path / "m.weights.h5", False), epochs=3)
@@ -144,6 +145,7 @@ def test_loading_the_best_checkpoint_at_the_end_hides_nothing(tmp_path):
 @pytest.mark.parametrize(
     "clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
 )
+@pytest.mark.matrix
 def test_callbacks_can_be_copied_before_and_after_a_fit(clone, tmp_path):
     model = h.small_model(AMSGrad())
     monitor = clone(ConvergenceMonitor(tmp_path, 4))
@@ -162,6 +164,8 @@ def test_callbacks_can_be_copied_before_and_after_a_fit(clone, tmp_path):
 @pytest.mark.parametrize("make", [SGD, keras.optimizers.Adam])
 @pytest.mark.parametrize("was_trainable", [False, True])
 @pytest.mark.fault("StepLeftAlone")
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_change_without_compile_trains_what_keras_would(
     make, was_trainable, tmp_path
 ):
@@ -196,6 +200,8 @@ class Counting:
 
 @pytest.mark.parametrize("make", [lambda: AMSGrad(guard=True), keras.optimizers.Adam])
 @pytest.mark.fault("StepLeftAlone")
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_users_wrapper_of_the_train_function_is_called(make, tmp_path):
     model, monitor = h.small_model(make()), ConvergenceMonitor(tmp_path)
     h.fit(model)
@@ -223,6 +229,7 @@ class CountsTraces(keras.layers.Layer):
 
 
 @pytest.mark.parametrize("make", [lambda: AMSGrad(guard=True), keras.optimizers.Adam])
+@pytest.mark.matrix
 def test_further_fits_compile_nothing_and_keep_no_model_alive(make, tmp_path):
     model = keras.Sequential([keras.Input((3,)), CountsTraces(), keras.layers.Dense(2)])
     model.compile(make(), "mse")

@@ -64,6 +64,7 @@ def test_a_warning_starts_on_a_line_of_its_own(tmp_path, capsys):
 
 @h.once
 @pytest.mark.filterwarnings("ignore::keras_adamtype.TrainingWarning")
+@pytest.mark.slow
 def test_report_tells_the_best_epoch_the_first_rate_and_the_healthy_once(
     tmp_path, capsys
 ):
@@ -133,6 +134,7 @@ def test_only_a_stepsize_that_can_rise_oscillates(optimizer, remedies, advice):
         ),
     ],
 )
+@pytest.mark.matrix
 def test_the_remedies_in_use_are_logged(make, remedies, tmp_path):
     h.fit(h.small_model(make()), ConvergenceMonitor(tmp_path))
     _, record = read_records(event_files(tmp_path), TERMS_RECORD)[-1]
@@ -141,6 +143,7 @@ def test_the_remedies_in_use_are_logged(make, remedies, tmp_path):
 
 @h.once
 @pytest.mark.parametrize("code", [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.matrix
 def test_a_folder_without_locks_gets_its_log(code, tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError(code, "no locks here")

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
 
 @h.every_rule
+@pytest.mark.each_backend
 def test_tags_match_the_reference(rule, tmp_path):
     weights, optimizer = h.variables(), h.make(rule, track_terms=False)
     reference, points = h.reference_for(rule, weights), []
@@ -74,6 +75,7 @@ def test_large_variable_is_sampled_for_the_median_only(tmp_path):
 
 
 @pytest.mark.parametrize("rule", ["AMSGrad", "AdaGradNorm"])
+@pytest.mark.each_backend
 def test_monitoring_leaves_the_weights_alone(rule, tmp_path):
     plain, watched = (h.small_model(h.make(rule, track_terms=False)) for _ in range(2))
     h.fit(plain, epochs=3)
@@ -116,6 +118,7 @@ def test_second_fit_continues_steps_and_sums(tmp_path):
         ({}, {"run_eagerly": True}, [2, 4, 6, 8]),
     ],
 )
+@pytest.mark.each_backend
 def test_points_follow_updates_not_batches(
     optimizer_options, compile_options, steps, tmp_path
 ):

@@ -22,6 +22,7 @@ skipping = pytest.mark.parametrize(
 @skipping
 @pytest.mark.parametrize("first_bad", [1, 31])
 @pytest.mark.filterwarnings("ignore:The guard is skipping")
+@pytest.mark.matrix
 def test_a_run_that_skips_everything_is_stopped(make, first_bad, tmp_path, capsys):
     model, (x, y) = h.small_model(make()), h.regression_data(4000)
     x[4 * (first_bad - 1) :] = np.nan

@@ -11,6 +11,8 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.inspection.sources import PASSING_BATCHES
 from tests import helpers as h
 
+pytestmark = pytest.mark.each_backend
+
 # Every way in which a tensor's value reaches Python.
 TRANSFERS = "numpy _numpy item tolist __array__ __float__ __int__ __index__ __bool__"
 

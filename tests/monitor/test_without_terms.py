@@ -21,6 +21,7 @@ both = pytest.mark.parametrize(
         ({"epsilon": 1e3}, "epsilon_too_large"),
     ],
 )
+@pytest.mark.matrix
 def test_the_findings_are_the_same(make, options, kind, tmp_path, capsys):
     found = []
     for terms in True, False:
@@ -39,6 +40,7 @@ def test_the_findings_are_the_same(make, options, kind, tmp_path, capsys):
 
 
 @both
+@pytest.mark.matrix
 def test_one_model_can_be_watched_either_way_in_turn(make, tmp_path):
     model = h.small_model(make())
     for terms in False, True, False, True:

@@ -50,13 +50,16 @@ def against_reference(rule, kind="fresh", length=UPDATES, updates=UPDATES, **opt
 
 
 @pytest.mark.parametrize("kind", ["fresh", "trained", "trained kernels", "zeros"])
+@pytest.mark.each_backend
 def test_it_is_the_reference_from_any_weights(kind):
     rate = against_reference("AMSGrad", kind)
     assert max(rate.rates) > 2 * rate.start
     assert (rate.start > 0.01) == (kind == "fresh")
 
 
-@pytest.mark.parametrize("rule", [r for r in RULES if r in h.SOME_RULES])
+@pytest.mark.parametrize(
+    "rule", [h.case(r, is_slow=r not in h.SOME_RULES) for r in RULES]
+)
 def test_and_with_other_rules(rule):
     against_reference(rule)
 

@@ -51,6 +51,7 @@ def told():
     return h.flat(model.weights)
 
 
+@pytest.mark.each_backend
 def test_fit_tells_it_the_length(told):
     model = h.small_model(AMSGrad("auto"), steps_per_execution=4)
     h.fit(model, epochs=4)
@@ -64,6 +65,7 @@ def test_in_updates_where_batches_accumulate(told):
 
 
 @h.only_on("tensorflow")
+@pytest.mark.slow
 def test_two_replicas_equal_one(told):
     with h.two_replicas().scope():
         model = h.small_model(AMSGrad("auto"))
@@ -73,6 +75,7 @@ def test_two_replicas_equal_one(told):
 
 @pytest.mark.keras_behaviour
 @pytest.mark.parametrize("way", ["model", "weights", "backup"])
+@pytest.mark.matrix
 def test_a_resumed_run_equals_an_unbroken_one(told, way, tmp_path):
     path = tmp_path / ("last.keras" if way == "model" else "last.weights.h5")
     saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=way != "model")
@@ -188,6 +191,7 @@ def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
 
 @h.once
 @pytest.mark.parametrize("step", [1e-9, 1e3])
+@pytest.mark.matrix
 def test_no_advice_is_about_its_rate(step, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_adamtype.optimizers.auto.estimate._FRESH_STEP", step)
     model = runs.model_with(AMSGrad("auto"), is_normalized=False)

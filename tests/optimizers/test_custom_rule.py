@@ -10,6 +10,8 @@ from keras_adamtype.selftest.reference import Reference
 from tests import helpers as h
 from tests.logs import Logs
 
+pytestmark = pytest.mark.each_backend
+
 
 @pytest.fixture(scope="module")
 def yogi():

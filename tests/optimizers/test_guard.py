@@ -33,6 +33,7 @@ def unguarded_state(optimizer):
 
 
 @h.every_rule
+@pytest.mark.each_backend
 def test_a_bad_update_is_skipped_whole_and_the_rest_is_the_plain_rule(rule):
     weights, optimizer = h.variables(), h.make(rule, guard=True, weight_decay=0.1)
     reference, steps = h.reference_for(rule, weights, weight_decay=0.1), steady(9)
@@ -68,6 +69,7 @@ def test_where_it_never_steps_in_the_weights_are_the_same(rule):
     ],
     ids=lambda options: next(iter(options)),
 )
+@pytest.mark.each_backend
 def test_a_skip_leaves_no_trace_whatever_else_is_on(options):
     def run(steps, guard):
         weights, optimizer = (
@@ -85,6 +87,7 @@ def test_a_skip_leaves_no_trace_whatever_else_is_on(options):
 
 
 @pytest.mark.parametrize("size", [1e6, 1e30])
+@pytest.mark.each_backend
 def test_a_corrupt_gradient_is_scaled_to_the_usual_size(size):
     weights, optimizer = h.variables(STACKED), h.make("Adam", guard=True)
     reference, steps = h.reference_for("Adam", weights), steady(12, STACKED)
@@ -117,6 +120,7 @@ def rare_amount():
 
 
 @pytest.mark.parametrize("problem", [rare_class, rare_amount])
+@pytest.mark.slow
 def test_rare_rows_are_learnt_as_without_the_guard(problem):
     def run(guard):
         x, y, activation, loss, class_weight = problem()
@@ -130,6 +134,7 @@ def test_rare_rows_are_learnt_as_without_the_guard(problem):
 
 
 @pytest.mark.parametrize("make", [Adam, NormalizedSGD])
+@pytest.mark.matrix
 def test_after_a_phase_of_huge_gradients_the_steps_are_the_unguarded_ones(make):
     def run(guard):
         weights = h.variables()
@@ -161,6 +166,7 @@ def test_a_long_silence_does_not_make_the_next_gradient_an_outlier():
 
 
 @pytest.mark.parametrize(("options", "peak"), [({}, 1), ({"clipvalue": 0.5}, 0.5)])
+@pytest.mark.matrix
 def test_the_stepsize_cannot_run_away(options, peak, tmp_path):
     weights = h.variables(STACKED)
     optimizer = Adam(1.0, 0, 0.5, 0, False, guard=True, **options)
@@ -266,6 +272,7 @@ def test_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("way", ["load_weights", "attribute", "from_keras"])
+@pytest.mark.matrix
 def test_an_unguarded_run_goes_on_with_the_guard(way, tmp_path):
     plain = h.small_model(Adam(0.01))
     fit(plain, *data())
@@ -331,6 +338,8 @@ def normalized(optimizer, **options):
     ids=["plain", "steps_per_execution", "loss_scale"],
 )
 @pytest.mark.skipif(h.IS_OLD_KERAS and h.BACKEND == "torch", reason="too old")
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_skipped_batch_leaves_no_trace_in_state_or_metrics(make, options, lost):
     model, clean = normalized(make(), **options), normalized(make())
     fit(model, *data([9]), keras.callbacks.TerminateOnNaN(), epochs=2)
@@ -371,6 +380,7 @@ def test_many_variables_compile_to_few_kernels():
     assert kinds(40) <= kinds(4) + 2
 
 
+@pytest.mark.each_backend
 def test_skipping_everything_is_told_in_fit():
     with pytest.warns(RuntimeWarning, match="skipping every update"):
         fit(model := h.small_model(Adam(guard=True)), *data(range(32)))

@@ -6,7 +6,7 @@ from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
 
-pytestmark = pytest.mark.keras_behaviour
+pytestmark = [pytest.mark.each_backend, pytest.mark.keras_behaviour]
 
 
 @h.every_rule

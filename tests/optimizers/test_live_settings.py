@@ -8,6 +8,8 @@ from keras_adamtype import ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
 
+pytestmark = pytest.mark.each_backend
+
 CHANGES = {"beta_1": 0.3, "epsilon": 1.0, "weight_decay": 0.5, "clipnorm": 0.1}
 
 
@@ -29,6 +31,7 @@ def change(optimizer):
 @pytest.mark.filterwarnings("error::UserWarning:keras_adamtype", "error:.*was changed")
 @pytest.mark.parametrize("is_monitored", [False, True])
 @pytest.mark.parametrize("is_between_fits", [False, True])
+@pytest.mark.matrix
 def test_it_applies_from_the_next_update(is_between_fits, is_monitored, tmp_path):
     model = h.small_model(h.make("AMSGrad", track_terms=False))
     monitors = [ConvergenceMonitor(tmp_path, "epoch", verbose=False)] * is_monitored

@@ -5,6 +5,8 @@ import pytest
 from keras_adamtype import ADOPT, AdaGrad, Adam, AMSGrad
 from tests import helpers as h
 
+pytestmark = pytest.mark.each_backend
+
 
 def ours(optimizer):
     weights = h.variables()

@@ -6,6 +6,8 @@ from keras_adamtype import AMSGrad, ConvergenceMonitor
 from tests import helpers as h
 from tests.logs import Logs
 
+pytestmark = pytest.mark.each_backend
+
 
 @pytest.mark.default_xla
 @h.every_rule

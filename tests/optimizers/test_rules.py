@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from keras_adamtype import SGD, AdaGrad, AMSGrad
 from tests import helpers as h
 
+pytestmark = pytest.mark.each_backend
+
 schedules = keras.optimizers.schedules
 FALLING_RATE = schedules.InverseTimeDecay(0.1, 3, 1.0)
 FALLING_BETA = schedules.PolynomialDecay(0.9, 10, 0.0)
@@ -39,11 +41,10 @@ def accepts(rule, options):
 @pytest.mark.parametrize(
     ("rule", "variant"),
     [
-        (r, v)
+        h.case(r, v, is_slow=r not in h.SOME_RULES and v != "plain")
         for r in h.RULES
         for v in VARIANTS
         if accepts(r, VARIANTS[v])
-        and (h.BACKEND == "jax" or r in h.SOME_RULES or v == "plain")
     ],
 )
 @pytest.mark.default_xla

@@ -21,6 +21,8 @@ def assert_same_run(model, unbroken):
 
 
 @h.every_rule
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_keras_and_weights_files_resume(rule, tmp_path):
     if h.BACKEND != "torch" and rule not in ("AMSGrad", "AdaGradNorm"):
         pytest.skip("three compilations of `fit`: PyTorch runs every rule")
@@ -54,6 +56,7 @@ def test_state_of_another_optimizer_is_not_taken_in_silence(tmp_path):
 
 
 @pytest.mark.parametrize("saved_on", ["tensorflow", "jax", "torch"])
+@pytest.mark.each_backend
 def test_released_files_resume_on_every_back_end(saved_on):
     path = DATA / f"saved_on_{saved_on}.keras"
     if h.IS_OLD_KERAS:
@@ -111,6 +114,7 @@ def test_killed_run_resumes_without_doubling_back(tmp_path):
 
 @h.once
 @pytest.mark.parametrize("saved", h.RULES)
+@pytest.mark.slow
 def test_every_other_rules_file_gives_a_warning(saved, tmp_path):
     model = h.small_model(h.make(saved, name="mine"))
     h.fit(model)
@@ -135,6 +139,7 @@ def test_a_released_file_is_known_by_its_optimizers_name(rule):
 @pytest.mark.parametrize("is_built", [False, True])
 @pytest.mark.parametrize("by", ["var_names", "var_list"])
 @pytest.mark.filterwarnings("error:.*starts afresh")
+@pytest.mark.matrix
 def test_exclusions_from_weight_decay_are_saved(by, is_built, tmp_path):
     model = h.small_model(h.make("AMSGrad", weight_decay=0.5))
     excluded = ["bias"] if by == "var_names" else model.weights[2:]

@@ -11,6 +11,8 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.optimizers import rounding
 from tests import helpers as h
 
+pytestmark = pytest.mark.each_backend
+
 SMALL = {"state_dtype": "bfloat16"}
 
 

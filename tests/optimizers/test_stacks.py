@@ -7,7 +7,10 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.monitor.watch import Watch
 from tests import helpers as h
 
-pytestmark = pytest.mark.skipif(h.BACKEND == "jax", reason="JAX stacks nothing")
+pytestmark = [
+    pytest.mark.each_backend,
+    pytest.mark.skipif(h.BACKEND == "jax", reason="JAX stacks nothing"),
+]
 
 SHAPES = [(2, 3), (), (5,), (2, 3), (), (2, 3), (0,), (), (2, 3), (0,), (0,)]
 
@@ -31,6 +34,7 @@ def test_matches_reference(rule):
     ],
 )
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
+@pytest.mark.matrix
 def test_each_variable_fares_as_it_would_alone(rule, dtype, options, monkeypatch):
     def run():
         weights, steps = h.variables(SHAPES, dtype), h.gradients(6, SHAPES)

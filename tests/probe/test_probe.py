@@ -19,6 +19,7 @@ def probed_linear_model(x, y, loss, optimizer, start, batch_size, epochs, folder
     return probe
 
 
+@pytest.mark.each_backend
 def test_recovers_the_constants_of_least_squares(tmp_path):
     # For x ~ N(0, I) in n dimensions, noise s, the squared error and batches of b:
     # L0 = 2, L1 = 0, σ0² = 4·n·s²/b and σ1² = (n + 1)/b.
@@ -76,6 +77,8 @@ def test_measures_along_the_update_and_logs_it(tmp_path):
 
 
 @pytest.mark.parametrize("seed", [None, 3])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_training_is_exactly_as_without_the_probe(seed, tmp_path):
     def train(*callbacks):
         keras.utils.set_random_seed(0)

@@ -61,6 +61,8 @@ def test_on_a_parabola_the_rate_is_fast_and_stable(capsys):
 
 
 @pytest.mark.parametrize("fault", [None, KeyboardInterrupt])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_it_leaves_no_trace(fault, monkeypatch, capsys):
     ends = []
     for is_searched in True, False:
@@ -103,6 +105,7 @@ class Pair(keras.Model):
         return super().train_step(*arguments)
 
 
+@pytest.mark.each_backend
 def test_an_unbuilt_subclass_with_two_inputs_and_outputs_compiles_once():
     model = Pair()
     model.compile(AMSGrad(), ["mse", "mae"])
@@ -275,6 +278,6 @@ def test_a_loss_under_another_name_can_be_named():
         model.compile("sgd", "mse")
         return find_learning_rate(model, X, Y, **QUICK, **options).learning_rate
 
-    with pytest.raises(ValueError, match="`loss`|loss="):
+    with pytest.raises(ValueError, match=r"`loss`|loss="):
         rate_for(Renamed)
     assert rate_for(Renamed, loss="error") == rate_for(keras.Sequential)

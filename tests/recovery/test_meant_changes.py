@@ -98,6 +98,8 @@ def gains(monkeypatch):
     ],
     ids=["another task", "in a custom step", "resets", "annealed"],
 )
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_the_comparison_clears_the_run_and_leaves_no_trace(
     make, y, callbacks, gains, tmp_path
 ):
@@ -111,6 +113,7 @@ def test_the_comparison_clears_the_run_and_leaves_no_trace(
 
 
 @pytest.mark.parametrize("is_own", [False, True], ids=["in replicas", "custom step"])
+@pytest.mark.matrix
 def test_the_comparison_confirms_real_harm(is_own, gains, tmp_path):
     is_shared = h.BACKEND == "tensorflow" and not is_own
     with h.two_replicas().scope() if is_shared else contextlib.nullcontext():
@@ -131,6 +134,8 @@ def test_a_custom_step_at_far_too_high_a_rate_is_recovered(tmp_path):
 
 
 @pytest.mark.parametrize("when", [20, 24], ids=["before", "after"])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_setting_outlasts_a_nan_batch(when, tmp_path):
     model, setter = penalized("adam"), Once([when], anneal)
     fit(model, spoilt(X, [23]), Y, setter, monitor := recovering(tmp_path))
@@ -154,6 +159,7 @@ def test_a_reset_outlasts_a_nan_batch_but_a_copy_of_the_wreck_does_not(tmp_path)
 
 @h.once
 @pytest.mark.parametrize("amount", [3e3, 1e5, 1e8])
+@pytest.mark.matrix
 def test_rare_targets_among_zeros_are_learnt_from(amount, tmp_path):
     y = np.tile(spoilt(0 * Y, [15, 35], amount), (4, 1))
     model = model_with(keras.optimizers.Adam(0.01), False)

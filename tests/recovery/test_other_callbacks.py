@@ -29,6 +29,7 @@ def fit_beside(other, order, folder, rate=0.05, x=None, **options):
 
 @both_orders
 @pytest.mark.parametrize("frequency", ["epoch", 10])
+@pytest.mark.matrix
 def test_no_checkpoint_holds_the_wreck(order, frequency, tmp_path):
     path = tmp_path / (
         "{epoch}.weights.h5" if frequency == "epoch" else "{epoch}_{batch}.weights.h5"
@@ -44,6 +45,7 @@ def test_no_checkpoint_holds_the_wreck(order, frequency, tmp_path):
 
 
 @both_orders
+@pytest.mark.matrix
 def test_early_stopping_sees_the_run_improve(order, tmp_path):
     stopper = callbacks.EarlyStopping(restore_best_weights=True)
     *_, history = fit_beside(stopper, order, tmp_path, 0.003, validation_data=(X, Y))
@@ -52,6 +54,7 @@ def test_early_stopping_sees_the_run_improve(order, tmp_path):
 
 
 @both_orders
+@pytest.mark.matrix
 def test_the_csv_holds_the_sound_metrics(order, tmp_path):
     *_, history = fit_beside(callbacks.CSVLogger(tmp_path / "a.csv"), order, tmp_path)
     rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
@@ -60,6 +63,7 @@ def test_the_csv_holds_the_sound_metrics(order, tmp_path):
 
 
 @both_orders
+@pytest.mark.matrix
 def test_going_back_keeps_a_plateaus_cut(order, tmp_path):
     cutter = callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=9)
     *_, history = fit_beside(cutter, order, tmp_path, x=spoilt(X, [1]), epochs=4)
@@ -72,6 +76,7 @@ def test_going_back_keeps_a_plateaus_cut(order, tmp_path):
     [lambda epoch: 10 * 0.9**epoch, lambda epoch, rate: rate * 0.9 ** bool(epoch)],
     ids=["absolute", "relative"],
 )
+@pytest.mark.matrix
 def test_a_scheduler_goes_on_from_the_lowered_rate(order, schedule, tmp_path):
     scheduler = callbacks.LearningRateScheduler(schedule)
     _, monitor, history = fit_beside(scheduler, order, tmp_path, 10.0, X)
@@ -82,6 +87,7 @@ def test_a_scheduler_goes_on_from_the_lowered_rate(order, schedule, tmp_path):
 
 @both_orders
 @pytest.mark.filterwarnings("error:AssumptionProbe")
+@pytest.mark.matrix
 def test_the_probe_goes_on_measuring(order, tmp_path):
     probe = AssumptionProbe(X, Y, 8, tmp_path, update_freq=10, probe_size=16)
     model, _, _ = fit_beside(probe, order, tmp_path)

@@ -31,6 +31,8 @@ pytestmark = pytest.mark.filterwarnings("error:ConvergenceMonitor")
     ],
     ids=["ours", "averaged", "accumulated"],
 )
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_after_a_nan_batch_it_is_the_run_without_the_lost_batches(
     make, options, tmp_path
 ):
@@ -91,6 +93,8 @@ def test_a_batch_that_is_bad_in_each_epoch_costs_little_and_is_told(tmp_path, ca
 
 
 @pytest.mark.parametrize("batch", [1, 30])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_huge_batch_is_kept_out_of_the_statistics(batch, tmp_path):
     model = model_with("adam")
     fit(model, spoilt(X, [batch], 1e6), Y, monitor := recovering(tmp_path))
@@ -99,6 +103,8 @@ def test_a_huge_batch_is_kept_out_of_the_statistics(batch, tmp_path):
 
 
 @pytest.mark.parametrize("is_scheduled", [False, True])
+@pytest.mark.matrix
+@pytest.mark.each_backend
 def test_a_rate_that_is_too_high_is_lowered_and_saved(is_scheduled, tmp_path):
     rate = keras.optimizers.schedules.CosineDecay(0.0, 200, 0.0, "", 10.0, 40)
     model = model_with(keras.optimizers.SGD(rate if is_scheduled else 10.0), False)
@@ -116,6 +122,7 @@ def test_a_rate_that_is_too_high_is_lowered_and_saved(is_scheduled, tmp_path):
 
 
 @pytest.mark.parametrize("is_scaled", [False, True])
+@pytest.mark.matrix
 def test_what_cannot_be_cured_stops_fit_on_sound_weights(is_scaled, tmp_path):
     optimizer = keras.optimizers.Adam(use_ema=True)
     model = model_with(
@@ -153,6 +160,7 @@ def test_what_the_guard_skips_needs_no_recovery(tmp_path):
 
 
 @h.only_on("tensorflow")
+@pytest.mark.slow
 def test_replicas_go_back_together(tmp_path):
     with h.two_replicas().scope():
         model, twin = (model_with(Adam()) for _ in range(2))
@@ -189,6 +197,7 @@ def test_what_cannot_work_is_refused_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("batch", [2, 30])
+@pytest.mark.matrix
 def test_a_whole_batch_of_vast_targets_is_left_out(batch, tmp_path):
     x, y = h.regression_data(1600)
     bad = y.copy()

@@ -52,6 +52,7 @@ def assert_holds(actual, wanted, rel=1e-9):
 
 
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it lacks the layers' newer arguments")
+@pytest.mark.matrix
 def test_keras_file(name, tmp_path):
     model = keras.saving.load_model(DATA / name / "model.keras")
     if h.BACKEND == "torch":
@@ -59,6 +60,7 @@ def test_keras_file(name, tmp_path):
     assert_resumes(model, name, tmp_path)
 
 
+@pytest.mark.matrix
 def test_weights_file(name, tmp_path):
     model = runs.new_model(name)
     if name == "AdaGrad":
@@ -69,6 +71,7 @@ def test_weights_file(name, tmp_path):
 
 
 @h.only_on("tensorflow")
+@pytest.mark.matrix
 def test_tensorflow_checkpoint(name, tmp_path):
     import tensorflow as tf
 

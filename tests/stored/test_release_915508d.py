@@ -25,6 +25,7 @@ def expected(name):
 @every_run
 @pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it lacks the layers' newer arguments")
+@pytest.mark.matrix
 def test_a_run_goes_on_in_its_log(name, file, tmp_path):
     if file == "model.keras":
         model = keras.saving.load_model(DATA / name / file)

@@ -25,6 +25,7 @@ def expected(name):
 
 @pytest.mark.parametrize("file", ["model.keras", "model.weights.h5"])
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it lacks the layers' newer arguments")
+@pytest.mark.matrix
 def test_a_run_goes_on_at_its_lowered_rate(name, file, tmp_path):
     if file == "model.keras":
         model = keras.saving.load_model(DATA / name / file)

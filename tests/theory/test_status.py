@@ -102,6 +102,7 @@ def test_monitor_blames_the_layer_of_the_first_nan(tmp_path):
     assert monitor.diagnosis.layers == {weights[1].path: 1}
 
 
+@pytest.mark.slow
 def test_resumed_run_is_judged_whole_and_in_silence(tmp_path, capsys):
     def fit(model, folder, epochs):
         monitor = ConvergenceMonitor(tmp_path / folder, 8, verbose=False)

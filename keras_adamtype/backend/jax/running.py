@@ -25,10 +25,15 @@ from keras_adamtype.backend.types import (
 compiled = jax.jit
 hearing_gradients = listening.hearing_gradients
 outside_trace = contextlib.nullcontext
+_SMALL_MODEL = 2**20  # parameters
 
 
 def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
-    return jax.jit(function)
+    # On a CPU, optimizing a small model's pass takes longer than its few runs.
+    size = sum(math.prod(v.shape) for v in model.weights)
+    is_brief = size < _SMALL_MODEL and jax.default_backend() == "cpu"
+    options = {"xla_backend_optimization_level": 0} if is_brief else None
+    return jax.jit(function, compiler_options=options)
 
 
 def current_trace() -> Any:

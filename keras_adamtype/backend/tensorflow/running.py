@@ -164,7 +164,20 @@ def is_worth_bundling(variable: Variable) -> bool:
 
 
 def stacking_key(variable: Variable) -> Hashable | None:
-    return tuple(variable.shape) if is_worth_bundling(variable) else None
+    """Vectors of any length go together, and other variables by their shape."""
+    if not is_worth_bundling(variable):
+        return None
+    return "vector" if len(variable.shape) == 1 else tuple(variable.shape)
+
+
+def _stacked(members: list[Tensor]) -> Tensor:
+    return tf.concat(members, 0) if members[0].shape.rank == 1 else tf.stack(members)
+
+
+def _unstacked(x: Tensor, like: list[Tensor]) -> Any:
+    if like[0].shape.rank == 1:
+        return tf.split(x, [each.shape[0] for each in like])
+    return tf.unstack(x)
 
 
 def _is_worth_rows(group: Group, gradient: Any, form: Sparse) -> bool:
@@ -272,7 +285,7 @@ class Runner:
             else:
                 values[i] = _dense_for(group, gradients[i])
         for i, stack in enumerate(self._stacks, len(self._store) - 1):
-            values[i] = [_dense_for(stack[0], g) for g in gradients[i]]
+            values[i] = [*map(_dense_for, stack, gradients[i])]
         if self._is_distributed:
             self._update_replicas(values, rows, rates, is_summed)
             return
@@ -288,17 +301,18 @@ class Runner:
         """Move the data outside XLA, whose launch is slow per variable it is given."""
         count = len(self._store) - 1
         stacked = [
-            {name: tf.stack([group[name] for group in stack]) for name in stack[0]}
+            {name: _stacked([group[name] for group in stack]) for name in stack[0]}
             for stack in self._stacks
         ]
         gradients = gradients[:count] + [
-            tf.stack([widen(g) for g in each]) for each in gradients[count:]
+            _stacked([widen(g) for g in each]) for each in gradients[count:]
         ]
         stacked, _ = self._function(self._store)((gradients, rows, rates), stacked)
         for stack, new in zip(self._stacks, stacked, strict=True):
             for name, values in new.items():
-                for group, value in zip(stack, tf.unstack(values), strict=True):
-                    group[name].assign(value, read_value=False)
+                members = [group[name] for group in stack]
+                for v, x in zip(members, _unstacked(values, members), strict=True):
+                    v.assign(x, read_value=False)
 
     def _update_replicas(
         self, gradients: list[Any], rows: list[Any], rates: Group, is_summed: bool

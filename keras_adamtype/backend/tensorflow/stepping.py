@@ -58,6 +58,8 @@ def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
 
     def on_copies(*arguments: Any) -> Any:
         """The graph names every variable that it uses, wherever a layer keeps it."""
+        # A variable in place of a tensor would be traced anew.
+        arguments = tf.nest.map_structure(_read, arguments)
         graph = traced.get_concrete_function(*arguments)
         parts = [x for v in graph.variables for x in getattr(v, "values", [v])]
         copies = {id(v.handle): tf.Variable(v) for v in parts}
@@ -71,6 +73,10 @@ def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
 
     is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
     return eagerly if is_eager else on_copies
+
+
+def _read(x: Any) -> Any:
+    return tf.convert_to_tensor(x) if isinstance(x, tf.Variable) else x
 
 
 current_trace = tf.compat.v1.get_default_graph
