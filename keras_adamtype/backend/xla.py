@@ -56,3 +56,13 @@ def after(ops: Any, result: Tensor) -> Callable[[Tensor], Tensor]:
     # XLA drops its own optimization barrier before it decides on copies.
     is_never = ops.sum(ops.abs(result)) < 0
     return lambda x: ops.where(is_never, 0.0, x)
+
+
+def squared_norm(ops: Any, x: Tensor) -> Tensor:
+    def measure(block: Group) -> tuple[list[Summand], list[Tensor]]:
+        return [(block["x"], block["x"])], [ops.constant_like(0.0, x)]
+
+    # The count of a sparse gradient's rows may be unknown.
+    if None in x.shape or math.prod(x.shape) <= BLOCK:
+        return ops.sum(x * x)
+    return ops.reduce_blocks(measure, {"x": x})[0][0]

@@ -104,7 +104,7 @@ def unaliased(x: Tensor) -> Tensor:
 
 
 def squared_norm(x: Tensor) -> Tensor:
-    return jnp.sum(x * x)
+    return xla.squared_norm(_ops, x)
 
 
 def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:

@@ -118,8 +118,12 @@ def hearing_gradients(
 
     def add_up_and_hear(pairs: Any) -> Any:
         pairs = list(add_up(pairs))
+        graph = tf.compat.v1.get_default_graph()
+        count = len(graph.get_operations())
         hear(pairs, optimizer.learning_rate)
-        return pairs
+        # Keras' step can reuse a gradient's memory only once that has been measured.
+        with tf.control_dependencies(graph.get_operations()[count:]):
+            return [(tf.identity(g) if tf.is_symbolic_tensor(g) else g, v) for g, v in pairs]
 
     return patched(optimizer, _all_reduce_sum_gradients=add_up_and_hear)
 
