@@ -64,7 +64,7 @@ rate-study: $(VENV)/.installed-dev
 	KERAS_BACKEND=jax $(BIN)/python -m suite.rates $(ARGS)
 
 docs: $(VENV)/.installed
-	$(BIN)/python -m keras_adamtype.checks.manual docs/findings.md
+	$(BIN)/python docs/list_kinds.py
 
 frozen: $(VENV)/.installed
 	$(BIN)/python -m suite.frozen $(ARGS)

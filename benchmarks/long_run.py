@@ -10,18 +10,15 @@ import numpy as np
 
 from benchmarks.running import print_table
 from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts.journal import Journal
-from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
-from keras_adamtype.facts.updates import Updates, summarize
+from keras_adamtype.facts.training import Optimizer, Training
+from keras_adamtype.facts.updates import Journal, Updates, summarize
 from keras_adamtype.monitor import charts
+from keras_adamtype.monitor.charts import RunningMeans
 from keras_adamtype.monitor.log import points_per_layer_chart
 from keras_adamtype.monitor.stepsizes import Spread, Spreads
-from keras_adamtype.monitor.tally import Tally
 from keras_adamtype.records.events import TERMS_RECORD, EventWriter
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.terms import KEYS
+from keras_adamtype.records.point import KEYS, Point
 from keras_adamtype.report.runs import find_runs
 from keras_adamtype.theory.diagnosis import diagnose
 from keras_adamtype.theory.history import History
@@ -43,7 +40,7 @@ def some_updates() -> Updates:
 def main(seconds: float) -> None:
     ones, updates = np.ones(VARIABLES), some_updates()
     optimizer = Optimizer(NAMES, 4096 * ones, ones > 0, ones < 0)
-    journal, history, tally = Journal(0), History(), Tally("layers")
+    journal, history, tally = Journal(0), History(), RunningMeans("layers")
     window, rows = summarize(updates, optimizer.sizes), []
     spread = Spread(4096, 0.5, 1.0, 0, updates.weight[0], 1.0, 1e-3)
     with tempfile.TemporaryDirectory() as name:

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_adamtype.checks.declaration import check
-from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts import data, optimizer, output, setup, signal, updates
-from keras_adamtype.facts.journal import Journal
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Engine, check
+from keras_adamtype.facts import probes, updates
+from keras_adamtype.facts import setup as setup_facts
+from keras_adamtype.facts import training as training_facts
+from keras_adamtype.facts.setup import Setup
+from keras_adamtype.facts.training import Optimizer, Skips, Training
+from keras_adamtype.facts.updates import Journal
 
 
 @dataclass
@@ -19,14 +21,14 @@ class Moment:
 
     window: updates.Window | None
     epochs: list[dict]
-    setup: "setup.Setup | None"
-    skips: optimizer.Skips | None
+    setup: Setup | None
+    skips: Skips | None
     is_over: bool
 
 
 @dataclass
 class Recording:
-    optimizer: "optimizer.Optimizer | None" = None
+    optimizer: Optimizer | None = None
     last_update: int | None = None
     moments: list[Moment] = field(default_factory=list)
 
@@ -129,7 +131,7 @@ def load(path, *other_types):
         text, numbers = file["text"].item(), file["numbers"].T.copy()
     numbers, start = numbers.view("float64").ravel(), 0
     types = {x.__name__: x for x in (Moment, Recording, *other_types)}
-    for module in data, optimizer, output, setup, signal, updates:
+    for module in setup_facts, training_facts, probes, updates:
         types |= vars(module)
 
     def restore(x):

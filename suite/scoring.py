@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tabulate import tabulate
 
-from keras_adamtype.checks.engine import BUILT_IN
+from keras_adamtype.checks.engine import built_in
 from suite.labels import HEALTHY, MILD, gap, label
 from suite.runs import Run
 
@@ -92,7 +92,7 @@ def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
     print_table(["", "All", "Our optimizers", "Keras' own"], rows)
 
     rows = []
-    for truth in [*BUILT_IN, HEALTHY, MILD]:
+    for truth in [*built_in(), HEALTHY, MILD]:
         answers = Counter(v.answer for v in verdicts if v.label == truth)
         total, same = answers.total(), answers.pop(truth, 0)
         none, others = answers.pop("none", 0), answers.most_common()

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import keras_adamtype as ours
-from keras_adamtype.monitor import memory
+from keras_adamtype.monitor import resuming
 from suite.families import FAMILIES
 from suite.recording import recorder
 from suite.runs import Run
@@ -118,7 +118,7 @@ class Trainer:
     def _fit(self, batches):
         record, recorded = recorder()
         # The monitor is to meet the reused model as a new process would.
-        memory._PASTS.clear()
+        resuming._PASTS.clear()
         with (
             tempfile.TemporaryDirectory() as folder,
             warnings.catch_warnings(action="ignore"),

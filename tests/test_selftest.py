@@ -6,7 +6,7 @@ import pytest
 
 from keras_adamtype import cli
 from keras_adamtype.optimizers import rules
-from keras_adamtype.selftest import comparisons
+from keras_adamtype.selftest import command
 from tests import helpers as h
 from tests.logs import Logs
 
@@ -17,7 +17,7 @@ def test_a_wrong_rule_and_a_crash_fail_it(monkeypatch, capsys):
         raise RuntimeError("no | kernel\nhere")
 
     monkeypatch.setattr(rules.SGD, "denominator", lambda *_: 1.001)
-    monkeypatch.setattr(comparisons, "speed", crash)
+    monkeypatch.setattr(command, "speed", crash)
     assert cli.main(["selftest", "--rules", "SGD", "Adam"]) == 1
     rows = [row for row in capsys.readouterr().out.splitlines() if "FAILED" in row]
     assert [row.split()[1] for row in rows] == ["SGD", "speed"]

@@ -1,7 +1,9 @@
 """The module of the back end that Keras runs on."""
 
+import contextlib
 import importlib
-from typing import TYPE_CHECKING
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any
 
 import keras
 
@@ -15,8 +17,14 @@ if TYPE_CHECKING:
 NAME = keras.backend.backend()
 CAN_TRAIN = NAME in ("tensorflow", "jax", "torch")
 
-ops: Backend = importlib.import_module(
-    f"keras_adamtype.backend.{NAME if CAN_TRAIN else 'inference'}"
+# On NumPy and OpenVINO, which cannot train, this is enough to load a saved model.
+_FOR_LOADING: Any = SimpleNamespace(
+    outside_trace=contextlib.nullcontext, run_once=lambda action: action()
+)
+ops: Backend = (
+    importlib.import_module(f"keras_adamtype.backend.{NAME}")
+    if CAN_TRAIN
+    else _FOR_LOADING
 )
 
 

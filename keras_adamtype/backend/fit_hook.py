@@ -15,7 +15,7 @@ from typing import Any
 import keras
 
 from keras_adamtype import failsafe
-from keras_adamtype.backend.kept import kept
+from keras_adamtype.backend.patches import model_cache, patched
 
 
 class FitParticipant:
@@ -70,16 +70,16 @@ def rate_setters(callbacks: list[Any]) -> list[Any]:
 
 @contextlib.contextmanager
 def led_by(callback: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """Put a callback ahead of those among `fit`'s arguments."""
-    others: Any = arguments.get("callbacks")
+    """Put a callback first among `fit`'s arguments, whether or not it was there."""
+    given: Any = arguments.get("callbacks")
+    others = [each for each in callbacks_of(arguments) if each and each is not callback]
     with contextlib.ExitStack() as undo:
-        if isinstance(others, keras.callbacks.CallbackList):
-            callback.set_model(others.model)
-            callback.set_params(getattr(others, "params", None) or {})
-            others.callbacks.insert(0, callback)
-            undo.callback(others.callbacks.remove, callback)
+        if isinstance(given, keras.callbacks.CallbackList):
+            callback.set_model(given.model)
+            callback.set_params(getattr(given, "params", None) or {})
+            undo.enter_context(patched(given, callbacks=[callback, *others]))
         else:
-            arguments["callbacks"] = [callback, *keras.tree.flatten(others or [])]
+            arguments["callbacks"] = [callback, *others]
         yield
 
 
@@ -99,7 +99,7 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
         known = inner_optimizers_of(model)
         with contextlib.ExitStack() as contexts:
             if present := _participants([call.arguments.get("x"), *known, *callbacks]):
-                start = kept(model, FitStart)
+                start = model_cache(model, FitStart)
                 start.had_train_function = model.train_function is not None
                 if call.arguments.get("verbose", "auto") in ("auto", 1):
                     contexts.enter_context(failsafe.beside_a_progress_bar())

@@ -15,7 +15,7 @@ from keras.src.trainers.data_adapters import (
 )
 
 from keras_adamtype.backend.patches import patched
-from keras_adamtype.backend.types import Group, Variable
+from keras_adamtype.backend.protocol import Group, Variable
 
 
 def batch_counter(optimizer: Any) -> Variable:

@@ -18,7 +18,14 @@ import keras
 
 from keras_adamtype.backend import xla
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Measure, Move, Store, Tensor, Variable
+from keras_adamtype.backend.protocol import (
+    Group,
+    Measure,
+    Move,
+    Store,
+    Tensor,
+    Variable,
+)
 
 _FEWEST_TO_STACK = 3
 # Bounds the copies that stacking makes.

@@ -1,19 +1,19 @@
-"""Everything that is replaced, for a while, on the objects of a user's program."""
+"""Temporary changes to the objects of a user's program, and a cache on its model."""
 
 import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 Context = contextlib.AbstractContextManager[None]
 # Stands in for a method: `around(owner, method, *arguments, **keywords)`.
 Around = Callable[..., Any]
-
 _ABSENT = object()
 _lock = threading.RLock()
 # For each patched attribute, the value that each of its patches hides, oldest first.
 _hidden: dict[tuple[int, str], dict[object, Any]] = {}
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -53,7 +53,9 @@ def intercepted(
     """Have `around` stand in for a method of each owner."""
     thread, is_active = threading.get_ident(), True
 
-    def stand_in(owner: Any, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
+    def replacement(
+        owner: Any, method: Any, /, *arguments: Any, **keywords: Any
+    ) -> Any:
         # A later patch that outlives this one still calls it.
         if is_active and (in_all_threads or threading.get_ident() == thread):
             return around(owner, method, *arguments, **keywords)
@@ -63,7 +65,7 @@ def intercepted(
         for owner in owners:
             method = getattr(owner, name)
             wrapper = functools.wraps(method)(
-                functools.partial(stand_in, owner, method)
+                functools.partial(replacement, owner, method)
             )
             undo.enter_context(patched(owner, **{name: wrapper}))
         try:
@@ -102,3 +104,32 @@ def around_add_loss(layers: list[Any], around: Around) -> Context:
 
 def around_schedule(schedulers: list[Any], around: Around) -> Context:
     return intercepted(schedulers, "schedule", around)
+
+
+class _ModelCache:
+    """No container, so that Keras does not search it when it saves."""
+
+    def __init__(self) -> None:
+        self.by_kind: dict[Any, Any] = {}
+
+
+def model_cache(model: Any, kind: Callable[[], T]) -> T:
+    """Return the model's one instance of `kind`."""
+    by_kind = vars(model).setdefault("_keras_adamtype", _ModelCache()).by_kind
+    if kind not in by_kind:
+        by_kind[kind] = kind()
+    found: T = by_kind[kind]
+    return found
+
+
+def observing_gradients(
+    optimizer: Any, observe: Callable[[list[Any], Any], None]
+) -> contextlib.AbstractContextManager[None]:
+    """Call `observe` before each step with the rate and the (gradient, variable) pairs."""
+    step = optimizer._backend_update_step
+
+    def observed_step(grads: Any, variables: Any, learning_rate: Any) -> Any:
+        observe(list(zip(grads, variables, strict=True)), learning_rate)
+        return step(grads, variables, learning_rate)
+
+    return patched(optimizer, _backend_update_step=observed_step)

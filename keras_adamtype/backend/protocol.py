@@ -1,26 +1,40 @@
-"""What the rest of the package may ask of a back end."""
+"""What the rest of the package may ask of a back end, and the types that they share."""
 
+import enum
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from keras_adamtype.backend.types import (
-    Group,
-    Loss,
-    Measure,
-    Move,
-    Sparse,
-    Stacks,
-    Store,
-    StoreFunction,
-    Tensor,
-    Variable,
-)
-
+Tensor = Any
+Variable = Any
+# Named tensors, or the variables that hold them.
+Group = dict[str, Any]
+# What an update reads and writes: the shared group, then one per model variable.
+Store = list[Group]
+# Stores of variables that a program sees as one more group each, stacked.
+Stacks = Sequence[Store]
+# (store, inputs) -> (new store, outputs)
+StoreFunction = Callable[[Store, Any], tuple[Store, Any]]
+# Values to add up. A pair stands for its product, which then need not be stored.
+Summand = Tensor | tuple[Tensor, Tensor]
+# A block of coordinates -> (values to add up, values to take the minimum of)
+Measure = Callable[[Group], tuple[list[Summand], list[Tensor]]]
+# (weights, other inputs) -> a scalar
+Loss = Callable[[list[Tensor], Any], Tensor]
+# A block of coordinates -> its new values
+Move = Callable[[Group], Group]
 T = TypeVar("T")
 Step = Callable[..., Any]
+
+
+class Sparse(enum.Enum):
+    """The cheapest form in which an update can take a sparse gradient."""
+
+    DENSE = enum.auto()
+    DISTINCT_ROWS = enum.auto()
+    REPEATED_ROWS = enum.auto()  # the step is linear in it
 
 
 class Runner(Protocol):
@@ -121,22 +135,22 @@ class Backend(Protocol):
     def after(self, result: Tensor, /) -> Callable[[Tensor], Tensor]:
         """Return an identity that waits until all of `result` has been computed."""
 
-    def apart(self, scalars: list[Tensor], /) -> list[Tensor]:
+    def materialize(self, scalars: list[Tensor], /) -> list[Tensor]:
         """Return them such that no kernel that uses them computes them again."""
 
     def cond(
         self, predicate: Tensor, if_true: Callable[[], T], if_false: Callable[[], T], /
     ) -> T: ...
-    def known(self, predicate: Tensor, /) -> bool | None:
+    def eager_value(self, predicate: Tensor, /) -> bool | None:
         """Return the value where the update runs eagerly, and else None."""
 
-    def known_freely(self, predicate: Tensor, /) -> bool | None:
+    def eager_value_on_cpu(self, predicate: Tensor, /) -> bool | None:
         """Likewise, but None too where the host would wait for a device."""
 
     def print_if(self, predicate: Tensor, message: str, /) -> None:
         """Print to stderr from a traced step, unless its compiler cannot."""
 
-    def rarely(
+    def cond_rarely(
         self, predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor, /
     ) -> Tensor:
         """`cond` for one tensor, which never makes the host wait for a device."""
@@ -145,7 +159,7 @@ class Backend(Protocol):
     def add_to_row(self, buffer: Any, clock: Any, shift: int, row: Tensor, /) -> None:
         """Add to row `clock` + `shift` of a ring, from a training step's own code."""
 
-    def carrying(
+    def with_buffers(
         self, buffers: Any, step: Step, compile_step: Callable[[Step, int], Step], /
     ) -> Step:
         """Return the train function of a `step` that writes to `buffers`."""
@@ -155,13 +169,15 @@ class Backend(Protocol):
     ) -> Buffer: ...
 
     # Around a training step
-    def between(
+    def around_step(
         self, model: Any, first: Any, step: Step, last: Any, /, *arguments: Any
     ) -> Any:
         """Run `step`, with logs of `last(first(), logs)`. Both see current values."""
 
-    def peek(self, model: Any, hear: Callable[[Any], bool], /, *arguments: Any) -> Any:
-        """Show `hear` a train function's batches, each before its step, until False.
+    def peek(
+        self, model: Any, observe: Callable[[Any], bool], /, *arguments: Any
+    ) -> Any:
+        """Show `observe` a train function's batches, each before its step, until False.
 
         Return arguments as good. The model's variables hold their current values.
         """
@@ -210,7 +226,7 @@ class Backend(Protocol):
     def gradient_function(
         self, loss: Loss, /
     ) -> Callable[[list[Tensor], Any], list[Tensor]]: ...
-    def highest(self, values: np.ndarray, strategy: Any, /) -> np.ndarray:
+    def all_reduce_max(self, values: np.ndarray, strategy: Any, /) -> np.ndarray:
         """Return the maximum over all processes, each of which must call this."""
 
     def to_host(self, x: Any, /) -> np.ndarray:
@@ -222,10 +238,10 @@ class Backend(Protocol):
     def may_compile(self, model: Any, /) -> bool:
         """Whether the monitor's own passes over this model may use XLA."""
 
-    def hearing_gradients(
-        self, optimizer: Any, hear: Callable[[list[Any], Any], None], /
+    def observing_gradients(
+        self, optimizer: Any, observe: Callable[[list[Any], Any], None], /
     ) -> AbstractContextManager[None]:
-        """Before each step, give `hear` the summed pairs and the rate."""
+        """Before each step, give `observe` the summed pairs and the rate."""
 
     def has_peers(self, strategy: Any, /) -> bool:
         """Whether other processes take part in each step."""

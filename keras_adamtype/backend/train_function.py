@@ -1,17 +1,23 @@
-"""Puts instruments around a model's training step for a while, and takes them off."""
+"""Wraps a model's training step for a while, to see its batches and its loss."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+
+import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import NAME, ops
 from keras_adamtype.backend.fit_hook import FitStart, has_own_step, inner_optimizers_of
-from keras_adamtype.backend.kept import kept
+from keras_adamtype.backend.patches import intercepted, model_cache
 from keras_adamtype.backend.protocol import Buffer, Step
 
 _KEPT_FUNCTIONS = 4
+# Called as a training step begins, and returns what to call with that step's loss.
+LossListener = Callable[[], Callable[[Any], None]]
+_USUAL_NAMES = ("loss", "total_loss")
 
 
 class StepLeftAlone(Exception):
@@ -19,7 +25,7 @@ class StepLeftAlone(Exception):
 
 
 @dataclass(frozen=True)
-class Instrument:
+class StepWrapper:
     """Two of one `key` do the same."""
 
     key: Hashable
@@ -28,44 +34,44 @@ class Instrument:
 
 
 @dataclass
-class _Instrumentation:
-    instruments: list[Instrument] = field(default_factory=list)
-    peekers: list[Callable[[Any], bool]] = field(default_factory=list)
+class _Wrapping:
+    wrappers: list[StepWrapper] = field(default_factory=list)
+    batch_observers: list[Callable[[Any], bool]] = field(default_factory=list)
     installed: Any = None  # our function, while it stands in
     plain: Any = None  # the model's own, to which the rest belongs
     # The ids of the variables that it trains, if it may have been traced.
     trained: set[int] = field(default_factory=set)
-    compiled: dict[Hashable, Any] = field(default_factory=dict)  # by the instruments
+    compiled: dict[Hashable, Any] = field(default_factory=dict)  # by the wrappers
     is_running: bool = False
 
 
 @contextlib.contextmanager
-def instrumented(model: Any, instrument: Instrument) -> Iterator[None]:
-    state = kept(model, _Instrumentation)
-    state.instruments.append(instrument)
+def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
+    state = model_cache(model, _Wrapping)
+    state.wrappers.append(wrapper)
     try:
         _install(model, state)
         yield
     finally:
-        state.instruments.remove(instrument)
+        state.wrappers.remove(wrapper)
         with contextlib.suppress(StepLeftAlone):
             _install(model, state)
 
 
 @contextlib.contextmanager
-def peeking(model: Any, hear: Callable[[Any], bool]) -> Iterator[None]:
-    """Show `hear` an instrumented model's batches, for as long as it returns True."""
-    peekers = kept(model, _Instrumentation).peekers
-    peekers.append(hear)
+def peeking(model: Any, observe: Callable[[Any], bool]) -> Iterator[None]:
+    """Show `observe` an wrapping_the_step model's batches, for as long as it returns True."""
+    batch_observers = model_cache(model, _Wrapping).batch_observers
+    batch_observers.append(observe)
     try:
         yield
     finally:
-        peekers[:] = [each for each in peekers if each is not hear]
+        batch_observers[:] = [each for each in batch_observers if each is not observe]
 
 
 def is_between_steps(model: Any) -> bool:
     """Whether it is neither a step nor Keras that would now be setting a variable."""
-    state = kept(model, _Instrumentation)
+    state = model_cache(model, _Wrapping)
     is_busy = (
         state.is_running or state.installed is None or keras_private.is_stateless()
     )
@@ -73,17 +79,17 @@ def is_between_steps(model: Any) -> bool:
 
 
 @contextlib.contextmanager
-def peeking_at_tests(model: Any, hear: Callable[[Any], bool]) -> Iterator[None]:
-    """Show `hear` the test function's batches, for as long as it returns True."""
+def peeking_at_tests(model: Any, observe: Callable[[Any], bool]) -> Iterator[None]:
+    """Show `observe` the test function's batches, for as long as it returns True."""
     plain = model.test_function
 
-    def hear_one(batch: Any) -> bool:
-        if not (wants_more := hear(batch)):
+    def observe_one(batch: Any) -> bool:
+        if not (wants_more := observe(batch)):
             model.test_function = plain
         return wants_more
 
     def test_function(*arguments: Any) -> Any:
-        return plain(*ops.peek(model, hear_one, *arguments))
+        return plain(*ops.peek(model, observe_one, *arguments))
 
     model.test_function = test_function
     try:
@@ -95,7 +101,7 @@ def peeking_at_tests(model: Any, hear: Callable[[Any], bool]) -> Iterator[None]:
 
 def retrace(model: Any) -> bool:
     """Make the next step use the settings as they are now. Return whether it will."""
-    state = kept(model, _Instrumentation)
+    state = model_cache(model, _Wrapping)
     _uninstall(model, state)
     if model.train_function is None:
         return True
@@ -108,44 +114,46 @@ def retrace(model: Any) -> bool:
     return True
 
 
-def _uninstall(model: Any, state: _Instrumentation) -> None:
+def _uninstall(model: Any, state: _Wrapping) -> None:
     # Otherwise `compile` or the user has replaced it since.
     if state.installed is not None and model.train_function is state.installed:
         model.train_function = state.plain
     state.installed = None
 
 
-def _install(model: Any, state: _Instrumentation) -> None:
+def _install(model: Any, state: _Wrapping) -> None:
     _uninstall(model, state)
-    if not state.instruments or model.train_function is None:
+    if not state.wrappers or model.train_function is None:
         return
     if model.train_function is not state.plain:
         state.plain, state.compiled = model.train_function, {}
         state.trained = set()
-    if not state.trained and kept(model, FitStart).had_train_function:
+    if not state.trained and model_cache(model, FitStart).had_train_function:
         state.trained = _ids(_optimized(model))
-    instruments = {each.key: each for each in state.instruments}
-    buffers = [*{id(b): b for i in instruments.values() for b in i.buffers}.values()]
+    wrappers = {each.key: each for each in state.wrappers}
+    buffers = [*{id(b): b for i in wrappers.values() for b in i.buffers}.values()]
 
     def compile_step(step: Step, extra_metrics: int) -> Step:
-        if (ours := state.compiled.pop(key := (*instruments,), None)) is None:
+        if (ours := state.compiled.pop(key := (*wrappers,), None)) is None:
             ours = keras_private.new_train_function(model, step, extra_metrics)
-            _check_that_it_can_stand_in(model, state, ours)
+            _check_replaceable(model, state, ours)
         state.compiled = dict([*state.compiled.items(), (key, ours)][-_KEPT_FUNCTIONS:])
         found: Step = ours
         return found
 
-    step = _step_of(model, [*instruments.values()])
-    function = ops.carrying(buffers, step, compile_step)
+    step = _step_of(model, [*wrappers.values()])
+    function = ops.with_buffers(buffers, step, compile_step)
 
     def show(batch: Any) -> bool:
-        state.peekers[:] = [hear for hear in state.peekers if hear(batch)]
-        return bool(state.peekers)
+        state.batch_observers[:] = [
+            observe for observe in state.batch_observers if observe(batch)
+        ]
+        return bool(state.batch_observers)
 
     def train_function(*arguments: Any) -> Any:
         state.is_running = True
         try:
-            if state.peekers:
+            if state.batch_observers:
                 arguments = ops.peek(model, show, *arguments)
             return function(*arguments)
         finally:
@@ -154,7 +162,7 @@ def _install(model: Any, state: _Instrumentation) -> None:
     model.train_function = state.installed = train_function
 
 
-def _check_that_it_can_stand_in(model: Any, state: _Instrumentation, ours: Any) -> None:
+def _check_replaceable(model: Any, state: _Wrapping, ours: Any) -> None:
     if _is_wrapped(state.plain, ours):
         raise StepLeftAlone(
             "`model.train_function` has been replaced, so it runs as it is."
@@ -182,12 +190,74 @@ def _ids(variables: list[Any]) -> set[int]:
     return set(map(id, variables))
 
 
-def _step_of(model: Any, instruments: list[Instrument]) -> Step:
+def _step_of(model: Any, wrappers: list[StepWrapper]) -> Step:
     def step(*arguments: Any, depth: int = 0) -> Any:
-        if depth == len(instruments):
+        if depth == len(wrappers):
             return model.train_step(*arguments)
-        return instruments[depth].around(
+        return wrappers[depth].around(
             model, lambda *inner: step(*inner, depth=depth + 1), *arguments
         )
 
     return lambda *arguments: step(*arguments)
+
+
+def loss_name(model: Any, logged: Iterable[str], wanted: str | None) -> str | None:
+    """Return which of a step's logs is its loss: by default, the first so named."""
+    names = {name for name in logged if not name.startswith("val_")}
+    in_order = [*_USUAL_NAMES, *(m.name for m in model.metrics), *sorted(names)]
+    candidates = [wanted] if wanted else [x for x in in_order if "loss" in x]
+    return next((name for name in candidates if name in names), None)
+
+
+class LossObserver:
+    """Hears the loss of each training step. Evaluation is not observed.
+
+    It listens to what the loss's metric is given, since the logs hold a running mean.
+    """
+
+    def __init__(self, model: Any, listener: LossListener, wanted: str | None) -> None:
+        self._listener, self._wanted = listener, wanted
+        self._certain = (wanted,) if wanted else _USUAL_NAMES
+        self._trackers = [
+            m
+            for m in model.metrics
+            if ("loss" in m.name or m.name == wanted)
+            # One that compares targets with predictions is given no loss.
+            and not isinstance(m, keras.metrics.MeanMetricWrapper)
+        ]
+        # By thread, as TensorFlow traces each replica in its own.
+        self._open: dict[int, tuple[Callable[[Any], None], dict[str, Any]]] = {}
+        self._undo = contextlib.ExitStack()
+
+    def __call__(self, model: Any, step: Any, *arguments: Any) -> Any:
+        if not self._open:
+            observer = intercepted(self._trackers, "update_state", self._observe)
+            self._undo.enter_context(observer)
+        observed: dict[str, Any] = {}
+        report = self._listener()
+        self._open[threading.get_ident()] = report, observed
+        try:
+            result = step(*arguments)
+        finally:
+            del self._open[threading.get_ident()]
+            if not self._open:
+                self._undo.close()
+        logs = result[0] if isinstance(result, tuple) else result
+        is_open = observed.keys().isdisjoint(self._certain) and isinstance(logs, dict)
+        if is_open and (name := loss_name(model, logs, self._wanted)):
+            # A step may log a metric under another name, or a value with no metric.
+            others = [x for k, x in observed.items() if k not in logs]
+            report(observed.get(name, (others or [logs[name]])[0]))
+        return result
+
+    def _observe(
+        self, tracker: Any, update: Any, values: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        if opened := self._open.get(threading.get_ident()):
+            report, observed = opened
+            if tracker.name in self._certain and observed.keys().isdisjoint(
+                self._certain
+            ):
+                report(values)
+            observed.setdefault(tracker.name, values)
+        return update(values, *args, **kwargs)

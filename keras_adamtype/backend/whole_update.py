@@ -8,7 +8,7 @@ import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops, require_training
-from keras_adamtype.backend.types import Variable
+from keras_adamtype.backend.protocol import Variable
 
 HALF_PRECISION = ("float16", "bfloat16")
 

@@ -5,13 +5,17 @@ read and overwritten in no forced order is copied first. Reducing block by block
 keeps the operands in cache, and ordering the write after the read avoids the copy.
 """
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import Any
 
-from keras_adamtype.backend.types import Group, Measure, Summand, Tensor
+import keras
+
+from keras_adamtype.backend.protocol import Group, Measure, Summand, Tensor, Variable
 
 BLOCK = 2**19
+keeping_modules = private_generator = contextlib.nullcontext
 
 
 def product(x: Summand) -> Tensor:
@@ -66,3 +70,14 @@ def squared_norm(ops: Any, x: Tensor) -> Tensor:
     if None in x.shape or math.prod(x.shape) <= BLOCK:
         return ops.sum(x * x)
     return ops.reduce_blocks(measure, {"x": x})[0][0]
+
+
+def call_with(
+    model: Any, pairs: list[tuple[Variable, Tensor]], call: Callable[[], Any]
+) -> Any:
+    with keras.StatelessScope(pairs, collect_losses=True):
+        return call()
+
+
+def random_state() -> Callable[[], None]:
+    return lambda: None

@@ -4,15 +4,17 @@ import math
 
 import numpy as np
 
-from keras_adamtype.facts.data import Flaw
-from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.setup import Flaw
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 # An adaptive step is about the rate itself. This share of the weights' size is safe.
 _ADAPTIVE_RATE, _FINE_TUNING_RATE = 0.03, 0.002
 # The share of their size by which early steps should change the weights.
 _ADAPTIVE_STEP, _PLAIN_STEP = 0.015, 0.03
 # The least change of the rate worth a new run, and the change where nothing is known.
-_LEAST_CHANGE, BLIND_CHANGE = 3, 10
+_LEAST_CHANGE, DEFAULT_CHANGE = 3, 10
 # Times the baseline: a first loss above this comes from the scale of the data.
 _OUT_OF_SCALE = 30.0
 # A gradient grows steadily if this many of the first do so by this factor.
@@ -38,8 +40,8 @@ def lower_rate(training: Training, rate: float) -> float | None:
         # The loss sharpens as the network learns.
         wanted = _plain_rate(training) / 2
     wanted = min(wanted, fine_tuning_rate(training))
-    least = rate / (BLIND_CHANGE if training.is_pretrained else _LEAST_CHANGE)
-    return rounded(min(wanted, least) if wanted > 0 else rate / BLIND_CHANGE)
+    least = rate / (DEFAULT_CHANGE if training.is_pretrained else _LEAST_CHANGE)
+    return rounded(min(wanted, least) if wanted > 0 else rate / DEFAULT_CHANGE)
 
 
 def fine_tuning_rate(training: Training) -> float:
@@ -56,7 +58,7 @@ def higher_rate(training: Training, rate: float) -> float:
         wanted = _adaptive_rate(training, training.first.step, usual)
     wanted = min(wanted, fine_tuning_rate(training))
     least = rate * _LEAST_CHANGE
-    return rounded(max(wanted, least) if wanted > 0 else rate * BLIND_CHANGE)
+    return rounded(max(wanted, least) if wanted > 0 else rate * DEFAULT_CHANGE)
 
 
 def _adaptive_rate(training: Training, steps: np.ndarray, rate: float) -> float:
@@ -91,10 +93,38 @@ def part_of(share: float) -> str:
     return f"{digits}% of"
 
 
-def new_rate(training: Training, suggested: float, now: float) -> str:
-    """Offer "auto" for what it was measured on: an adaptive rule in Keras' own step."""
+def about_the_rate(
+    training: Training,
+    now: float = 0,
+    suggested: float | None = None,
+    ended: bool = False,
+) -> str:
+    """Word all advice about the rate. It is empty where the user has none to change.
+
+    Args:
+        suggested: The rate to take in place of `now`. Without one, the finder is named.
+        ended: Whether a schedule or a callback has brought the rate to nothing.
+    """
+    optimizer, setter = training.optimizer, training.setup.rate_setter
+    if optimizer.is_auto:
+        recover = "Give the monitor `recover=True`, which goes back and slows down."
+        return recover if suggested and suggested < now else ""
+    if ended and "LearningRateScheduler" in setter:
+        return (
+            "Print what its function gives for each epoch. It gets the current rate, "
+            "so a factor on that compounds."
+        )
+    if ended and "ReduceLROnPlateau" in setter:
+        return f"Give it `min_lr={now / 100:.1g}`, and more `patience`."
+    if ended and (now or setter):
+        last = training.last_update
+        length = f"over all {last:,} updates" if last else "over the whole run"
+        return f"Schedules count updates, not epochs: let this one decay {length}."
+    if not suggested:
+        return "Take the rate from `find_learning_rate`."
     todo = f"Start again with learning_rate={suggested:g} (now {now:.3g})"
-    if training.optimizer.is_adaptive and not training.setup.has_own_step:
+    # "auto" was measured on adaptive rules, in Keras' own step.
+    if optimizer.is_adaptive and not training.setup.has_own_step:
         return f'{todo}, or with `keras_adamtype.AMSGrad("auto")`.'
     return f"{todo}."
 

@@ -1,17 +1,20 @@
 """Whether a run is slow, which several kinds then explain."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from keras_adamtype.facts.training import Training, level
+from keras_adamtype.facts.training import (
+    FAR_ABOVE,
+    HARDLY_BETTER,
+    MUCH_LEFT,
+    NO_BETTER,
+    SOLVED,
+    Training,
+    level,
+)
+from keras_adamtype.facts.updates import Window
 
-# The first reason for slow progress that applies explains the rest.
-STALL: dict[str, Any] = {"group": "stall", "unless": ("setup", "cause", "end", "stall")}
-
-# As shares of the baseline
-FAR_ABOVE, NO_BETTER, HARDLY_BETTER, MUCH_LEFT, SOLVED = 1.3, 0.95, 0.8, 0.5, 0.05
 # Gradients that agree this much from batch to batch still have somewhere to go.
 _AGREEMENT = 0.05
 # Over the whole run, in sizes of the kernels
@@ -31,10 +34,16 @@ def shrunk(training: Training) -> np.ndarray:
     return training.kernels & (training.relative(training.late.weight) < SHRUNK)
 
 
-def is_crushed(training: Training) -> bool:
+def is_over_regularized(training: Training) -> bool:
     """Whether a penalty or weight decay has shrunk half the kernels to nothing."""
     has_pull = training.setup.has_penalty or training.optimizer.weight_decay
     return bool(has_pull and 2 * shrunk(training).sum() >= training.kernels.sum() > 0)
+
+
+def lacks_gradient(training: Training, window: Window) -> np.ndarray:
+    """Return which variables got no gradient, or which kernels got only zeros."""
+    is_zero = (window.dead_share == 1) & (window.gradient == 0)
+    return np.asarray((is_zero & training.optimizer.is_kernel) | ~window.has_gradient)
 
 
 def gradient_shares(training: Training) -> np.ndarray:
@@ -59,7 +68,7 @@ def distance(training: Training) -> float:
     return training.typical(training.relative(training.late.distance))
 
 
-def wants_to_move(training: Training, much_left: float = MUCH_LEFT) -> bool:
+def has_consistent_gradient(training: Training, much_left: float = MUCH_LEFT) -> bool:
     """Whether the loss leaves much to gain, and batches agree on a direction."""
     left, is_fresh = training.loss_left, training.is_fresh
     agreement = np.nanmax(training.late.agreement[training.kernels], initial=0)
@@ -72,12 +81,12 @@ def wants_to_move(training: Training, much_left: float = MUCH_LEFT) -> bool:
     return agrees and left > (much_left if is_fresh else NO_BETTER)
 
 
-def is_crawling(training: Training) -> bool:
+def is_too_slow(training: Training) -> bool:
     """Whether at this pace the run will end near where it began."""
     is_due = training.has_had_time and not training.is_warming_up
-    if not (is_due and training.kernels.any()) or is_crushed(training):
+    if not (is_due and training.kernels.any()) or is_over_regularized(training):
         return False
-    if not wants_to_move(training):
+    if not has_consistent_gradient(training):
         return False
     late, half_way, baseline = training.late, training.half_way, training.baseline
     done, loss = late.end - training.start, training.late_loss
@@ -108,7 +117,7 @@ def has_schedule_ended(training: Training) -> bool:
 
 
 def is_level(training: Training) -> bool:
-    third = training.late.end - (training.step - training.start) / 3
+    third = training.late.end - (training.count) / 3
     recent = training.loss_in(next(w for w in training.full if w.end >= third))
     return abs(recent - training.late_loss) < _LEVEL * abs(training.late_loss)
 
@@ -130,6 +139,6 @@ def is_falling_steadily(training: Training) -> bool:
 
 def quarters(training: Training) -> list[np.ndarray]:
     """Return the losses of each quarter of the run."""
-    done = training.step - training.start
+    done = training.count
     quarter = np.ceil(4 * (training.updates - training.start) / done)
     return [training.loss[quarter == i] for i in (1, 2, 3, 4)]

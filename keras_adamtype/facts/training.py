@@ -3,19 +3,23 @@
 import dataclasses
 import math
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from keras_adamtype.facts.journal import Journal
-from keras_adamtype.facts.optimizer import Optimizer
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.updates import Window
+from keras_adamtype.facts.updates import Journal, Window
 
 # A window shorter than this is too noisy for a verdict.
 FEWEST_UPDATES = 20
 # Slowness is judged after this share of the run, within these counts of updates.
-PATIENCE, LEAST_PATIENCE, MOST_PATIENCE, BLIND_PATIENCE = 0.4, 150, 4000, 500
+PATIENCE, LEAST_PATIENCE, MOST_PATIENCE, DEFAULT_PATIENCE = 0.4, 150, 4000, 500
+# Losses, as shares of the baseline
+FAR_ABOVE, NO_BETTER, HARDLY_BETTER, MUCH_LEFT, SOLVED = 1.3, 0.95, 0.8, 0.5, 0.05
+# A shorter run is neither probed nor judged by its result.
+SHORTEST_RUN = 40
+FEWEST_EPOCHS = 3  # to tell a trend by
 _RISING_RATE = 1.001  # within one window
 # A loss is far above another by this factor, and this share of the baseline.
 FAR_TIMES, FAR_SHARE = 2.0, 0.2
@@ -23,11 +27,46 @@ _NAMED_LAYERS, _FEWEST_TRAINED = 10, 8
 _TRIMMED = 50  # one loss in this many, which a bad batch would set
 
 
+@dataclass(frozen=True)
+class Optimizer:
+    names: list[str]  # of the variables
+    sizes: np.ndarray
+    is_kernel: np.ndarray  # it has two axes or more, and is no bias or gain
+    is_half: np.ndarray  # its type is float16 or bfloat16
+    is_ours: bool = True
+    is_adaptive: bool = True  # its steps do not follow the scale of the gradient
+    forgets: bool = True  # its stepsize grows again as the gradients shrink
+    gain: float = 1.0  # a steady gradient's step, over rate × gradient, without D
+    epsilon: float = 0.0
+    is_epsilon_squared: bool = False  # it is added under the root
+    epsilon_name: str = "epsilon"  # the argument that sets it
+    weight_decay: float = 0.0
+    is_loss_scaled: bool = False
+    is_guarded: bool = False
+    is_clipped: bool = False
+    is_auto: bool = False  # it sets its own rate
+    has_sqrt_decay: bool = False
+    is_convertible: bool = True  # by `from_keras`
+
+
+@dataclass(frozen=True)
+class Skips:
+    """What the guard or a loss scale kept from the optimizer, and so from the trace."""
+
+    by: str = "the guard"
+    step: int = 0  # the updates that were made
+    made: int = 0  # in this `fit`
+    skipped: int = 0  # likewise
+    is_stuck: bool = False  # it skips every update now
+    spoilt: list[str] = field(default_factory=list)  # statistics that are not finite
+
+
 class Training:
     """The facts that a check gets. `docs/custom-checks.md` shows those for users.
 
     Attributes:
         step: The optimizer's count of updates.
+        count: The updates that were watched, since the count `start`.
         last_update: The count at which `fit` will end, if that is known.
         is_over: Whether this is the last check of the `fit`.
         is_continued: Whether an earlier `fit` in this program began the run.
@@ -55,6 +94,7 @@ class Training:
         self.is_over, self.is_continued = is_over, began > journal.start
         self.optimizer, self.setup, self.last_update = optimizer, setup, last_update
         self.start, self.step = journal.start, journal.end
+        self.count = self.step - self.start
         self.epochs = list(journal.epochs)
         self.windows = windows = journal.windows
         self.updates = np.concatenate([np.arange(w.start, w.end) + 1 for w in windows])
@@ -119,9 +159,9 @@ class Training:
     def has_had_time(self) -> bool:
         last = self.last_update
         if last is None:
-            return self.step - self.start >= BLIND_PATIENCE
+            return self.count >= DEFAULT_PATIENCE
         wanted = np.clip(PATIENCE * (last - self.start), LEAST_PATIENCE, MOST_PATIENCE)
-        return bool(self.step - self.start >= wanted)
+        return bool(self.count >= wanted)
 
     @cached_property
     def is_warming_up(self) -> bool:
@@ -148,6 +188,20 @@ class Training:
         """The loss as a share of the baseline, or else of the first; or NaN."""
         whole = self.baseline or self.first_loss
         return self.late_loss / whole if whole > 0 and self.late_loss >= 0 else math.nan
+
+    @property
+    def is_near_baseline(self) -> bool:
+        return bool(self.baseline and self.loss_left > NO_BETTER)
+
+    @property
+    def has_not_generalized(self) -> bool:
+        """Whether training has gained on the baseline, and validation never has."""
+        epochs = self.validated
+        if not (self.baseline and len(epochs) >= FEWEST_EPOCHS and self.is_fresh):
+            return False
+        best = min(each["val_loss"] for each in epochs)
+        is_level = best > self.as_logged(NO_BETTER * self.baseline)
+        return is_level and self.loss_left < HARDLY_BETTER
 
     @property
     def checked(self) -> list[str]:

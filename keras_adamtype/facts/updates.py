@@ -1,9 +1,35 @@
-"""What the trace saw of consecutive updates: as it was read, and boiled down."""
+"""The trace of a run's updates, summarized in windows and kept in little memory."""
 
+import collections
+import copy
 import dataclasses
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
+
+T = TypeVar("T")
+# Windows are short at first, where most goes wrong.
+SHORT_WINDOW, LONG_WINDOW = 25, 100
+_MOST_EPOCHS = 10_000
+
+
+class Thinned(Generic[T]):
+    """Items by step: the `first` and the `latest`, and others a factor `spacing` apart.
+
+    Verdicts rest on fractions of a run, so its past need be no denser.
+    """
+
+    def __init__(self, spacing: float, first: int = 1, latest: int = 1) -> None:
+        self._spacing, self._first, self._latest = spacing, first, latest
+        self.items: dict[float, T] = {}
+
+    def add(self, step: float, item: T) -> None:
+        steps, ageing = [s for s in self.items if s < step], -self._latest
+        is_full = len(steps) >= self._first + self._latest
+        if is_full and steps[ageing] < steps[ageing - 1] * self._spacing:
+            del steps[ageing]
+        self.items = {**{s: self.items[s] for s in steps}, step: item}
 
 
 @dataclass(frozen=True)
@@ -28,6 +54,12 @@ class Updates:
     @property
     def end(self) -> int:
         return self.start + len(self)
+
+    def with_losses(self, losses: list[float]) -> "Updates":
+        """Spread a custom loop's losses, which may be more or fewer, over these."""
+        values = np.where(np.isnan(losses), np.inf, losses)
+        last = np.ceil(np.arange(1, len(self) + 1) * len(values) / len(self))
+        return dataclasses.replace(self, loss=values[last.astype(int) - 1])
 
     def followed_by(self, later: "Updates") -> "Updates":
         joined = {
@@ -118,3 +150,38 @@ def _median(rows: np.ndarray) -> np.ndarray:
     """Return each row's lower median without NaN. `nanmedian` is slow, and warns."""
     middle = np.maximum((~np.isnan(rows)).sum(1) - 1, 0) // 2
     return np.take_along_axis(np.sort(rows, 1), middle[:, None], 1)[:, 0]
+
+
+class Journal:
+    def __init__(self, start: int) -> None:
+        self.start = self.end = start
+        self.epochs = collections.deque[dict[str, float]](maxlen=_MOST_EPOCHS)
+        self._closed = Thinned[Window](1.3, first=48, latest=12)
+        self._open: Updates | None = None
+        self._partial: list[Window] = []
+
+    @property
+    def check_interval(self) -> int:
+        """The length of the window that is being filled."""
+        done = max(self._closed.items, default=0)
+        return SHORT_WINDOW if done < LONG_WINDOW else LONG_WINDOW
+
+    @property
+    def windows(self) -> list[Window]:
+        return [*self._closed.items.values(), *self._partial]
+
+    def add(self, updates: Updates, sizes: np.ndarray) -> None:
+        joined = self._open.followed_by(updates) if self._open else updates
+        window, length = summarize(joined, sizes), self.check_interval
+        self.end, self._open, self._partial = joined.end, joined, [window]
+        if joined.end // length > joined.start // length and 2 * len(joined) > length:
+            self.add_window(window)
+
+    def add_window(self, window: Window) -> None:
+        self._closed.add(window.end - self.start, window)
+        self.end, self._open, self._partial = window.end, None, []
+
+    def copy(self) -> "Journal":
+        other = copy.copy(self)
+        other.epochs, other._closed = self.epochs.copy(), copy.copy(self._closed)
+        return other

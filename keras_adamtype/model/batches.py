@@ -1,4 +1,4 @@
-"""`Batches`: those that `fit` would give `train_step`."""
+"""The batches that `fit` would give `train_step`, read without disturbing the dataset."""
 
 import contextlib
 import inspect
@@ -12,9 +12,10 @@ import keras
 import numpy as np
 
 from keras_adamtype import ensure
-from keras_adamtype.backend import fit_hook, keras_private
+from keras_adamtype.backend import fit_hook, isolation, keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.model import arrays, datasets
+from keras_adamtype.failsafe import warn
+from keras_adamtype.model import arrays, state
 from keras_adamtype.model.arrays import Batch
 
 _DEFAULT_BATCH_SIZE = 32
@@ -100,12 +101,12 @@ class Batches:
                     break
         if not found:
             raise ValueError("`x` has no batches.")
-        datasets.check_that_it_starts_again(self._given[0], len(found))
+        check_that_it_starts_again(self._given[0], len(found))
         return found
 
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[Iterator[Any]]:
-        with datasets.left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
+        with left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
             adapter = self._adapter()
             # `fit` starts so too.
             adapter.on_epoch_end()
@@ -149,3 +150,54 @@ def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:
             "`x` must be arrays, or a dataset that holds its own targets. Received: "
             f"x of type {type(x).__name__}, y of type {type(y).__name__}"
         )
+
+
+@contextlib.contextmanager
+def left_as_it_was(dataset: Any) -> Iterator[None]:
+    """Undo what reading does to the global seeds, its own seeds, and its order."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(isolation.rewinding_generators())
+        undo.enter_context(isolation.keeping_dataset(dataset))
+        for _, function in keras_private.pipeline_steps(dataset):
+            for variable in function.variables:
+                undo.callback(variable.assign, variable.numpy())
+        for layer in (
+            vars(dataset).values() if isinstance(dataset, keras.utils.PyDataset) else ()
+        ):
+            if isinstance(layer, keras.Layer):
+                undo.callback(state.Snapshot(state.of_a_pass(layer)).restore)
+        yield
+
+
+def check_that_it_starts_again(dataset: Any, read: int) -> None:
+    """A dataset around a generator object goes on from where it was left."""
+    for source in _python_sources(dataset):
+        first, second = _first_of(source), _first_of(source)
+        cure = "Make the generator anew for `fit`, or pass the function that makes it."
+        if not second:
+            raise ValueError(
+                f"`x` can be read only once, and reading it has used it up. {cure}"
+            )
+        if not all(map(np.array_equal, first, second)):
+            warn(
+                "`x` gave other data when it was started again. If it draws on a "
+                f"generator object, about {read} batches of that are gone. {cure}"
+            )
+
+
+def _python_sources(dataset: Any) -> list[Any]:
+    """Return the parts of a dataset that only an iterator of the user's can read."""
+    inner = getattr(dataset, "dataset", None)
+    if hasattr(dataset, "collate_fn") and hasattr(inner, "__iter__"):
+        return [inner]
+    return [
+        stage
+        for stage, function in keras_private.pipeline_steps(dataset)
+        if any(op.type == "GeneratorDataset" for op in function.graph.get_operations())
+    ]
+
+
+def _first_of(source: Any) -> list[Any]:
+    with isolation.rewinding_generators(), isolation.keeping_dataset(source):
+        found = arrays.leaves(arrays.copied([*itertools.islice(source, 1)]))
+    return [np.nan_to_num(x) if arrays.is_dense(x) else 0 for x in found]

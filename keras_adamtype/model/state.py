@@ -9,7 +9,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import has_own_step
-from keras_adamtype.backend.types import Variable
+from keras_adamtype.backend.protocol import Variable
 
 
 def of_a_pass(model: Any) -> list[Variable]:

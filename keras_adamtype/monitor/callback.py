@@ -10,20 +10,17 @@ from typing import Any, Self
 import keras
 
 from keras_adamtype import ensure
-from keras_adamtype.backend import patches
-from keras_adamtype.backend.fit_hook import callbacks_of
-from keras_adamtype.backend.listening import loss_name
+from keras_adamtype.backend.fit_hook import led_by
+from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.checks.engine import Engine
+from keras_adamtype.checks.order import in_order
 from keras_adamtype.failsafe import warn
-from keras_adamtype.lifecycle.callback import LoggingCallback
-from keras_adamtype.monitor.recovering import Recoverer
-from keras_adamtype.monitor.run import Run
+from keras_adamtype.monitor.base import LoggingCallback
+from keras_adamtype.monitor.resuming import RunState
+from keras_adamtype.monitor.run import Options
 from keras_adamtype.monitor.session import Session
-from keras_adamtype.records.finding import TrainingWarning
-from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.records.terms import Terms
-from keras_adamtype.recovery import other_callbacks
-from keras_adamtype.recovery.rates import Rates
+from keras_adamtype.records.point import Recovery, Terms, TrainingWarning
+from keras_adamtype.recovery.callback import recovering
 from keras_adamtype.theory.diagnosis import STATUSES, Diagnosis, diagnose
 
 
@@ -102,75 +99,51 @@ class ConvergenceMonitor(LoggingCallback):
         self.diagnosis: Diagnosis = diagnose([])
         self.history: list[Terms] = []
         self.recoveries: list[Recovery] = []
-        self._recoverer: Recoverer | None = None
-        self._rates = Rates([])
-        self._epoch = 0
+        self._is_new_epoch = False
         self._optimizer = optimizer
         self._warned: set[str] = set()
 
     @contextlib.contextmanager
     def _around_fit(self, model: Any, arguments: dict[str, Any]) -> Iterator[None]:
-        callbacks = callbacks_of(arguments)
-        if self.add_to_logs or self.recover:
-            # Ahead of those that read the logs, or the weights.
-            ordered = [self, *(each for each in callbacks if each is not self)]
-            if isinstance(
-                given := arguments["callbacks"], keras.callbacks.CallbackList
-            ):
-                given.callbacks = ordered
-            else:
-                arguments["callbacks"] = ordered
         with contextlib.ExitStack() as undo:
+            if self.add_to_logs:
+                undo.enter_context(led_by(self, arguments))
             if self.recover:
-                other_callbacks.check_company(callbacks)
-                self._rates = Rates(callbacks)
-                undo.callback(setattr, self, "_rates", Rates([]))
-                undo.enter_context(self._rates.kept_lowered())
-                if other_callbacks.saves_between_batches(model, callbacks):
-                    undo.enter_context(patches.before_each_save(model, self._look))
+                given = self._current_session, self._add_recovery
+                undo.enter_context(recovering(model, arguments, *given))
             undo.enter_context(super()._around_fit(model, arguments))
             yield
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin()
+        if self.recover and not self._is_in_fit:
+            warn("`recover=True` works in Keras' own `fit` only, and is left out.")
         self._watch(self.model)
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self._epoch = epoch
+        self._is_new_epoch = self._has_begun
         if self._run:
             params = self.params or {}
             epochs = max((params.get("epochs") or 0) - epoch, 0)
             self._run.batches = epochs * (params.get("steps") or 0)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        if self._run and self._has_begun and not self._is_in_batch:
-            self._run.follow_the_count()
-        if self._recoverer:
-            self._recoverer.epoch, self._recoverer.batch = self._epoch, batch
-        super().on_train_batch_begin(batch)
-        if self._recoverer:
-            with self._failsafe("recover"):
-                self._recoverer.before_batch()
-            end = batch + self._model.steps_per_execution
-            self._recoverer.batch = min(end, self.params.get("steps") or end)
-            self._tell_recoveries()
+        if (session := self._current_session()) and session.was_checked:
+            self._show()
+        self._is_in_batch = True
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self._run:
-            self._look()
-            self._run.setup.before_validation()
+            self._run.before_validation()
 
     def on_test_end(self, logs: Any = None) -> None:
         if self._run:
-            self._run.setup.after_validation()
+            self._run.after_validation()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         super().on_epoch_end(epoch)
         if not self._run:
             return
-        if self._recoverer:
-            self._look()
-            self._recoverer.after_epoch({} if logs is None else logs)
         scalars = {
             k: float(x) for k, x in (logs or {}).items() if isinstance(x, numbers.Real)
         }
@@ -179,7 +152,7 @@ class ConvergenceMonitor(LoggingCallback):
         self._run.advance(self.update_freq == "epoch", {**scalars, "epoch": epoch + 1})
         if self.add_to_logs and logs is not None:
             logs.update(self._run.epoch_figures())
-        self._take_verdict()
+        self._show()
 
     def _under_the_usual_names(self, logs: dict[str, float]) -> dict[str, float]:
         name = loss_name(self._model, logs, self.loss)
@@ -194,7 +167,7 @@ class ConvergenceMonitor(LoggingCallback):
         # For later callbacks to read. One of them may still load other weights.
         if self._run:
             self._run.finish()
-            self._take_verdict(may_stop=False)
+            self._show(may_stop=False)
         super().on_train_end()
 
     def __enter__(self) -> Self:
@@ -238,8 +211,10 @@ class ConvergenceMonitor(LoggingCallback):
         if loss is not None:
             for run in self._run.runs.values():
                 is_tensor = keras.ops.is_tensor(loss)
-                run.take_loss(keras.ops.stop_gradient(loss) if is_tensor else loss)
-        self._after_batch()
+                run.losses.append(keras.ops.stop_gradient(loss) if is_tensor else loss)
+        self._run.after_batch()
+        if self._run.was_checked:
+            self._show()
 
     def __exit__(self, *exception: object) -> None:
         self._end()
@@ -248,113 +223,97 @@ class ConvergenceMonitor(LoggingCallback):
         self.diagnosis, self.history, self._warned = diagnose([]), [], set()
         self.recoveries = []
         with self._failsafe("start"):
-            self._run = Session(
-                self._optimizer,
-                model,
+            options = Options(
                 self.log_dir,
                 self.update_freq,
+                getattr(model, "steps_per_execution", 1),
                 Engine(self.checks),
-                tuple(self.ignore),
+                self.ignore,
                 self.terms,
                 self.loss,
                 self._failsafe,
             )
-            given = self._run, self._rates, self._failsafe, self.loss
-            self._recoverer = Recoverer(*given) if self.recover else None
+            self._run = Session(self._optimizer, model, options)
 
     def _begin(self) -> None:
         if not (session := self._run):
             return
         session.begin()
         self.run_dir = session.place.last
-        # These were told in an earlier `fit` of the same run.
-        self._warned = {
-            f.kind for r in session.runs.values() for f in r.diagnosis.findings
-        }
+        # An earlier `fit` of the same run has warned of these.
+        runs = session.runs.values()
+        self._warned = {f.kind for run in runs for f in run.diagnosis.findings}
         if session.model is not None:
-            session.setup.start(self._fit_arguments, self._judge_the_setup)
-        if self._recoverer:
-            session.once_built(self._recoverer.start)
+            session.inspect(self._fit_arguments, self._show)
 
-    def _judge_the_setup(self) -> None:
-        if self._run:
-            for run in self._run.runs.values():
-                run.advance(is_charted=False)
-        self._take_verdict()
-
-    def _look(self, can_wait: bool = False) -> None:
-        """Go back if the run has blown up."""
-        if self._recoverer:
-            with self._failsafe("recover"):
-                self._recoverer.look(can_wait)
-            self._tell_recoveries()
-
-    def _tell_recoveries(self) -> None:
-        made = self._recoverer.recoveries if self._recoverer else []
-        for each in made[len(self.recoveries) :]:
-            self.recoveries.append(each)
-            if self.verbose:
-                warn(str(each), TrainingWarning)
+    def _current_session(self) -> Session | None:
+        """Return it, once it has taken in all batches so far."""
+        if self._run and self._is_new_epoch:
+            self._is_new_epoch = False
+            self._run.check_the_count()
+        self._catch_up()
+        return self._run
 
     def _after_batch(self) -> None:
-        if self._run and self._run.after_batch():
-            # Before a finding is warned of, or stops `fit`.
-            if self._recoverer and self._recoverer.is_alarmed():
-                self._look(can_wait=True)
-            self._take_verdict()
+        if self._run:
+            self._run.after_batch()
 
-    def _take_verdict(self, may_stop: bool = True) -> None:
-        session = self._run
-        if not session:
+    def _add_recovery(self, recovery: Recovery) -> None:
+        self.recoveries.append(recovery)
+        if self.verbose:
+            warn(str(recovery), TrainingWarning)
+
+    def _show(self, may_stop: bool = True) -> None:
+        """Update the attributes, warn of new problems, and stop `fit` if asked to."""
+        if not (session := self._run):
             return
-        if runs := [r for r in session.runs.values() if r.has_news]:
-            self._show(runs, session)
-        if may_stop and self.stop_on and session.model is not None:
-            is_due = any(f.kind in self.stop_on for f in self.diagnosis.findings)
-            if session.is_so_anywhere(is_due):
-                session.model.stop_training = True
-
-    def _show(self, runs: list[Run], session: Session) -> None:
-        """Show the gravest status of all optimizers, with the findings of all."""
-        each = [run.diagnosis for run in runs]
-        gravest = min(range(len(runs)), key=lambda i: STATUSES.index(each[i].status))
-        self.diagnosis = dataclasses.replace(
-            each[gravest],
-            findings=sorted(
-                (f for d in each for f in d.findings), key=lambda f: f.step
-            ),
-            hints=[hint for d in each for hint in d.hints],
-        )
-        run, self.run_dir = runs[gravest], session.place.last
-        self.history = run.memory.history.points if run.memory.point.terms else []
+        session.was_checked = False
+        if runs := [run for run in session.runs.values() if run.has_news]:
+            each = {run: run.diagnosis for run in runs}
+            gravest = min(runs, key=lambda run: STATUSES.index(each[run].status))
+            self.diagnosis = dataclasses.replace(
+                each[gravest],
+                findings=in_order(f for d in each.values() for f in d.findings),
+                hints=[hint for d in each.values() for hint in d.hints],
+            )
+            state, self.run_dir = gravest.state, session.place.last
+            self.history = state.history.points if state.point.terms else []
         for finding in self.diagnosis.findings:
             if self.verbose and finding.kind not in self._warned:
                 self._warned.add(finding.kind)
                 warn(str(finding), TrainingWarning)
+        if may_stop and self.stop_on and session.model is not None:
+            is_due = any(f.kind in self.stop_on for f in self.diagnosis.findings)
+            # A process that stopped alone would leave the others waiting.
+            if session.any_process(is_due):
+                session.model.stop_training = True
 
     def _end(self) -> None:
         if not (session := self._run):
             return
         try:
             session.finish()
-            self._take_verdict(may_stop=False)
+            self._show(may_stop=False)
             with self._failsafe("print the diagnosis"):
                 if self.verbose and session.is_chief:
-                    self._print_the_diagnosis(session.tell(self.diagnosis))
+                    self._print([run.state for run in session.runs.values()])
         finally:
-            self._run = self._recoverer = None
+            self._run = None
             session.close()
 
-    def _print_the_diagnosis(self, told: Diagnosis | None) -> None:
-        now = self.diagnosis
-        lines = [now.news_since(told) if told else str(now)]
-        if self.verbose == 2 and not (told and told.status == now.status):
+    def _print(self, states: list[RunState]) -> None:
+        """Print the diagnosis, or what is new since an earlier `fit` of this run."""
+        now, earlier = (
+            self.diagnosis,
+            next((x.printed for x in states if x.printed), None),
+        )
+        for state in states:
+            state.printed = now
+        lines = [now.news_since(earlier) if earlier else str(now)]
+        if self.verbose == 2 and not (earlier and earlier.status == now.status):
             lines.append(now.note)
         if text := "\n".join(filter(None, lines)):
             print(f"ConvergenceMonitor: {text}")
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_recoverer": None, "_rates": Rates([])}
 
 
 def _kinds(name: str, given: Iterable[str] | str, known: Iterable[str]) -> list[str]:

@@ -1,20 +1,19 @@
-"""The TensorBoard tags, their descriptions, and the Custom Scalars layout."""
+"""Means over the updates since a chart was last drawn."""
 
 import math
 import re
+from typing import NamedTuple
 
 import numpy as np
 from tabulate import tabulate
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
 
+from keras_adamtype.facts.updates import Updates
 from keras_adamtype.monitor.stepsizes import Spread, Spreads
-from keras_adamtype.monitor.tally import Means
-from keras_adamtype.records import picture
+from keras_adamtype.records import markup
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markup import escape
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.records.terms import Terms, bound
+from keras_adamtype.records.point import Point, Recovery, Terms, bound
 from keras_adamtype.theory.diagnosis import Diagnosis
 
 _MEANINGS = {
@@ -28,7 +27,6 @@ _MEANINGS = {
     "stepsize_min": "min e, the smallest effective stepsize (Corollary 3.1's γ)",
     "grad_norm_sq": "‖g‖², the squared norm of the gradient",
 }
-
 _AGAINST_STEPSIZE = {
     "Weighted oscillation": "oscillation_weighted",
     "Oscillation": "oscillation",
@@ -80,6 +78,61 @@ _GUARD = {
     "floored": "in which the guard held the stepsize down, as gradients died away",
 }
 _SAMPLED = "Large variables are sampled."
+
+
+class Means(NamedTuple):
+    has_gradient: np.ndarray
+    gradient_norm: np.ndarray
+    update_to_weight: np.ndarray
+    zero_share: np.ndarray
+    total_gradient_norm: float
+    total_update_to_weight: float
+    loss: float
+    last_rate: float
+
+
+class RunningMeans:
+    """Serves several readers, each of which gets the means since its own last call."""
+
+    def __init__(self) -> None:
+        self._sums: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+
+    @np.errstate(all="ignore")
+    def add(self, updates: Updates, sizes: np.ndarray) -> None:
+        is_present, has_step = updates.gradient != -1, ~np.isnan(updates.step)
+        by_variable = [
+            is_present.sum(0),
+            np.square(updates.gradient, dtype="float64").sum(0, where=is_present),
+            updates.nonzero.mean(1),
+            has_step.sum(0),
+            np.square(updates.step, dtype="float64").sum(0, where=has_step),
+        ]
+        losses = updates.loss[np.isfinite(updates.loss)]
+        new = np.array(by_variable), np.array([losses.sum(dtype=float), losses.size])
+        for reader in "point", "layers", "epoch":
+            old = self._sums.get(reader, (0, 0))
+            self._sums[reader] = old[0] + new[0], old[1] + new[1]
+        self._weight_sq = np.mean(np.square(updates.weight, dtype="float64"), 1)
+        self._sizes, self._rate = sizes, float(updates.rate[-1])
+
+    @np.errstate(all="ignore")
+    def take(self, reader: str) -> Means | None:
+        if reader not in self._sums:
+            return None
+        by_variable, (loss, losses) = self._sums.pop(reader)
+        count, gradient_sq, nonzero, step_count, step_sq = by_variable
+        step_sq, used = step_sq / step_count, count > 0
+        total, whole = (x[used] @ self._sizes[used] for x in (step_sq, self._weight_sq))
+        return Means(
+            used,
+            np.sqrt(gradient_sq / count),
+            np.sqrt(step_sq / self._weight_sq),
+            1 - nonzero / count,
+            float(np.sqrt(gradient_sq.sum() / count.max())),
+            float(np.sqrt(total / whole)),
+            float(loss / losses),
+            self._rate,
+        )
 
 
 def add_layout(writer: EventWriter) -> None:
@@ -278,7 +331,7 @@ def add_recovery(writer: EventWriter, recovery: Recovery, lost: int) -> None:
 
 def add_signal(writer: EventWriter, diagnosis: Diagnosis) -> None:
     if png := diagnosis.picture:
-        writer.image("signal_by_layer", png, f"{picture.TITLE}, from 0 to 1.")
+        writer.image("signal_by_layer", png, f"{markup.TITLE}, from 0 to 1.")
 
 
 def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:

@@ -4,12 +4,11 @@ import dataclasses
 from typing import Any
 
 from keras_adamtype.monitor import charts
-from keras_adamtype.monitor.tally import Tally
+from keras_adamtype.monitor.charts import RunningMeans
 from keras_adamtype.monitor.watch import Watch
 from keras_adamtype.records.event_log import EventLog
 from keras_adamtype.records.events import TERMS_RECORD, EventWriter
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.terms import Terms, no_terms
+from keras_adamtype.records.point import Point, Terms, no_terms
 from keras_adamtype.theory.diagnosis import Diagnosis
 
 # A larger model has its variables charted less often, so that a point stays cheap.
@@ -52,7 +51,7 @@ class RunLog:
         diagnosis: Diagnosis,
         terms: Terms,
         layers: dict[str, Terms],
-        tally: Tally,
+        tally: RunningMeans,
         is_kept: bool,
         is_last: bool,
     ) -> None:

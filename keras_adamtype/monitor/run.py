@@ -1,4 +1,4 @@
-"""`Run`: one optimizer's training while its count goes forward. Read, check, log."""
+"""`Run`: one optimizer's training. Read, measure, check, record."""
 
 import dataclasses
 import functools
@@ -9,21 +9,22 @@ from typing import Any
 
 import numpy as np
 
+from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.protocol import Buffer
-from keras_adamtype.checks import signal
+from keras_adamtype.checks import probes
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.facts.setup import Setup
 from keras_adamtype.facts.training import Training
-from keras_adamtype.facts.updates import Updates
+from keras_adamtype.facts.updates import Journal, Updates
 from keras_adamtype.failsafe import Failsafe
-from keras_adamtype.lifecycle.pacing import Pacer
+from keras_adamtype.measure.inspector import Inspector
+from keras_adamtype.monitor.base import Pacer
+from keras_adamtype.monitor.charts import RunningMeans
 from keras_adamtype.monitor.log import RunLog
-from keras_adamtype.monitor.memory import Memory
-from keras_adamtype.monitor.optimizer_facts import OptimizerFacts
-from keras_adamtype.monitor.tally import Tally
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.records.terms import no_terms
+from keras_adamtype.monitor.resuming import RunState
+from keras_adamtype.monitor.watch import Watched
+from keras_adamtype.records.folders import Folder
+from keras_adamtype.records.point import Point, Recovery, no_terms
 from keras_adamtype.theory.diagnosis import (
     Diagnosis,
     needless_remedies,
@@ -35,90 +36,100 @@ _UNTRACKED = (
     "The training step was compiled before monitoring began, so its updates cannot be "
     "seen. Call it first inside the `with` block."
 )
-_READERS = "point", "layers", "epoch"
 _LOGGED_RECOVERIES = 20
 
 
-class WentBack(Exception):
-    """A checkpoint was loaded. What follows is another run."""
+class CheckpointLoaded(Exception):
+    """The optimizer's count has jumped. What follows is another run."""
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class RunSnapshot:
     """All that a run and its watch knew at one update."""
 
     step: int
     read_to: int
-    memory: Memory
+    state: RunState
     unread: list[Updates]
     buffers: list[tuple[Buffer, np.ndarray]]
 
 
 @dataclass(frozen=True)
 class Options:
-    engine: Engine
-    ignore: tuple[str, ...]
-    terms: bool
+    """What the monitor's arguments ask of one `fit`."""
+
+    log_dir: Folder
     update_freq: int | str
     updates_per_call: int
+    engine: Engine
+    ignore: list[str]
+    terms: bool
+    loss: str | None
     failsafe: Failsafe
-    mark: Callable[[], str | None]
 
 
 class Run:
+    """Attributes:
+    last_update: The count at which `fit` will end, if that is known.
+    inspector: Measures the model and the data. A custom loop has none.
+    """
+
     def __init__(
         self,
-        facts: OptimizerFacts,
-        memory: Memory,
+        watched: Watched,
+        state: RunState,
         log: RunLog,
-        setup: Callable[[Training | None], Setup],
-        last_update: int | None,
+        mark: Callable[[], str | None],
         options: Options,
     ) -> None:
-        self.watch, self._facts = facts.watch, facts
-        self.memory, self._log, self._options = memory, log, options
-        self._setup, self.last_update = setup, last_update
-        self._began = self._charted_step = self.step = memory.point.step
-        self._status = status_at(memory.point, memory.history.points)
-        self._tally = Tally(*_READERS)
+        self.watch, self._watched, self.state = watched.watch, watched, state
+        self._log, self._mark, self._options = log, mark, options
+        self.last_update: int | None = None
+        self.inspector: Inspector | None = None
+        self._began = self._charted_step = self.step = state.point.step
+        self._status = status_at(state.point, state.history.points)
+        self._tally = RunningMeans()
         self._inbox = self.watch.inboxes.setdefault(id(self), [])
-        self._losses: list[Any] = []
+        # Those of a custom loop, which are still on the device.
+        self.losses: list[Any] = []
         self._point_pacer = Pacer(options.update_freq, options.updates_per_call)
         self._check_pacer = Pacer(
-            memory.journal.check_interval, options.updates_per_call
+            state.journal.check_interval, options.updates_per_call
         )
         for pacer in self._point_pacer, self._check_pacer:
             pacer.restart(self.step)
 
     @property
     def has_news(self) -> bool:
-        point = self.memory.point
+        point = self.state.point
         return self.step != self._began or bool(point.findings or point.recoveries)
 
     def is_stuck(self) -> bool:
-        return self._facts.skips(self.watch.updates()).is_stuck
+        return self._watched.skips(self.watch.updates()).is_stuck
 
     @property
     def diagnosis(self) -> Diagnosis:
-        return with_findings(self._status, self.memory.point)
+        return with_findings(self._status, self.state.point)
 
-    def take_loss(self, loss: Any) -> None:
-        """Keep a custom loop's loss, which is still on the device."""
-        self._losses.append(loss)
+    @property
+    def _setup(self) -> Setup:
+        return self.inspector.setup if self.inspector else Setup()
 
-    def due(self) -> Callable[[], None] | None:
+    def check_the_count(self) -> None:
+        if self.watch.updates() != self.step:
+            raise CheckpointLoaded
+
+    def count_batch(self) -> Callable[[], None] | None:
         """Count a batch. Return what to call if a point or a check may be due."""
-        may_chart, may_check = (
-            self._point_pacer.may_be_due(),
-            self._check_pacer.may_be_due(),
-        )
+        may_chart = self._point_pacer.may_be_due()
+        may_check = self._check_pacer.may_be_due()
 
         def advance_if_due() -> None:
             step = self.watch.updates()
             is_charted = may_chart and self._point_pacer.is_due(step)
             is_checked = may_check and self._check_pacer.is_due(step)
             # Skipped updates hold the count back.
-            if is_charted or is_checked or self._facts.skips(step).is_stuck:
+            if is_charted or is_checked or self._watched.skips(step).is_stuck:
                 self.advance(is_charted)
 
         return advance_if_due if may_chart or may_check else None
@@ -130,21 +141,23 @@ class Run:
         is_last: bool = False,
     ) -> None:
         self._read(epoch)
-        training = self._check(is_last)
+        training = self._measure(is_last)
+        self._check(training)
         self._record(training, is_charted, epoch, is_last)
 
     def _read(self, epoch: dict[str, float] | None) -> None:
-        step, journal = self.watch.updates(), self.memory.journal
+        step, journal = self.watch.updates(), self.state.journal
         self.watch.drain(step)
         arrived, self._inbox[:] = self._inbox[:], []
         # A count that has reached the end of its 32 bits stands still.
         if step < self.step or (arrived and arrived[0].start < self.step < step):
-            raise WentBack
+            raise CheckpointLoaded
         if arrived and step > self.step:
             updates = functools.reduce(Updates.followed_by, arrived)
-            if losses := self._losses:
-                updates, self._losses = self._facts.with_losses(updates, losses), []
-            sizes = self._facts.optimizer().sizes
+            if self.losses:
+                losses = [float(np.mean(ops.to_host(x))) for x in self.losses]
+                updates, self.losses = updates.with_losses(losses), []
+            sizes = self._watched.optimizer().sizes
             journal.add(updates, sizes)
             self._tally.add(updates, sizes)
         self._check_pacer.set_period(journal.check_interval)
@@ -157,22 +170,28 @@ class Run:
         if epoch is not None:
             journal.epochs.append({**epoch, "step": step})
 
-    def _check(self, is_last: bool) -> Training | None:
-        memory, training = self.memory, None
-        if memory.journal.windows:
-            given = self._facts.optimizer(), self._setup(None), self.last_update
-            training = Training(memory.journal, *given, is_last, self._began)
-        setup = self._setup(training)
-        training = training and training.with_setup(setup)
-        skips = self._facts.skips(self.step)
-        memory.findings = self._options.engine.examine(
-            memory.findings,
+    def _training(self, journal: Journal, is_last: bool = False) -> Training | None:
+        if not journal.windows:
+            return None
+        given = self._watched.optimizer(), self._setup, self.last_update, is_last
+        return Training(journal, *given, self._began)
+
+    def _measure(self, is_last: bool) -> Training | None:
+        """Take the measurements of the model that the updates so far call for."""
+        training = self._training(self.state.journal, is_last)
+        if training and self.inspector:
+            with self._options.failsafe("inspect the model"):
+                self.inspector.measure(training, self.watch.variables)
+        return training and training.with_setup(self._setup)
+
+    def _check(self, training: Training | None) -> None:
+        self.state.findings = self._options.engine.examine(
+            self.state.findings,
             self._options.ignore,
-            setup=setup,
+            setup=self._setup,
             training=training,
-            skips=skips,
+            skips=self._watched.skips(self.step),
         )
-        return training
 
     def _record(
         self,
@@ -182,7 +201,7 @@ class Run:
         is_last: bool,
         has_gone_back: bool = False,
     ) -> None:
-        memory, before = self.memory, self.memory.point
+        state, before = self.state, self.state.point
         wants_terms = self._options.terms
         terms, layers = self.watch.terms() if wants_terms else (no_terms(), {})
         has_data = terms["steps"] > 0 if wants_terms else training is not None
@@ -192,14 +211,14 @@ class Run:
             before,
             step=self.step,
             terms=terms if self.watch.has_stepsize and wants_terms else None,
-            findings=[f for f in memory.findings if f.kind not in self._options.ignore],
-            examined=memory.journal.end - memory.journal.start,
+            findings=[f for f in state.findings if f.kind not in self._options.ignore],
+            examined=state.journal.end - state.journal.start,
             guard={k: counts[k] for k in ("skipped", "clipped", "floored") if counts},
             rate=self.watch.rate(),
-            mark=self._options.mark(),
+            mark=self._mark(),
             is_charted=is_charted,
             is_keras=self.watch.is_keras,
-            unchecked=[*self._setup(None).unchecked, *self._options.engine.unchecked],
+            unchecked=[*self._setup.unchecked, *self._options.engine.unchecked],
             logs={k: x for k, x in epoch.items() if k != "epoch"}
             if epoch
             else before.logs,
@@ -208,15 +227,15 @@ class Run:
         if is_charted:
             self._charted_step = self.step
             if wants_terms:
-                memory.history.add(terms, layers)
+                state.history.add(terms, layers)
         if is_charted or has_gone_back or _kinds(point) != _kinds(before):
-            self._status = status_at(point, memory.history.points)
+            self._status = status_at(point, state.history.points)
             faulty = [
                 x for f in point.findings if f.kind == "non_finite" for x in f.layers
             ]
-            behind = memory.history.responsible(self._status.status, faulty)
+            behind = state.history.responsible(self._status.status, faulty)
             point = dataclasses.replace(point, layers=behind)
-        memory.point = point
+        state.point = point
         if has_gone_back:
             self._log.add_recovery(point)
         elif self.has_news:
@@ -237,40 +256,39 @@ class Run:
             figures["effective_stepsize"] = spreads.median() if spreads else math.nan
         return figures
 
-    def glance(self) -> Training | None:
-        """Return the facts up to now, which the next check still gets as news."""
+    def training_so_far(self) -> Training | None:
+        """Return the facts up to now, and leave the new updates for the next check."""
         self.watch.drain(self.watch.updates())
-        journal, optimizer = self.memory.journal.copy(), self._facts.optimizer()
+        journal, optimizer = self.state.journal.copy(), self._watched.optimizer()
         if self._inbox:
             unread = functools.reduce(Updates.followed_by, self._inbox)
             journal.add(unread, optimizer.sizes)
-        given = optimizer, self._setup(None), self.last_update
-        return Training(journal, *given, began=self._began) if journal.windows else None
+        return self._training(journal)
 
-    def bookmark(self) -> Bookmark:
+    def snapshot(self) -> RunSnapshot:
         buffers = [(each, each.numpy()) for each in self.watch.buffers()]
-        memory, unread = self.memory.copy(), [*self._inbox]
-        return Bookmark(self.watch.updates(), self.step, memory, unread, buffers)
+        state, unread = self.state.copy(), [*self._inbox]
+        return RunSnapshot(self.watch.updates(), self.step, state, unread, buffers)
 
-    def go_back(self, bookmark: Bookmark, recovery: Recovery) -> None:
+    def go_back(self, snapshot: RunSnapshot, recovery: Recovery) -> None:
         """Forget the updates since, once the optimizer has. The log keeps them."""
-        wreck, lost = self.memory, self.step - bookmark.step
-        for buffer, value in bookmark.buffers:
+        failed, lost = self.state, self.step - snapshot.step
+        for buffer, value in snapshot.buffers:
             buffer.assign(value.copy())
-        self.memory, self._inbox[:] = bookmark.memory.copy(), bookmark.unread
-        self.step, self._tally = bookmark.read_to, Tally(*_READERS)
+        self.state, self._inbox[:] = snapshot.state.copy(), snapshot.unread
+        self.step, self._tally = snapshot.read_to, RunningMeans()
         self._read(None)
         self._charted_step = self.step
         self.last_update = self.last_update and self.last_update - lost
         for pacer in self._point_pacer, self._check_pacer:
             pacer.restart(self.step)
-        earlier = [x for x in wreck.point.recoveries if x is not recovery]
+        earlier = [x for x in failed.point.recoveries if x is not recovery]
         kept = [x for x in earlier[:-_LOGGED_RECOVERIES] if x.learning_rate]
         if recovery.action == "stopped":
-            self.memory.findings = wreck.findings
-        self.memory.point = dataclasses.replace(
-            self.memory.point,
-            lost=wreck.point.lost + lost,
+            self.state.findings = failed.findings
+        self.state.point = dataclasses.replace(
+            self.state.point,
+            lost=failed.point.lost + lost,
             recoveries=[*kept, *earlier[-_LOGGED_RECOVERIES:], recovery],
         )
         self._log.start_from(*self.watch.terms())
@@ -291,12 +309,12 @@ def _progress(
     if not training:
         return {}
     first = training.as_logged(training.first_loss)
-    found = signal.of(training)
+    found = probes.of(training)
     scores, first_scores = found.by_name() if found else ({}, {})
     return {
         "scores": scores,
         "first_scores": first_scores,
-        "is_near_baseline": signal.has_learnt_nothing(training),
+        "is_near_baseline": probes.has_learnt_nothing(training),
         "learning_rate": float(np.fmax(before.learning_rate, training.rate.max())),
         "first_loss": first if math.isnan(before.first_loss) else before.first_loss,
         "loss": training.recent_loss,

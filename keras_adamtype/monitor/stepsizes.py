@@ -14,10 +14,10 @@ from keras_adamtype.backend.parts import (
     in_bundling_order,
     part_of,
 )
-from keras_adamtype.backend.types import Group, Store, Summand, Tensor
+from keras_adamtype.backend.protocol import Group, Store, Summand, Tensor
 from keras_adamtype.optimizers.algorithm import Stepsize, Stepsizes
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.tracking.samples import drawn
+from keras_adamtype.optimizers.trace import drawn
 
 # Medians and histograms of larger variables come from this many coordinates.
 SAMPLE_SIZE = 4096

@@ -1,26 +1,40 @@
-"""Switches measuring on for one optimizer, and reads the result off the device."""
+"""Switches measuring on for one optimizer, and reads the results off the device."""
 
 import contextlib
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.protocol import Buffer
-from keras_adamtype.backend.types import Store
-from keras_adamtype.facts.journal import LONG_WINDOW, SHORT_WINDOW
-from keras_adamtype.facts.updates import Updates
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import arithmetic_type, is_kernel
+from keras_adamtype.backend.protocol import Buffer, Store
+from keras_adamtype.backend.whole_update import HALF_PRECISION, by_position
+from keras_adamtype.facts.training import Optimizer, Skips
+from keras_adamtype.facts.updates import LONG_WINDOW, SHORT_WINDOW, Updates
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.stepsizes import Reader, Spreads
-from keras_adamtype.optimizers.custom import settled
-from keras_adamtype.optimizers.exclusions import path_of
-from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.records.terms import Terms, is_broken, no_terms
-from keras_adamtype.tracking import sums
-from keras_adamtype.tracking.trace import Trace
+from keras_adamtype.optimizers import stock, sums
+from keras_adamtype.optimizers.auto_rate import auto_rate_of
+from keras_adamtype.optimizers.clipping import clips
+from keras_adamtype.optimizers.conversion import is_convertible
+from keras_adamtype.optimizers.guarded_fit import FROZEN_AFTER
+from keras_adamtype.optimizers.interface import Rule, frozen_copy
+from keras_adamtype.optimizers.programs import Program, without_terms
+from keras_adamtype.optimizers.saving import path_of
+from keras_adamtype.optimizers.stock import is_adaptive, moments_of
+from keras_adamtype.optimizers.trace import Trace
+from keras_adamtype.optimizers.update import Observation
+from keras_adamtype.records import format_1
+from keras_adamtype.records.point import Terms, is_broken, no_terms
+
+# Each skip halves the scale, and no finite gradient overflows at this one.
+_HOPELESS_SCALE = 1e-3
 
 
 class Watch:
@@ -54,7 +68,9 @@ class Watch:
     @property
     def rule(self) -> Rule:
         """The settings that the latest update used."""
-        rule: Rule = self.optimizer._runtime.programs.rule or settled(self.optimizer)
+        rule: Rule = self.optimizer._runtime.programs.rule or frozen_copy(
+            self.optimizer
+        )
         return rule
 
     @property
@@ -118,8 +134,8 @@ class Watch:
         """Return the sums over all variables, and over each."""
         if not self.optimizer.built:
             saved = [x for x in self._loaded() if sums.are_limbs(x)]
-            return sums.read(saved[0])[0] if saved else no_terms(), {}
-        terms, *rows = sums.read(self.store[0]["term_sums"].numpy())
+            return sums.read_sums(saved[0])[0] if saved else no_terms(), {}
+        terms, *rows = sums.read_sums(self.store[0]["term_sums"].numpy())
         return terms, {
             k: x for k, x in zip(self.names(), rows, strict=True) if x["steps"]
         }
@@ -152,3 +168,171 @@ class Watch:
         """Return the state that waits for the first update to build the optimizer."""
         saved = self.stores_sums and self.optimizer._runtime.pending
         return list(saved.values) if saved and saved.is_for(self.optimizer) else []
+
+
+class StockWatch(Watch):
+    """Its sums are in buffers of ours, and in no checkpoint."""
+
+    stores_sums = False
+
+    def __init__(self, optimizer: Any, updates_per_call: int) -> None:
+        super().__init__(optimizer, updates_per_call)
+        self._rule = stock.rule_of(optimizer)
+        self.has_stepsize = self._rule.has_stepsize
+        self._shared: dict[str, Buffer] = {}
+        self._store: Store = []
+        self._programs: dict[Any, Program] = {}
+        # The sums of the updates before those in the buffers, and the last one's α·c.
+        self._earlier, self._first_rate = no_terms(), -1.0
+
+    @property
+    def rule(self) -> Rule:
+        return self._rule
+
+    @property
+    def store(self) -> Store:
+        if not self._store:
+            self._make_sums()
+            calls = keras_private.batch_counter(self.optimizer)
+            groups = map(self._group, self.variables, moments_of(self.optimizer))
+            self._store = [{"calls": calls, **self._shared}, *groups]
+        return self._store
+
+    def _group(self, variable: Any, found: dict[str, Any]) -> dict[str, Any]:
+        if getattr(variable, "overwrite_with_gradient", False):
+            return {}
+        state = (*self.rule.coordinate_state, *["momentum"] * self.rule.bias_correction)
+        return {"weight": variable, **{name: found[name] for name in state}}
+
+    def buffers(self) -> list[Buffer]:
+        if self.optimizer.built:
+            self._make_sums()
+        return [*super().buffers(), *self._shared.values()]
+
+    def terms(self) -> tuple[Terms, dict[str, Terms]]:
+        terms, layers = super().terms()
+        return {key: x + self._earlier[key] for key, x in terms.items()}, layers
+
+    def go_on_from(self, terms: Terms, rate: float, is_stale: bool) -> None:
+        if len(self.inboxes) > 1 or self.terms()[0] == terms:
+            return
+        self._earlier, self._first_rate = terms, rate
+        if self._shared and not is_stale:
+            for name, value in self._starting_values().items():
+                self._shared[name].assign(value)
+
+    def _hooked(self, failsafe: Failsafe) -> contextlib.AbstractContextManager[None]:
+        def observe(pairs: list[Any], learning_rate: Any) -> None:
+            with failsafe("measure an update"):
+                self._measure(by_position(self.optimizer, pairs), learning_rate)
+
+        return ops.observing_gradients(self.optimizer, observe)
+
+    def _measure(self, gradients: list[Any], learning_rate: Any) -> None:
+        self.calls += 1
+        if stock.hyperparameters(self.optimizer) != self._rule.settings:
+            self._rule = stock.rule_of(self.optimizer)
+            self._programs, self._store = {}, []
+        missing = tuple(g is None for g in gradients)
+        case = missing, self.sums_terms, self.may_compile
+        if case not in self._programs:
+            self._rule.jit_compile = self.may_compile and "auto"
+            shared, *groups = self.store
+            if not self.sums_terms:
+                shared = without_terms(shared)
+                groups = [{k: g[k] for k in g if k == "weight"} for g in groups]
+            store = [shared | self.trace.group(len(groups)), *groups]
+            self._programs[case] = Program(
+                Observation, self._rule, self.optimizer, store, missing
+            )
+        rates = {"learning_rate": learning_rate}
+        self._programs[case].run(gradients, rates, is_summed=True)
+
+    def _make_sums(self) -> None:
+        if not self._shared:
+            values = self._starting_values()
+            counter = keras_private.batch_counter(self.optimizer)
+            self._shared = {k: ops.Buffer(x, counter) for k, x in values.items()}
+
+    def _starting_values(self) -> dict[str, np.ndarray]:
+        dtype = max(map(arithmetic_type, self.variables), default="float32")
+        return {
+            slot.name: np.zeros(slot.shape, dtype)
+            for slot in format_1.shared_slots(len(self.variables), ())
+            if not slot.is_integer
+        } | {"rate": np.array(self._first_rate, dtype)}
+
+
+class Watched:
+    """An optimizer in one `fit`, and the facts about it that checks read.
+
+    Attributes:
+        part: The subfolder of its log, if it is one of several.
+        gets_loss: False for a GAN's own optimizers, unless the loss is named.
+    """
+
+    def __init__(
+        self, watch: Watch, outer: Any, model: Any, part: str, gets_loss: bool
+    ) -> None:
+        """`outer` is the optimizer, or the wrapper that holds it."""
+        self.watch, self._outer, self._model = watch, outer, model
+        self.part, self.gets_loss = part, gets_loss
+        self._is_loss_scaled = hasattr(outer, "inner_optimizer")
+        self._described: tuple[Any, Optimizer] | None = None
+        self._first_step = self._first_skipped = 0
+
+    def begin(self, step: int) -> None:
+        self._first_step = step
+        self._first_skipped = self.watch.guard_counts().get("skipped", 0)
+
+    def optimizer(self) -> Optimizer:
+        watch, rule = self.watch, self.watch.rule
+        if self._described and self._described[0] is rule:
+            return self._described[1]
+        root_epsilon = getattr(rule, "root_epsilon", 0.0)
+        # Momentum that is a sum, and not an average.
+        is_summed = getattr(rule, "sum_gradients", False)
+        summed = rule.beta_1 if is_summed else getattr(rule, "momentum", 0)
+        variables = watch.variables
+        types = [keras.backend.standardize_dtype(v.dtype) for v in variables]
+        sizes = [math.prod(g["weight"].shape) if g else 0 for g in watch.store[1:]]
+        described = Optimizer(
+            names=watch.names(),
+            sizes=np.array(sizes, "float64"),
+            is_kernel=np.array([*map(is_kernel, variables)]),
+            is_half=np.isin(types, HALF_PRECISION),
+            is_ours=watch.stores_sums,
+            is_adaptive=is_adaptive(watch.optimizer),
+            forgets=rule.forgets and bool(rule.coordinate_state),
+            gain=1 / (1 - summed or 1),
+            epsilon=root_epsilon or rule.epsilon,
+            is_epsilon_squared=bool(root_epsilon),
+            epsilon_name="root_epsilon"
+            if vars(rule).get("root_epsilon")
+            else "epsilon",
+            weight_decay=float(watch.optimizer.weight_decay or 0),
+            is_loss_scaled=self._is_loss_scaled,
+            is_guarded=rule.guard,
+            is_clipped=clips(watch.optimizer),
+            is_auto=auto_rate_of(watch.optimizer) is not None,
+            has_sqrt_decay=rule.sqrt_decay,
+            is_convertible=is_convertible(watch.optimizer),
+        )
+        self._described = rule, described
+        return described
+
+    def skips(self, step: int) -> Skips:
+        if not self._outer.built:
+            return Skips()
+        counts, made = self.watch.guard_counts(), step - self._first_step
+        skipped = counts.get("skipped", 0) - self._first_skipped
+        is_stuck = counts.get("skipped_in_a_row", 0) >= (FROZEN_AFTER if step else 1)
+        if not self._is_loss_scaled:
+            return Skips("the guard", step, made, skipped, is_stuck)
+        is_stuck |= bool(self._outer.dynamic_scale.numpy() < _HOPELESS_SCALE)
+        layers = keras_private.all_layers(self._model) if self._model else []
+        found = [getattr(layer, "moving_variance", None) for layer in layers]
+        spoilt = [
+            v.path for v in found if v is not None and not np.isfinite(v.numpy()).all()
+        ]
+        return Skips("loss scaling", step, made, skipped, is_stuck, spoilt)

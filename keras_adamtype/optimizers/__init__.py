@@ -4,4 +4,4 @@
 # imports this package, which must then not be halfway through a module.
 import keras  # noqa: F401
 
-from keras_adamtype.optimizers import keras_rules, rules, scaled_schedule  # noqa: F401
+from keras_adamtype.optimizers import rules, schedules  # noqa: F401

@@ -12,10 +12,10 @@ from typing import Any
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Part
-from keras_adamtype.backend.types import Group, Move, Tensor
+from keras_adamtype.backend.protocol import Group, Move, Tensor
 from keras_adamtype.optimizers import guard, rounding
+from keras_adamtype.optimizers.clipping import Norms
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.norms import Norms
 
 # With an ε of at least this, D cannot round to zero and needs no check.
 _SAFE_EPSILON = 1e-30
@@ -112,7 +112,7 @@ class Stepsizes:
         return self._by_type[part.dtype]
 
 
-def mover(
+def step_function(
     now: Stepsize,
     before: Stepsize | None,
     rates: Group,
@@ -139,11 +139,11 @@ def mover(
     if before and rule.keeps_past_rates:
         unit = ops.maximum(now.rate, LEAST_RATE)
         carried = ops.maximum(before.rate, LEAST_RATE) / unit
-    holder = rounding.holder(rule, now.count, dtype, skips)
+    open_block = rounding.block_writer(rule, now.count, dtype, skips)
 
     def move(block: Group) -> Group:
-        block, held = holder(block)
-        new = held(now.advance(block))
+        block, commit = open_block(block)
+        new = commit(now.advance(block))
         if before is None:
             e, g = now.evaluate(new)[0], block["gradient"]
         else:
@@ -158,7 +158,7 @@ def mover(
             m = block["momentum"]
             if carried is not None:
                 m, g, e = m * carried, g * (e / unit), unit
-            new |= held({"momentum": ops.move_towards_(m, g, share)})
+            new |= commit({"momentum": ops.move_towards_(m, g, share)})
             m = new["momentum"]
             if rule.nesterov:
                 m = kept * m + share * g
@@ -166,7 +166,7 @@ def mover(
         if decays:
             x = ops.subtract_product_(x, decay, x)
         x = ops.subtract_product_(x, e, m)
-        new |= held({"weight": ops.cast(x, block["weight"].dtype)})
+        new |= commit({"weight": ops.cast(x, block["weight"].dtype)})
         return rounding.narrowed(rule, new)
 
     return move

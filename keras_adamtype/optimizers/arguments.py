@@ -1,4 +1,4 @@
-"""The arguments of the rules: their ranges, and their one description each."""
+"""The rules' arguments: their ranges, their help, and other libraries' names for them."""
 
 import inspect
 import numbers
@@ -6,6 +6,7 @@ import textwrap
 from typing import Any
 
 from keras_adamtype import ensure
+from keras_adamtype.optimizers.interface import is_ours
 
 _HELP = {
     "learning_rate": "A number, a `LearningRateSchedule`, or a callable without "
@@ -53,6 +54,15 @@ _KERAS_HELP = {
     "gradient_accumulation_steps": "The number of batches to average for each update.",
     "name": "The name of the optimizer.",
 }
+_RENAMED = {
+    "learning_rate": ("lr",),
+    "beta_1": ("beta1", "b1"),
+    "beta_2": ("beta2", "b2", "rho", "alpha"),
+    "epsilon": ("eps",),
+    "root_epsilon": ("eps_root",),
+}
+_OURS = {theirs: ours for ours, names in _RENAMED.items() for theirs in names}
+_WITHOUT_NEW_NAME = ("amsgrad", "momentum", "centered", "betas", "use_locking")
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
@@ -115,3 +125,46 @@ def checked(name: str, value: Any) -> Any:
         case "gradient_accumulation_steps":
             return ensure.integer(name, value, minimum=2)
     return value
+
+
+def refuse_foreign(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if not (kwargs and is_ours(cls)):
+        return
+    known = parameters(cls)
+    others = [k for k in kwargs if k not in known]
+    foreign = [k for k in others if k in _WITHOUT_NEW_NAME or _OURS.get(k) in known]
+    if not foreign:
+        return
+    given = dict(zip(known, args, strict=False)) | kwargs
+    name, translated = _translate(cls.__name__, given, known)
+    line = ", ".join(f"{k}={_shown(x)}" for k, x in translated.items())
+    raise ValueError(
+        f"{cls.__name__} has no argument `{foreign[0]}`. Write `{name}({line})`. "
+        f"Received: {', '.join(f'{k}={kwargs[k]!r}' for k in foreign)}"
+    )
+
+
+def _translate(name: str, given: dict[str, Any], known: Any) -> tuple[str, Any]:
+    new = {
+        k if k in known else _OURS.get(k, k): x
+        for k, x in given.items()
+        if k in known or k not in _WITHOUT_NEW_NAME
+    }
+    new |= zip(("beta_1", "beta_2"), given.get("betas", ()), strict=False)
+    momentum = given.get("momentum")
+    if name == "RMSProp" and (momentum or given.get("centered")):
+        kept = {k: given[k] for k in ("momentum", "centered") if k in given}
+        new = {"rho" if k == "beta_2" else k: x for k, x in new.items()}
+        return "RMSprop", new | kept
+    if momentum and name in ("SGD", "HeavyBall"):
+        summed = {"beta_1": momentum, "sum_gradients": True}
+        return "HeavyBall", {"learning_rate": 0.01} | new | summed
+    if momentum and "beta_1" in known:
+        new["beta_1"] = momentum
+    if "amsgrad" in given and name in ("Adam", "AMSGrad"):
+        name = "AMSGrad" if given["amsgrad"] else "Adam"
+    return name, new
+
+
+def _shown(value: Any) -> str:
+    return "schedule" if callable(value) else repr(value)

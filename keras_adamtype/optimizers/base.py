@@ -12,20 +12,17 @@ from keras_adamtype import ensure
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import FitParticipant
 from keras_adamtype.backend.parts import arithmetic_type
-from keras_adamtype.backend.types import Group, Store, Tensor, Variable
+from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.backend.whole_update import WholeUpdateOptimizer
-from keras_adamtype.optimizers import arguments, foreign_arguments, loading
-from keras_adamtype.optimizers.auto import settings as auto_settings
-from keras_adamtype.optimizers.auto.in_fit import planned_fit
-from keras_adamtype.optimizers.auto.rate import AutoRate, auto_rate_of
-from keras_adamtype.optimizers.exclusions import Exclusions, path_of
-from keras_adamtype.optimizers.guard_alarm import Alarm
-from keras_adamtype.optimizers.guarded_fit import guarded_fit
+from keras_adamtype.optimizers import arguments, saving, sums
+from keras_adamtype.optimizers import auto_rate as auto_settings
+from keras_adamtype.optimizers.auto_rate import AutoRate, auto_rate_of, planned_fit
+from keras_adamtype.optimizers.guarded_fit import SkipWarning, guarded_fit
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.programs import Programs
+from keras_adamtype.optimizers.saving import Exclusions, path_of
 from keras_adamtype.records import format_1
-from keras_adamtype.records.terms import Terms, no_terms
-from keras_adamtype.tracking import sums
+from keras_adamtype.records.point import Terms, no_terms
 
 _RESERVED = {
     *("weight", "gradient", "momentum", "average", "accumulator", "calls"),
@@ -48,9 +45,9 @@ class Runtime:
     def __init__(self) -> None:
         self.store: Store = []
         self.programs = Programs()
-        self.pending: loading.SavedState | None = None
+        self.pending: saving.SavedState | None = None
         self.exclusions = Exclusions()
-        self.alarm = Alarm()
+        self.skip_warning = SkipWarning()
         self.trace_sources: list[TraceSource] = []
 
 
@@ -72,7 +69,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
     _fixed_once_built: ClassVar[tuple[str, ...]] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        foreign_arguments.refuse(cls, args, kwargs)
+        arguments.refuse_foreign(cls, args, kwargs)
         return super().__new__(cls)
 
     def __init__(
@@ -111,7 +108,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         """
         if not self.built:
             return no_terms()
-        return sums.read(self._read("term_sums", optimizer_variables))[0]
+        return sums.read_sums(self._read("term_sums", optimizer_variables))[0]
 
     def guard_counts(
         self, optimizer_variables: list[Tensor] | None = None
@@ -157,7 +154,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         program.run(gradients, rates)
         if self.guard:
             gradient = next(g for g in gradients if g is not None)
-            runtime.alarm.after_update(runtime.store[0]["guard_counts"], gradient)
+            runtime.skip_warning.after_update(
+                runtime.store[0]["guard_counts"], gradient
+            )
 
     @contextlib.contextmanager
     def _traced_by(self, source: TraceSource) -> Iterator[None]:
@@ -309,10 +308,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             self._runtime.pending.write(store)
         else:
             super().save_own_variables(store)
-            loading.sign(store, loading.rule_name(type(self)))
+            saving.write_rule_name(store, saving.rule_name(type(self)))
 
     def load_own_variables(self, store: Any) -> None:
-        saved = loading.SavedState.read(store, self)
+        saved = saving.SavedState.read(store, self)
         self._runtime.pending = None
         if self.built or len(saved.values) == len(self.variables):
             saved.restore(self)

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_adamtype.backend import xla
 from keras_adamtype.optimizers.base import GeneralizedAdam
-from keras_adamtype.optimizers.custom import settled
+from keras_adamtype.optimizers.interface import frozen_copy
 
 _SMALL = [(4, 3)] * 3 + [(3,)] * 3
 _LARGE = [(xla.BLOCK // 500, 1001)]
@@ -72,7 +72,7 @@ def check_rule(rule: type[GeneralizedAdam], **arguments: Any) -> dict[str, str]:
         lines = [f"{name}: {problem}" for name, problem in failures.items()]
         raise AssertionError("\n".join([f"{rule.__name__} fails when it is", *lines]))
     results = dict.fromkeys(checks, "the same result")
-    if not settled(make()).elementwise:
+    if not frozen_copy(make()).elementwise:
         never = "never: it is not elementwise, so it gets whole variables, more slowly"
         results |= dict.fromkeys(("blocked", "stacked", "sparse"), never)
     return results
@@ -133,7 +133,7 @@ def _under_a_zero_gradient(optimizer: GeneralizedAdam) -> str | None:
         return None
     names, one = optimizer.coordinate_state, keras.ops.ones((2, 2))
     state = dict.fromkeys(optimizer.shared_state, one[0, 0]) | dict.fromkeys(names, one)
-    new = settled(optimizer).update_state(state, 0 * one, 2 * one[0, 0])
+    new = frozen_copy(optimizer).update_state(state, 0 * one, 2 * one[0, 0])
     if (_flat([*new.values()]) != 1).any():
         return "`state_decays` is False, but a zero gradient changes the state"
     return None

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.optimizers import keras_rules, rules
+from keras_adamtype.optimizers import rules
 from keras_adamtype.optimizers.algorithm import LEAST_RATE
-from keras_adamtype.optimizers.auto.rate import auto_rate_of
+from keras_adamtype.optimizers.auto_rate import auto_rate_of
 from keras_adamtype.optimizers.base import GeneralizedAdam
-from keras_adamtype.optimizers.keras_moments import moments_of
+from keras_adamtype.optimizers.stock import moments_of
 
 _builtin = keras.optimizers
 _SHARED_ARGUMENTS = (
@@ -104,7 +104,7 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
             return rules.Adamax, {name: getattr(source, name) for name in names}
         case _builtin.RMSprop if source.centered or source.momentum:
             names = ("rho", "momentum", "epsilon", "centered")
-            return keras_rules.RMSprop, {name: getattr(source, name) for name in names}
+            return rules.RMSprop, {name: getattr(source, name) for name in names}
         case _builtin.RMSprop:
             arguments = {"epsilon": 0, "root_epsilon": source.epsilon}
             return rules.RMSProp, {"beta_2": source.rho, **arguments}

@@ -9,13 +9,12 @@ from collections.abc import Callable
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Gradient
-from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers import clipping
+from keras_adamtype.optimizers.clipping import Norms
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.norms import Norms
+from keras_adamtype.optimizers.sums import positions, sizes, spreader
 from keras_adamtype.records.format_1 import GUARD_COUNTS, GUARD_HISTORY
-from keras_adamtype.tracking.measuring import positions, sizes
-from keras_adamtype.tracking.sums import spreader
 
 # A rare class or a heavy tail gives gradients thousands of times the usual ones, so
 # only one this many times the largest so far is clipped.
@@ -34,7 +33,9 @@ _RUNAWAY_PACE, _CHANGE_OF_SCALE = 0.02, math.log(10)
 _OF_ALL = ("clips", "floor")
 
 
-def screen(rule: Rule, old: Group, gradients: list[Gradient]) -> tuple[Tensor, Group]:
+def check_gradients(
+    rule: Rule, old: Group, gradients: list[Gradient]
+) -> tuple[Tensor, Group]:
     """Clip `gradients`. Return whether to skip, and the guard's state if not."""
     past = {name: old["guard_history"][k] for k, name in enumerate(GUARD_HISTORY)}
     spread = spreader(positions(gradients), old["guard_history"].shape[1])
@@ -51,8 +52,8 @@ def screen(rule: Rule, old: Group, gradients: list[Gradient]) -> tuple[Tensor, G
     allowed = norm * factor
     # With nothing to clip it to, a gradient whose square overflows is as bad as NaN.
     is_sound = ops.is_finite(ops.sum(norm) + ops.sum(allowed * allowed))
-    soundness, factor = ops.apart([ops.cast(is_sound, norm.dtype), factor])
-    if ops.known_freely(is_clipped) is not False:
+    soundness, factor = ops.materialize([ops.cast(is_sound, norm.dtype), factor])
+    if ops.eager_value_on_cpu(is_clipped) is not False:
         for g in gradients:
             g.value = g.value * ops.cast(factor, g.value.dtype)
 
@@ -125,7 +126,7 @@ def floor(rule: Rule, scalars: Group) -> Tensor | None:
     if not (rule.guard and rule.forgets and rule.coordinate_state):
         return None
     least = ops.max(scalars["guard_history"][GUARD_HISTORY.index("floor")])
-    return None if ops.known_freely(least > 0) is False else least
+    return None if ops.eager_value_on_cpu(least > 0) is False else least
 
 
 def skipped(rule: Rule, old: Group, t: Tensor) -> Group:
@@ -144,7 +145,9 @@ def unless(skips: Tensor, old: Group, new: Group) -> Group:
     }
 
 
-def holder(skips: Tensor | None, old: Group) -> tuple[Group, Callable[[Group], Group]]:
+def revert_if_skipped(
+    skips: Tensor | None, old: Group
+) -> tuple[Group, Callable[[Group], Group]]:
     """Return a block that may be overwritten, and what undoes a skipped change to it.
 
     Each new value must pass through that before the next is made from it, or XLA copies

@@ -1,4 +1,4 @@
-"""In `fit`, keeps a batch that the guard skips out of the model's state and metrics."""
+"""The guard on the host: it warns of endless skips, and undoes a skipped batch's state."""
 
 import contextlib
 import functools
@@ -12,16 +12,53 @@ import keras
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import led_by
-from keras_adamtype.backend.train_function import Instrument, instrumented
-from keras_adamtype.backend.types import Tensor, Variable
-from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.backend.protocol import Tensor, Variable
+from keras_adamtype.backend.train_function import StepWrapper, wrapping_the_step
+from keras_adamtype.failsafe import Failsafe, warn
 from keras_adamtype.model.state import of_a_pass
-from keras_adamtype.optimizers.guard_alarm import FROZEN_AFTER
 from keras_adamtype.records.format_1 import GUARD_COUNTS
 
+FROZEN_AFTER = 20  # skips in a row
+_MESSAGE = (
+    "The guard is skipping every update, as the gradients are NaN or infinite, so "
+    "nothing is being learnt. Check the data, the loss and the weights for NaN."
+)
 # Reading the counts waits for the device.
 _BATCHES_PER_READING = 100
 _SKIPPED, _IN_A_ROW = map(GUARD_COUNTS.index, ("skipped", "skipped_in_a_row"))
+
+
+class SkipWarning:
+    """Sounds once for each stretch of skips."""
+
+    def __init__(self) -> None:
+        self._has_warned = self._is_in_fit = False
+        self._calls = 0
+
+    def observe(self, streak: int, enough: int = FROZEN_AFTER) -> None:
+        if streak >= enough and not self._has_warned:
+            warn(_MESSAGE)
+        self._has_warned = streak >= enough or (self._has_warned and streak > 0)
+
+    def after_update(self, counts: Variable, gradient: Tensor) -> None:
+        """Listen in a custom loop."""
+        if self._is_in_fit:
+            return
+        position = GUARD_COUNTS.index("skipped_in_a_row")
+        if ops.is_traced(gradient):
+            ops.print_if(counts.value[position] == FROZEN_AFTER, _MESSAGE)
+            return
+        self._calls += 1
+        if self._calls % FROZEN_AFTER == 0:
+            self.observe(int(counts.numpy()[position]))
+
+    @contextlib.contextmanager
+    def in_fit(self) -> Iterator[None]:
+        self._is_in_fit, self._has_warned = True, False
+        try:
+            yield
+        finally:
+            self._is_in_fit = False
 
 
 @contextlib.contextmanager
@@ -29,7 +66,7 @@ def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Add a callback to `fit`, ahead of those that read the logs."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(led_by(_GuardCallback(optimizer, undo), arguments))
-        undo.enter_context(optimizer._runtime.alarm.heard_by_a_callback())
+        undo.enter_context(optimizer._runtime.skip_warning.in_fit())
         yield
 
 
@@ -43,13 +80,13 @@ class _GuardCallback(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         around = functools.partial(_undoing_step, self._optimizer)
         with Failsafe("The guard")("protect the model's state"):
-            instrument = Instrument(self._optimizer, around)
-            self._undo.enter_context(instrumented(self.model, instrument))
+            wrapper = StepWrapper(self._optimizer, around)
+            self._undo.enter_context(wrapping_the_step(self.model, wrapper))
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
         if self._batches % _BATCHES_PER_READING == 0:
-            self._optimizer._runtime.alarm.hear(self._streak())
+            self._optimizer._runtime.skip_warning.observe(self._streak())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         batches, self._epoch_start = self._batches - self._epoch_start, self._batches
@@ -61,7 +98,7 @@ class _GuardCallback(keras.callbacks.Callback):
 
     def on_train_end(self, logs: Any = None) -> None:
         enough = min(FROZEN_AFTER, max(self._batches // self._period, 1))
-        self._optimizer._runtime.alarm.hear(self._streak(), enough)
+        self._optimizer._runtime.skip_warning.observe(self._streak(), enough)
 
     def _streak(self) -> int:
         keras_private.sync_state(self._model)
@@ -86,19 +123,19 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
         state = [v for v in of_a_pass(model) if id(v) in before]
         old, new = before[id(counts()[0])], _value(counts()[0])
         signs = [(new[_SKIPPED] != old[_SKIPPED]) & (new[_IN_A_ROW] > 0)]
-        telltales = state
+        watched = state
         if optimizer.gradient_accumulation_steps or model.optimizer is not optimizer:
             # The guard meets this batch later, or a loss scale takes it first.
-            telltales = state + [
+            watched = state + [
                 v for m in model.metrics if m.name == "loss" for v in m.variables
             ]
         signs += [
             _is_finite(before[id(v)]) & ~_is_finite(_value(v))
-            for v in telltales
+            for v in watched
             if "float" in str(v.dtype)
         ]
         is_bad = functools.reduce(operator.or_, signs)
-        if ops.known_freely(is_bad) is False:
+        if ops.eager_value_on_cpu(is_bad) is False:
             return logs
         for v in state + model.metrics_variables:
             ops.overwrite(v, keras.ops.where(is_bad, before[id(v)], _value(v)))
@@ -110,7 +147,7 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
             for name in logs.keys() & results.keys()
         }
 
-    return ops.between(model, remember, step, undo, *arguments)
+    return ops.around_step(model, remember, step, undo, *arguments)
 
 
 def _value(variable: Variable) -> Tensor:

@@ -9,12 +9,11 @@ from typing import Any
 from keras_adamtype.backend import keras_private, train_function
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import divide
-from keras_adamtype.backend.types import Group, Sparse, Store
-from keras_adamtype.optimizers import clipping
-from keras_adamtype.optimizers.auto.estimate import Layout
-from keras_adamtype.optimizers.custom import settled
+from keras_adamtype.backend.protocol import Group, Sparse, Store
+from keras_adamtype.optimizers import clipping, trace
+from keras_adamtype.optimizers.auto_rate import Layout
+from keras_adamtype.optimizers.interface import frozen_copy
 from keras_adamtype.optimizers.update import Update
-from keras_adamtype.tracking import trace
 
 _RECOMPILATIONS_TO_WARN = 3
 
@@ -102,7 +101,7 @@ class Programs:
             self._is_traced = True
             self._is_traced_outside_fit |= not self.is_in_fit
         if not self._programs:
-            self.rule = settled(optimizer)
+            self.rule = frozen_copy(optimizer)
         track = bool(optimizer.track_terms or wants_terms)
         missing = tuple(g is None for g in gradients)
         case = track, bool(buffers), missing

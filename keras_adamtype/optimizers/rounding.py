@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers import guard
 from keras_adamtype.optimizers.interface import Rule
 
@@ -18,29 +18,29 @@ _DROPPED = 2**16  # values of the bits that bfloat16 lacks
 _PER_UPDATE, _PER_COORDINATE = 40503, 27146
 _NOT_STATE = ("weight", "gradient")
 
-Hold = Callable[[Group], Group]
+Commit = Callable[[Group], Group]
 
 
-def holder(
+def block_writer(
     rule: Rule, t: Tensor, dtype: str, skips: Tensor | None
-) -> Callable[[Group], tuple[Group, Hold]]:
-    """Return the guard's `holder`, which also widens the state and rounds changes."""
+) -> Callable[[Group], tuple[Group, Commit]]:
+    """Return the guard's `open_block`, which also widens the state and rounds changes."""
     if rule.state_dtype != "bfloat16":
-        return functools.partial(guard.holder, skips)
+        return functools.partial(guard.revert_if_skipped, skips)
     phase = (ops.cast(t, "int32") * _PER_UPDATE) & (_DROPPED - 1)
 
-    def hold_rounded(stored: Group) -> tuple[Group, Hold]:
+    def open_rounded(stored: Group) -> tuple[Group, Commit]:
         wide = {k: ops.cast(x, dtype) for k, x in stored.items() if k not in _NOT_STATE}
-        block, held = guard.holder(skips, stored | wide)
+        block, commit = guard.revert_if_skipped(skips, stored | wide)
         if not wide:
-            return block, held
+            return block, commit
         places = ops.coordinates(block["gradient"])
         noise = (places * _PER_COORDINATE + phase) & (_DROPPED - 1)
-        return block, lambda new: held(
+        return block, lambda new: commit(
             {k: _rounded(x, noise) if k in wide else x for k, x in new.items()}
         )
 
-    return hold_rounded
+    return open_rounded
 
 
 def narrowed(rule: Rule, new: Group) -> Group:

@@ -3,6 +3,7 @@
 Each gives the effective stepsize of Keras' formula. None of them takes a step.
 """
 
+import collections
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -12,11 +13,20 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.types import Group, Tensor
+from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers.algorithm import seen_share
 from keras_adamtype.optimizers.interface import Rule
+from keras_adamtype.optimizers.saving import path_of
 
 _SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "amsgrad", "centered")
+_OURS = {
+    "momentum": "momentum",
+    "velocity": "v",
+    "velocity_hat": "v_hat",
+    "accumulator": "square_sum",
+    "average_gradient": "mean",
+    "norm": "u",
+}
 
 
 class StockRule(Rule):
@@ -31,7 +41,7 @@ class StockRule(Rule):
     use_ema = False
 
     def __init__(self, optimizer: Any) -> None:
-        self.settings = settings_of(optimizer)
+        self.settings = hyperparameters(optimizer)
         self.gradient_accumulation_steps = optimizer.gradient_accumulation_steps
         if self.has_stepsize:
             vars(self).update(self.settings)
@@ -156,7 +166,7 @@ def rule_of(optimizer: Any) -> StockRule:
     return _RULES.get(keras_private.public_class(optimizer), StockRule)(optimizer)
 
 
-def settings_of(optimizer: Any) -> dict[str, float]:
+def hyperparameters(optimizer: Any) -> dict[str, float]:
     """Return those that it has as Python's numbers, whatever they were given as."""
     found = {name: getattr(optimizer, name, None) for name in _SETTINGS}
     if keras_private.public_class(optimizer) in _RULES:
@@ -168,3 +178,23 @@ def _number(x: Any) -> float:
     if isinstance(x, numbers.Real | np.generic | np.ndarray):
         return float(x)
     return float(ops.run_once(lambda: keras.ops.convert_to_numpy(x)))
+
+
+def is_adaptive(optimizer: Any) -> bool:
+    """Whether its steps do not follow the scale of the gradient, as far as known."""
+    rule = optimizer if isinstance(optimizer, Rule) else rule_of(optimizer)
+    return bool(rule.coordinate_state) or not getattr(rule, "has_stepsize", True)
+
+
+def moments_of(optimizer: Any) -> list[Group]:
+    """Return them for each model variable, after which Keras names them."""
+    named = collections.defaultdict(list)
+    for each in optimizer.variables:
+        named[each.name].append(each)
+    groups = []
+    for variable in keras_private.model_variables(optimizer):
+        stem = path_of(variable).replace("/", "_").replace(":", "_")
+        found = {ours: named[f"{stem}_{theirs}"] for theirs, ours in _OURS.items()}
+        # Variables of one name get theirs in turn.
+        groups.append({name: each.pop(0) for name, each in found.items() if each})
+    return groups

@@ -8,13 +8,11 @@ from typing import Any
 
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Gradient, Part, bundles
-from keras_adamtype.backend.types import Group, Move, Store, Tensor
-from keras_adamtype.optimizers import algorithm, clipping, guard
+from keras_adamtype.backend.protocol import Group, Move, Store, Tensor
+from keras_adamtype.optimizers import algorithm, auto_rate, clipping, guard, sums, trace
 from keras_adamtype.optimizers.algorithm import Stepsizes
-from keras_adamtype.optimizers.auto import estimate
+from keras_adamtype.optimizers.clipping import Norms
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.norms import Norms
-from keras_adamtype.tracking import measuring, sums, trace
 
 _KERAS_STATE = ("average", "accumulator")
 _LARGEST_INT32 = 2**31 - 1
@@ -26,7 +24,7 @@ class Update:
     It sums the terms, and keeps the trace, if the shared group has room for them.
     """
 
-    def __init__(self, rule: Rule, parts: list[Part], layout: estimate.Layout) -> None:
+    def __init__(self, rule: Rule, parts: list[Part], layout: auto_rate.Layout) -> None:
         self.rule = rule
         self.parts = parts
         self.layout = layout
@@ -56,21 +54,21 @@ class Update:
         skips: Tensor | None = None
         decided: Group = {}
         if rule.guard:
-            skips, decided = guard.screen(rule, old, gradients)
-            if is_skipped := ops.known(skips):
+            skips, decided = guard.check_gradients(rule, old, gradients)
+            if is_skipped := ops.eager_value(skips):
                 return [guard.skipped(rule, old, t), *store[1:]]
             skips = skips if is_skipped is None else None
 
         norms = self._clip(gradients, old["rate"].dtype)
-        if estimate.is_on(old):
-            rate, state = estimate.advance(rule, self.layout, store, gradients, t)
+        if auto_rate.is_enabled(old):
+            rate, state = auto_rate.advance(rule, self.layout, store, gradients, t)
             rates, decided = rates | {"learning_rate": rate}, decided | state
         shared, now, before = self._prepare(store, gradients, rates, t, norms, decided)
         moves: dict[Any, Move] = {}
         for part in (g.part for g in gradients):
             if (kind := (part.dtype, part.decays)) not in moves:
                 previous = before(part) if rule.normalizes_first else None
-                moves[kind] = algorithm.mover(
+                moves[kind] = algorithm.step_function(
                     now(part), previous, rates, part.decays, skips
                 )
 
@@ -119,15 +117,15 @@ class Update:
 
         seen = [bundle.gradient() for bundle in bundled]
         if has_terms and rule.coordinate_state:
-            measured = measuring.by_coordinate(now, before, store, bundled, seen)
+            measured = sums.by_coordinate(now, before, store, bundled, seen)
         elif has_terms:
-            measured = measuring.by_norm(now, before, norms.each_sq(), seen)
+            measured = sums.by_norm(now, before, norms.each_sq(), seen)
         squares = measured.column("grad_norm_sq") if has_terms else norms.each_sq()
         if raw_norms is not norms and raw_norms.are_known:
             # Clipping by the global norm spreads a NaN to every variable.
             squares = ops.where(ops.is_finite(squares), squares, raw_norms.each_sq())
         if has_terms:
-            new |= sums.add_update(old, measured, t)
+            new |= sums.add_to_sums(old, measured, t)
         if has_trace:
             new |= trace.add_update(old, seen, weights, squares, rates["learning_rate"])
         return new, now, before
@@ -176,7 +174,7 @@ class Update:
             rule.ema_overwrite_frequency or 1
         )
         is_at_end = calls == _LARGEST_INT32
-        if ops.known_freely(is_at_end) is False:
+        if ops.eager_value_on_cpu(is_at_end) is False:
             return calls
         return ops.where(is_at_end, _LARGEST_INT32 - cycle, calls)
 

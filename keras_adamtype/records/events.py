@@ -1,15 +1,18 @@
-"""Writes TensorBoard event files, without TensorFlow."""
+"""Writes and reads TensorBoard event files, without TensorFlow."""
 
 import json
+import struct
 import time
 import uuid
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, BinaryIO
 
+import google_crc32c
 import numpy as np
+from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2, summary_pb2, tensor_pb2, types_pb2
 
 from keras_adamtype.records.folders import FILE_SUFFIX, Folder
-from keras_adamtype.records.framing import framed
 
 # Records of this plugin hold JSON with float64 figures. TensorBoard skips them.
 PLUGIN = "keras_adamtype"
@@ -19,12 +22,13 @@ PROBE_RECORD = "record/probe"
 MARK_RECORD = "record/mark"
 # TensorBoard follows only one growing file in a folder, so the probe has its own.
 PROBE_FOLDER = "probe"
-
 _DATA_CLASSES = {
     "scalars": summary_pb2.DATA_CLASS_SCALAR,
     "images": summary_pb2.DATA_CLASS_BLOB_SEQUENCE,
     PLUGIN: summary_pb2.DATA_CLASS_UNKNOWN,
 }
+_LONGEST_START = 64  # bytes
+Records = list[tuple[int, dict[str, Any]]]
 
 
 class EventWriter:
@@ -111,3 +115,76 @@ class EventWriter:
         event = event_pb2.Event(wall_time=time.time(), **fields)
         self._file.write(framed(event.SerializeToString()))
         self._file.flush()
+
+
+def read_records(
+    files: Iterable[Folder], tag: str, notify: Callable[[str], Any] = lambda _: None
+) -> Records:
+    """Return the counts and records that can be read, and `notify` of the rest."""
+    records: Records = []
+    for path in files:
+        try:
+            for step, record in _entries(path, tag, notify):
+                if record is None:
+                    # Release 0.1 had a resumed run replace what followed its start.
+                    records = [each for each in records if each[0] < step]
+                elif record["format"] > RECORD_FORMAT:
+                    notify(f"{path} was written by a newer keras-adamtype. Upgrade it.")
+                    break
+                else:
+                    step -= record.get("lost", 0)
+                    # What recovery has undone is no part of the run.
+                    while records and record.get("lost") and records[-1][0] > step:
+                        records.pop()
+                    records.append((step, record))
+        except OSError as error:
+            notify(f"cannot read {path}: {error.strerror}.")
+    return records
+
+
+def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
+    damaged, name = 0, tag.encode()
+    with path.open("rb") as file:
+        for data in unframed(file):
+            damaged += data is None
+            # Most events are only charts.
+            if data is None or (len(data) >= _LONGEST_START and name not in data):
+                continue
+            try:
+                event = event_pb2.Event.FromString(data)
+                values = [each for each in event.summary.value if each.tag == tag]
+                found = [json.loads(each.tensor.string_val[0]) for each in values]
+            except (DecodeError, ValueError, IndexError):
+                damaged += 1
+                continue
+            if event.session_log.status == event_pb2.SessionLog.START:
+                yield event.step, None
+            yield from ((event.step, record) for record in found)
+    if damaged:
+        places = f"{damaged} place{'s' * (damaged > 1)}"
+        notify(f"{path} is damaged in {places}. The rest of it was read.")
+
+
+def framed(content: bytes) -> bytes:
+    length = struct.pack("<Q", len(content))
+    return length + _checksum(length) + content + _checksum(content)
+
+
+def unframed(file: BinaryIO) -> Iterator[bytes | None]:
+    """Yield each record, or None for a damaged one. A torn end is a write under way."""
+    is_lost = False
+    while len(header := file.read(12)) == 12:
+        if header[8:] != _checksum(header[:8]):
+            yield from () if is_lost else [None]
+            is_lost = True
+            file.seek(file.tell() - 11)
+            continue
+        is_lost, content = False, file.read(struct.unpack("<Q", header[:8])[0])
+        if len(checksum := file.read(4)) < 4:
+            return
+        yield content if checksum == _checksum(content) else None
+
+
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

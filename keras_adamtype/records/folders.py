@@ -44,7 +44,7 @@ def run_folders(log_dir: Folder) -> list[Folder]:
     return [log_dir, *(log_dir / f"run_{n}" for n in _numbers(log_dir))]
 
 
-class Place:
+class RunFolder:
     """A run's folder, which no other run can take until it is released.
 
     Args:

@@ -18,15 +18,12 @@ TERM_COLUMNS = (
     "stepsize_min",
     "grad_norm_sq",
 )
-
 # A sum is held as this many floats, each taking what the one before rounds off.
 # The terms span more than float32 holds, and accelerators may have no float64.
 LIMBS = 3
-
 # The rows of `guard_history`, with a column per variable.
 GUARD_HISTORY = ("seen", "largest", "clips", "log_level", "log_peak", "floor")
 GUARD_COUNTS = ("skipped", "clipped", "floored", "skipped_in_a_row", "last_skipped")
-
 # The entries of `auto_scalars`, and the coordinates that it samples of each variable.
 AUTO_SCALARS = ("rate", "updates", "start", "level", "peak", "gain", "distance")
 AUTO_WIDTH = 256

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from keras_adamtype.records.events import Records, read_records
 from keras_adamtype.records.folders import Folder, event_files, inside, run_folders
-from keras_adamtype.records.reading import Records, read_records
-from keras_adamtype.records.terms import KEYS, Terms, is_broken, leads_up_to
+from keras_adamtype.records.point import KEYS, Terms, is_broken, leads_up_to
 
 _ROUNDING = 1e-4
 

@@ -1,4 +1,4 @@
-"""`Point`: where one optimizer's run stood at one update, as it is logged."""
+"""What is logged of a run: points, with their terms, findings and recoveries."""
 
 import dataclasses
 import math
@@ -6,13 +6,124 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_adamtype.records.finding import Finding
-from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.records.terms import Terms
+from keras_adamtype.records.format_1 import TERM_COLUMNS
 
+KEYS = TERM_COLUMNS
+Terms = dict[str, float]
 _SCORES = re.compile(
     r"acc|auc|precision|recall|sensitivity|specificity|iou|score|similarity|true_"
 )
+
+
+def no_terms() -> Terms:
+    return dict.fromkeys(KEYS, 0)
+
+
+def bound(terms: Terms) -> float:
+    """Return Corollary 3.1's s1/s2, up to constants."""
+    s1 = terms["step_energy"] + terms["oscillation"] + terms["oscillation_sq"]
+    return s1 / terms["stepsize_min"] if terms["stepsize_min"] else float("nan")
+
+
+def leads_up_to(earlier: Terms, later: Terms) -> bool:
+    """Whether both can be points of one run, whose sums never fall."""
+    return all(
+        earlier[key] <= later[key] * (1 + 1e-9) or math.isnan(later[key])
+        for key in KEYS
+    )
+
+
+def is_broken(terms: Terms) -> bool:
+    # With a tiny ε, (α/ε)² alone overflows in a healthy run.
+    may_overflow = ("oscillation_sq", "oscillation_l2")
+    return any(
+        math.isnan(x) or (math.isinf(x) and key not in may_overflow)
+        for key, x in terms.items()
+    )
+
+
+class TrainingWarning(RuntimeWarning):
+    """A problem, as it first appears during training."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What happened to a run, when and where, and one thing to do.
+
+    Attributes:
+        kind: One of the names in `docs/findings.md`, or that of a check of your own.
+        step: The update at which it began, counted from 1; or 0, before training.
+        layers: The paths of the variables concerned, the most affected first.
+        message: What happened, with the evidence.
+        advice: What to do.
+        figures: The numbers behind it, with `suggested_learning_rate` where the advice
+            names one.
+        title: The kind in words.
+        severity: `"problem"`, or `"hint"` for what is suspect but has done no harm.
+        place: `data`, `pipeline`, `layer`, `loss`, `optimizer` or `evaluation`.
+    """
+
+    kind: str
+    step: int
+    layers: list[str]
+    message: str
+    advice: str
+    figures: dict[str, float] = field(default_factory=dict)
+    title: str = ""
+    severity: str = "problem"
+    place: str = ""
+
+    @property
+    def is_hint(self) -> bool:
+        return self.severity == "hint"
+
+    @property
+    def heading(self) -> str:
+        since = f", from update {self.step:,}" if self.step else ""
+        return f"{'Hint: ' * self.is_hint}{self.title or self.kind}{since}."
+
+    def __str__(self) -> str:
+        return f"{self.heading} {self.message} {self.advice}".rstrip()
+
+
+def not_checked(subjects: list[str]) -> str:
+    """Return a sentence to add to a summary, or nothing."""
+    return f" Not checked: {', '.join(subjects)}." if subjects else ""
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """The names are stored. Updates are numbered by the optimizer, which goes back too.
+
+    Attributes:
+        step: The update at which the trouble began.
+        back_to: The count of updates that the run went back to.
+        kind: `non_finite`, `gradient_spike`, `spoilt_statistics`, `loss_spike` or
+            `rate_too_high`. Logs of release 0.2 may also hold `runaway_stepsize`.
+        action: `skipped` the lost batches and no more, `lowered_rate`, or `stopped`.
+        lost: The updates that were undone.
+        message: What happened, and what was changed.
+        advice: What to change so that it does not happen again.
+        epoch: That of the batch to blame, if there is one, counted from 1.
+        batch: Its place in the epoch, counted from 1.
+        learning_rate: The lowered rate, or a schedule's lowered peak.
+        rate_factor: The new rate over the old.
+    """
+
+    step: int
+    back_to: int
+    kind: str
+    action: str
+    lost: int
+    message: str
+    advice: str
+    epoch: int | None = None
+    batch: int | None = None
+    learning_rate: float | None = None
+    rate_factor: float = 1.0
+
+    def __str__(self) -> str:
+        return f"{self.message} {self.advice}"
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,15 @@
-"""What to do about a blow-up: from a state and a sighting, to a state and an action."""
+"""What to do about a blow-up, and how to say it."""
 
+import dataclasses
 import enum
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
+from keras_adamtype.backend.keras_private import has_fixed_learning_rate
 from keras_adamtype.checks.blow_ups import Blame, BlowUp
+from keras_adamtype.optimizers.auto_rate import auto_rate_of
+from keras_adamtype.records.point import Recovery
 
 # `fit` stops after so many tries from one state, or cuts of the rate in all.
 MOST_TRIES = 8
@@ -25,7 +30,7 @@ class Action(enum.Enum):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Incident:
     blow_up: BlowUp
     now: int  # the count of updates
     kept: tuple[int, ...]  # the states' counts, from the start to the one to go back to
@@ -50,7 +55,7 @@ class State:
     spikes: tuple[int, ...] = ()  # the epochs of the latest finite ones
 
 
-def decide(state: State, seen: Sighting) -> tuple[State, Action]:
+def decide(state: State, seen: Incident) -> tuple[State, Action]:
     blow_up, blame, kept = seen.blow_up, seen.blow_up.blame, seen.kept[-1]
     accepted = replace(state, since=seen.now, has_changed=True), Action.GO_ON
     is_a_spike = blame == Blame.DATA and not blow_up.is_certain
@@ -86,7 +91,7 @@ def decide(state: State, seen: Sighting) -> tuple[State, Action]:
     return state, Action.SKIP if len(blames) < MOST_TRIES else Action.STOP
 
 
-def _cut(state: State, seen: Sighting) -> tuple[State, Action]:
+def _cut(state: State, seen: Incident) -> tuple[State, Action]:
     """A state made at too high a rate may be damaged, though its loss is low."""
     start, kept = seen.kept[0], seen.kept[-1]
     if seen.is_uncut or state.cuts >= MOST_TRIES:
@@ -96,3 +101,45 @@ def _cut(state: State, seen: Sighting) -> tuple[State, Action]:
     elif state.cuts and kept == state.since:
         kept = seen.kept[-2]
     return State(kept, state.has_changed, kept, cuts=state.cuts + 1), Action.LOWER
+
+
+def described(
+    facts: Recovery, seen: Incident, earlier: list[Recovery], optimizers: list[Any]
+) -> Recovery:
+    """Return `facts` with their message and advice."""
+    place = f" (batch {facts.batch:,} of epoch {facts.epoch:,})" if facts.batch else ""
+    start = f"update {facts.back_to:,}" if facts.back_to else "the start"
+    message = (
+        f"At update {facts.step:,}{place}, {seen.blow_up.sign}. The run went back "
+        f"to {start}, and lost {facts.lost:,} update{'s' * (facts.lost != 1)}."
+    )
+    advice = "Look for NaN or a huge value in that batch's inputs and targets."
+    if facts.action == "stopped" and seen.is_uncut:
+        message += " Something sets the rate back after each cut, so `fit` stops there."
+        advice = "Lower the rate in the code that sets it."
+    elif facts.action == "stopped":
+        message += " Going back does not cure this, so `fit` stops there."
+        advice = (
+            "Cure the first problem that was found. If there is none, check the data "
+            "with `np.isfinite`, and the loss for a root or a logarithm taken at 0."
+        )
+    elif facts.learning_rate and all(map(auto_rate_of, optimizers)):
+        message += f" The automatic rate is held below {facts.learning_rate:.2g}."
+        advice = "Keep `recover=True` for this model."
+    elif facts.learning_rate:
+        is_scheduled = not all(map(has_fixed_learning_rate, optimizers))
+        rate = f"{facts.learning_rate:.2g}"
+        message += f" The {'peak ' * is_scheduled}rate is lowered to {rate}."
+        setting = "a peak of " if is_scheduled else "learning_rate="
+        advice = f"Next time, start with {setting}{rate}."
+    elif not facts.batch:
+        advice = "Look for NaN or huge values in the batches that were lost."
+        if facts.kind in ("loss_spike", "rate_too_high"):
+            advice = "If it keeps happening, the rate will be lowered."
+    elif epochs := [
+        x.epoch for x in earlier if x.batch == facts.batch and x.epoch != facts.epoch
+    ]:
+        advice = (
+            f"The same batch did so in epoch {epochs[-1]:,}: mend it or take it out."
+        )
+    return dataclasses.replace(facts, message=message, advice=advice)

@@ -8,15 +8,14 @@ from typing import Any
 import keras
 
 from keras_adamtype.backend import keras_private, patches
-from keras_adamtype.optimizers.auto.rate import auto_rate_of
-from keras_adamtype.optimizers.rate_shape import peak_of
-from keras_adamtype.optimizers.scaling import scale_rates
-from keras_adamtype.records.recovery import Recovery
+from keras_adamtype.optimizers.auto_rate import auto_rate_of
+from keras_adamtype.optimizers.schedules import peak_of, scale_rates
+from keras_adamtype.records.point import Recovery
 
 _SAME_PEAK = 0.2
 
 
-def settings_of(optimizer: Any) -> list[Any]:
+def rate_variables(optimizer: Any) -> list[Any]:
     """Return what callbacks set a rate by. Going back leaves these as they are."""
     auto = auto_rate_of(optimizer)
     return auto.settings if auto else [keras_private.learning_rate_source(optimizer)]

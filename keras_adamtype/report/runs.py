@@ -10,10 +10,9 @@ from pathlib import Path
 
 from keras_adamtype.checks.engine import titled
 from keras_adamtype.records import events
+from keras_adamtype.records.events import read_records
 from keras_adamtype.records.folders import FILE_SUFFIX, event_files
-from keras_adamtype.records.point import Point, is_score
-from keras_adamtype.records.reading import read_records
-from keras_adamtype.records.terms import Terms
+from keras_adamtype.records.point import Point, Terms, is_score
 from keras_adamtype.theory.assumptions import Estimate, Measurement, estimate
 from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
 from keras_adamtype.theory.history import History

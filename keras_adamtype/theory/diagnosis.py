@@ -7,12 +7,16 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from keras_adamtype.facts.training import FEWEST_UPDATES, LEAST_PATIENCE, Training
-from keras_adamtype.records import picture
-from keras_adamtype.records.finding import Finding, not_checked
+from keras_adamtype.records import markup
 from keras_adamtype.records.markup import as_html, findings_as_html
-from keras_adamtype.records.point import Point
-from keras_adamtype.records.recovery import Recovery
-from keras_adamtype.records.terms import KEYS, Terms
+from keras_adamtype.records.point import (
+    KEYS,
+    Finding,
+    Point,
+    Recovery,
+    Terms,
+    not_checked,
+)
 from keras_adamtype.theory.status import MIN_STEPS, judge
 
 # Each piece of advice, with the remedy that makes it needless.
@@ -110,7 +114,7 @@ class Diagnosis:
         """The `scores` as a PNG file, if there are any."""
         at_fault = [name for each in self.findings[:1] for name in each.layers]
         given = self.scores, self.first_scores, at_fault
-        return picture.scores_as_png(*given) if self.scores else None
+        return markup.scores_as_png(*given) if self.scores else None
 
     def _repr_html_(self) -> str:
         if not (self.findings or self.examined):
@@ -122,7 +126,7 @@ class Diagnosis:
         parts += [f"<p>{as_html(line)}</p>" for line in lines]
         if png := self.picture:
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-            parts += [f'<img alt="{picture.TITLE}" src="{source}">']
+            parts += [f'<img alt="{markup.TITLE}" src="{source}">']
         return "".join(parts)
 
     @property

@@ -6,8 +6,8 @@
 import itertools
 import math
 
-from keras_adamtype.records.terms import Terms, is_broken
-from keras_adamtype.theory.growth import Growth, Span, per_doubling, ratio
+from keras_adamtype.records.point import Terms, is_broken
+from keras_adamtype.theory.history import Growth, Span, per_doubling, ratio
 
 MIN_STEPS = 50
 MIN_POINTS = 4

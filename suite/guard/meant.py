@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_adamtype import ConvergenceMonitor
-from keras_adamtype.monitor import memory
+from keras_adamtype.monitor import resuming
 from suite.rates import problems
 from suite.training import BATCH
 
@@ -153,7 +153,7 @@ class _Changer(keras.callbacks.Callback):
 def fit(model, data, recovers, epochs=EPOCHS, is_streamed=False, callbacks=()):
     """Return the recoveries. A stream shows the monitor only its first batches."""
     # The monitor is to meet a reused model as a new process would.
-    memory._PASTS.clear()
+    resuming._PASTS.clear()
     count = len(data[0]) // BATCH
     stream = (tuple(a[k * BATCH :][:BATCH] for a in data) for k in range(count))
     given = dict(zip(("x", "y", "sample_weight"), data, strict=False), batch_size=BATCH)

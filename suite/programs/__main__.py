@@ -11,7 +11,7 @@ import keras
 from tabulate import tabulate
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor, find_learning_rate, preflight
-from keras_adamtype.backend.listening import loss_name
+from keras_adamtype.backend.train_function import loss_name
 from suite.programs import own_steps, plain
 
 PROGRAMS = plain.PROGRAMS | own_steps.PROGRAMS

@@ -11,7 +11,7 @@ import optax
 
 from keras_adamtype import AMSGrad, find_learning_rate
 from keras_adamtype.backend import keras_private
-from keras_adamtype.optimizers.auto.rate import auto_rate_of
+from keras_adamtype.optimizers.auto_rate import auto_rate_of
 from suite.rates import problems
 from suite.rates.training import Runs
 from suite.training import BATCH

@@ -8,8 +8,7 @@ import keras
 import pytest
 
 from keras_adamtype.failsafe import Failsafe
-from keras_adamtype.monitor.stock_watch import StockWatch
-from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.monitor.watch import StockWatch, Watch
 from tests import helpers as h
 
 if h.BACKEND != "torch":

@@ -3,14 +3,10 @@
 import numpy as np
 
 from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts.data import Entry, Inputs, Targets
-from keras_adamtype.facts.journal import Journal
-from keras_adamtype.facts.optimizer import Optimizer
-from keras_adamtype.facts.output import Output
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.signal import Score, Signal, Stage
-from keras_adamtype.facts.training import Training
-from keras_adamtype.facts.updates import Window
+from keras_adamtype.facts.probes import LayerScore, ProbeScores, Score
+from keras_adamtype.facts.setup import Entry, Inputs, Output, Setup, Targets
+from keras_adamtype.facts.training import Optimizer, Training
+from keras_adamtype.facts.updates import Journal, Window
 
 NAMES = ["first/kernel", "middle/kernel", "last/kernel"]
 ONES = np.ones(3)
@@ -90,10 +86,10 @@ def signal(inputs, *stages, first=None, **more):
         return None if skill is None else Score(skill, 40 * skill**0.5)
 
     layers = [
-        Stage(f"layer_{i}", "weighted", "relu", 32, False, score(x), score(first))
+        LayerScore(f"layer_{i}", "weighted", "relu", 32, False, score(x), score(first))
         for i, x in enumerate(stages)
     ]
-    found = Signal(400, 1000, "", score(inputs), score(stages[-1]), layers, **more)
+    found = ProbeScores(400, 1000, "", score(inputs), score(stages[-1]), layers, **more)
     return output() | {"signal": found}
 
 

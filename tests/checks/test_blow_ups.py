@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_adamtype.checks.blow_ups import Blame, blow_ups, is_calm
-from keras_adamtype.facts.data import Flaw
+from keras_adamtype.checks.blow_ups import Blame, find, is_calm
+from keras_adamtype.facts.setup import Flaw
 from tests.checks.made_up import ONES, after, at, examine, output, training
 
 SGD = {"optimizer": {"is_adaptive": False}}
@@ -110,7 +110,7 @@ RUNS = {
 
 
 def first_sign(made, since=0):
-    return next(iter(blow_ups(made, since)), None)
+    return next(iter(find(made, since)), None)
 
 
 def changed(options, shift, scale, has_baseline):
@@ -152,7 +152,7 @@ def test_a_constant_or_a_factor_changes_nothing(name, shift, power, has_baseline
 
     def decisions(shift, scale):
         made = training(**changed(options, shift, scale, has_baseline))
-        found = blow_ups(made)
+        found = find(made)
         rises = pytest.approx([(x.rise or 0) / scale for x in found], rel=1e-4)
         facts = [(x.kind, x.step, x.blame, x.is_certain) for x in found]
         return facts, rises, is_calm(made, 0)
@@ -167,14 +167,14 @@ def test_a_flat_noisy_loss_never_blows_up(draw):
         noise = getattr(np.random.default_rng(seed), draw)(size=401)
         for updates in (40, 160, 400):
             options = {"loss": lambda t, x=noise: x[t.astype(int)], "updates": updates}
-            assert not blow_ups(training(**changed(options, 0, 1, False)))
+            assert not find(training(**changed(options, 0, 1, False)))
 
 
 def test_the_finding_waits_for_what_recovery_acts_on():
     thrashing = {"loss": flat, "step": lambda t: 0.1}
     early, late = (training(n, **thrashing) for n in (75, 400))
-    assert [x.is_certain for x in blow_ups(early)] == [False]
-    assert any(x.is_certain for x in blow_ups(late))
+    assert [x.is_certain for x in find(early)] == [False]
+    assert any(x.is_certain for x in find(late))
     assert not examine(updates=75, **thrashing)
     assert [x.kind for x in examine(updates=400, **thrashing)] == ["rate_too_high"]
 
@@ -182,7 +182,7 @@ def test_the_finding_waits_for_what_recovery_acts_on():
 def test_a_level_that_was_accepted_is_the_new_normal():
     harder = after(200, 2.0, learning)
     assert first_sign(training(loss=harder))
-    assert not blow_ups(training(loss=harder), 250, is_steady=False)
+    assert not find(training(loss=harder), 250, is_steady=False)
     assert first_sign(training(loss=after(350, 1e4, harder)), 250).step == 350
 
 

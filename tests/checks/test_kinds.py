@@ -3,12 +3,19 @@
 import numpy as np
 import pytest
 
-from keras_adamtype.checks import manual
-from keras_adamtype.checks.engine import BUILT_IN, Engine
-from keras_adamtype.facts.data import Flaw, Inputs, Order, Overlap, Repeats, Shift
-from keras_adamtype.facts.optimizer import Skips
-from keras_adamtype.facts.output import BlindMetric
-from keras_adamtype.facts.signal import Ignored
+from docs import list_kinds
+from keras_adamtype.checks.engine import Engine, built_in
+from keras_adamtype.facts.probes import Ignored
+from keras_adamtype.facts.setup import (
+    Flaw,
+    Inputs,
+    Order,
+    Overlap,
+    Repeats,
+    Shift,
+    UnfitMetric,
+)
+from keras_adamtype.facts.training import Skips
 from tests import helpers as h
 from tests.checks.made_up import (
     NAMES,
@@ -43,7 +50,7 @@ REGRESSION = LINEAR | {"loss": "mean_squared_error", "shape": (1,), "first_miss"
 TRAINING = [0.5, 0.3, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03]
 SHIFTED = {"shift": Shift("x", (0.1, 30), (0.3, 75))}
 ENDED = {"loss": lambda t: 0.6, "is_over": True}
-BLIND = BlindMetric("acc", "Accuracy", output()["outputs"][0], 0, 0)
+BLIND = UnfitMetric("acc", "Accuracy", output()["outputs"][0], 0, 0)
 
 # The facts that have the kind, and the change that makes them healthy.
 CASES = {
@@ -93,7 +100,7 @@ CASES = {
         {"setup": {"overlap": Overlap(500, 400, 0.0, 3000, 3000, 32, False)}},
         {"setup": {"overlap": Overlap(500, 400, 0.78, 3000, 3000, 32, False)}},
     ),
-    "metric_mismatch": ({"setup": {"blind_metric": BLIND}}, {"setup": {}}),
+    "metric_mismatch": ({"setup": {"unfit_metric": BLIND}}, {"setup": {}}),
     "output_mismatch": (
         {"setup": output(**LINEAR)},
         {"setup": output(**LINEAR, from_logits=True)},
@@ -139,7 +146,7 @@ def test_it_is_found_and_its_healthy_neighbour_is_left_alone(kind):
 
 
 def test_every_kind_has_a_case():
-    assert CASES.keys() == BUILT_IN.keys()
+    assert CASES.keys() == built_in().keys()
 
 
 def test_a_runaway_that_has_done_no_harm_is_a_hint_and_silences_nothing():
@@ -227,7 +234,7 @@ def test_skips_are_a_problem_once_they_are_many(skipped, count):
 
 
 def test_the_manual_is_what_the_declarations_say():
-    assert manual.sections() in (h.ROOT / "docs/findings.md").read_text(), "make docs"
+    assert list_kinds.table() in list_kinds.PAGE.read_text("utf-8"), "make docs"
 
 
 @pytest.mark.parametrize("is_one_hot", [False, True])

@@ -12,7 +12,7 @@ from keras import layers, ops
 
 from keras_adamtype import ConvergenceMonitor, find_learning_rate, preflight
 from keras_adamtype.backend import isolation, patches
-from keras_adamtype.inspection import sources
+from keras_adamtype.measure import data
 from tests import helpers as h
 
 pytestmark = pytest.mark.each_backend
@@ -199,15 +199,15 @@ def test_a_loaders_own_generators_stay_where_they_were(look):
 
 
 def test_many_steps_in_one_call_are_not_all_held(tmp_path, monkeypatch):
-    seen, add = [], sources.Stream.add
+    seen, add = [], data.Stream.add
     model = network(steps_per_execution=8)
 
     def count(stream, batch):
         seen.append(int(h.numpy(model.optimizer.iterations)))
         add(stream, batch)
 
-    monkeypatch.setattr(sources, "PASSING_BATCHES", 3)
-    monkeypatch.setattr(sources.Stream, "add", count)
+    monkeypatch.setattr(data, "PASSING_BATCHES", 3)
+    monkeypatch.setattr(data.Stream, "add", count)
     monitor = ConvergenceMonitor(tmp_path, verbose=False)
     batches = ((X[i : i + 8], Y[i : i + 8]) for i in range(0, len(X), 8))
     model.fit(batches, steps_per_epoch=16, verbose=0, callbacks=[monitor])

@@ -11,9 +11,9 @@ import pytest
 from keras import layers
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor, find_learning_rate, preflight
-from keras_adamtype.inspection import sources
+from keras_adamtype.measure import data
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.model.step import build_for_a_step, stepping
+from keras_adamtype.model.passes import build_for_a_step, stepping
 from keras_adamtype.report.runs import find_runs
 from tests import helpers as h
 from tests.model.kinds import OwnStep
@@ -171,11 +171,11 @@ def test_lines_of_many_masks_stand_for_them(is_streamed):
     grid = np.hypot(*np.mgrid[-192:192, -192:192])
     masks = np.stack([grid < radius for radius in range(40, 190)])[..., None]
     if is_streamed:
-        view = sources.Stream(False)
+        view = data.Stream(False)
         for part in np.split(masks, 15):
-            view.add(sources.Batch(part, part))
+            view.add(data.Batch(part, part))
     else:
-        view = sources.Arrays(Batches({"x": masks, "y": masks}), False, 1)
+        view = data.Arrays(Batches({"x": masks, "y": masks}), False, 1)
         view.read_all()
     assert view.labelled.y.size <= 200_000
     assert view.labelled.y.mean() == pytest.approx(masks.mean(), 0.05)
@@ -208,13 +208,13 @@ def test_sound_arrays_are_read_again_only_once_they_change(tmp_path, monkeypatch
         model.fit(x, Y, verbose=0, callbacks=[monitor])
         return [each.kind for each in monitor.diagnosis.findings]
 
-    reads, read_all, x = [], sources.Arrays.read_all, X.copy()
-    monkeypatch.setattr(sources.Arrays, "read_all", lambda v: reads.append(read_all(v)))
+    reads, read_all, x = [], data.Arrays.read_all, X.copy()
+    monkeypatch.setattr(data.Arrays, "read_all", lambda v: reads.append(read_all(v)))
     model = h.small_model("adam")
     assert (fit(), fit(), len(reads)) == ([], [], 1)
     x *= 1.5
     assert (fit(), len(reads)) == ([], 2)
-    unsampled = sources.Arrays(Batches({"x": np.arange(320)}), False, 1).batches
+    unsampled = data.Arrays(Batches({"x": np.arange(320)}), False, 1).batches
     x[np.setdiff1d(range(320), [each.x for each in unsampled])[0]] = np.nan
     assert fit()[0] == "bad_inputs"
 

@@ -10,10 +10,9 @@ import pytest
 
 from keras_adamtype import SGD, AMSGrad, ConvergenceMonitor, TrainingWarning, preflight
 from keras_adamtype.cli import main
-from keras_adamtype.records.events import TERMS_RECORD
+from keras_adamtype.records.events import TERMS_RECORD, read_records
 from keras_adamtype.records.folders import event_files
 from keras_adamtype.records.point import Point
-from keras_adamtype.records.reading import read_records
 from keras_adamtype.report.runs import find_runs, in_order
 from keras_adamtype.theory.diagnosis import needless_remedies, status_at
 from tests import helpers as h

@@ -54,7 +54,7 @@ def test_checks_see_the_setup_before_update_1_and_each_epochs_logs(
 
 @pytest.mark.fault("faulty")
 def test_a_check_that_raises_is_dropped_and_the_rest_go_on(tmp_path):
-    faulty = check("faulty", rank=0)(lambda training: 1 / 0)
+    faulty = check("faulty")(lambda training: 1 / 0)
     monitor = ConvergenceMonitor(tmp_path, 8, verbose=False, checks=[faulty, too_long])
     with pytest.warns(RuntimeWarning, match="`faulty` could not run") as caught:
         h.fit(h.small_model("sgd"), monitor, epochs=3)

@@ -8,7 +8,7 @@ import pytest
 
 from keras_adamtype import Adam, ConvergenceMonitor, cyclic_batches
 from keras_adamtype.backend.active import ops
-from keras_adamtype.inspection.sources import PASSING_BATCHES
+from keras_adamtype.measure.data import PASSING_BATCHES
 from tests import helpers as h
 
 pytestmark = pytest.mark.each_backend

@@ -7,7 +7,7 @@ import pytest
 import keras_adamtype
 from keras_adamtype import AMSGrad, RMSprop, from_keras
 from keras_adamtype.records.format_1 import AUTO_SCALARS
-from keras_adamtype.selftest.auto_reference import AutoReference
+from keras_adamtype.selftest.reference import AutoReference
 from tests import helpers as h
 
 # Each size divides the sample's, which is then exact.

@@ -170,7 +170,7 @@ def test_recovery_takes_it_back_with_the_weights(tmp_path):
 @h.once
 def test_recovery_holds_down_a_rate_that_blows_up(tmp_path, monkeypatch):
     sound = runs.fit(runs.model_with(AMSGrad("auto")), runs.X, runs.Y, epochs=8)["loss"]
-    monkeypatch.setattr("keras_adamtype.optimizers.auto.estimate._FRESH_STEP", 1e3)
+    monkeypatch.setattr("keras_adamtype.optimizers.auto_rate._FRESH_STEP", 1e3)
     model, monitor = runs.model_with(AMSGrad("auto")), runs.recovering(tmp_path)
     losses = runs.fit(model, runs.X, runs.Y, monitor, epochs=8)["loss"]
     lowered = [each for each in monitor.recoveries if each.learning_rate]
@@ -193,7 +193,7 @@ def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
 @pytest.mark.parametrize("step", [1e-9, 1e3])
 @pytest.mark.matrix
 def test_no_advice_is_about_its_rate(step, tmp_path, monkeypatch):
-    monkeypatch.setattr("keras_adamtype.optimizers.auto.estimate._FRESH_STEP", step)
+    monkeypatch.setattr("keras_adamtype.optimizers.auto_rate._FRESH_STEP", step)
     model = runs.model_with(AMSGrad("auto"), is_normalized=False)
     runs.fit(model, runs.X, runs.Y, m := ConvergenceMonitor(tmp_path), epochs=3)
     said = m.diagnosis

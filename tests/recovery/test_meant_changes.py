@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_adamtype import AMSGrad
-from keras_adamtype.recovery import comparison
+from keras_adamtype.recovery import damage
 from tests import helpers as h
 from tests.model.kinds import OwnStep
 from tests.recovery.runs import (
@@ -78,13 +78,13 @@ def own_step(optimizer):
 
 @pytest.fixture
 def gains(monkeypatch):
-    found, gains = [], comparison.gains
+    found, gains = [], damage.gains
 
     def recorded(*arguments):
         found.append(gains(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(comparison, "gains", recorded)
+    monkeypatch.setattr(damage, "gains", recorded)
     return found
 
 

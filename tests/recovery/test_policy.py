@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from keras_adamtype.checks.blow_ups import Blame, BlowUp
-from keras_adamtype.recovery.policy import MOST_TRIES, Action, Sighting, State, decide
-from keras_adamtype.recovery.shelf import Shelf
+from keras_adamtype.recovery.policy import MOST_TRIES, Action, Incident, State, decide
+from keras_adamtype.recovery.snapshots import Snapshots
 
 
 def seen(blame=Blame.DATA, kept=100, rise=None, is_certain=False, step=None, **others):
@@ -16,7 +16,7 @@ def seen(blame=Blame.DATA, kept=100, rise=None, is_certain=False, step=None, **o
     step = step or kept + 10
     blow_up = BlowUp("", step, blame, "", is_certain, rise, 10.0)
     others = {"left": 200, "loss": 10.0 if "gain" in others else None} | others
-    return Sighting(blow_up, step + 30, (*sorted({0, kept // 2, kept}),), **others)
+    return Incident(blow_up, step + 30, (*sorted({0, kept // 2, kept}),), **others)
 
 
 def actions(sightings):
@@ -140,9 +140,9 @@ def test_sound_weights_are_never_undone_and_bad_data_never_cuts_the_rate(sightin
 
 @given(st.lists(st.booleans(), min_size=1, max_size=60))
 def test_the_shelf_keeps_the_start_and_a_late_calm_state_in_six_places(calm):
-    shelf = Shelf()
-    for k, is_calm in enumerate([True, *calm]):
-        shelf.add(20 * k, is_calm, is_calm)
+    shelf = Snapshots()
+    for k, is_near_best in enumerate([True, *calm]):
+        shelf.add(20 * k, is_near_best, is_near_best)
     last_calm = 20 * max(k for k, x in enumerate([True, *calm]) if x)
     assert len(shelf.states) <= 6
     assert 0 in shelf.states
@@ -150,7 +150,7 @@ def test_the_shelf_keeps_the_start_and_a_late_calm_state_in_six_places(calm):
 
 
 def test_a_stretch_of_bad_batches_does_not_eat_the_earlier_states():
-    shelf = Shelf()
+    shelf = Snapshots()
     for step in (0, 20, 40, 60):
         shelf.add(step, None, True)
     assert shelf.before(61)[-1] == 40

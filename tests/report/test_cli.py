@@ -8,8 +8,7 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from keras_adamtype import Adam, AMSGrad, AssumptionProbe, ConvergenceMonitor
 from keras_adamtype.cli import main
-from keras_adamtype.records.events import EventWriter
-from keras_adamtype.records.framing import framed
+from keras_adamtype.records.events import EventWriter, framed
 from tests import helpers as h
 
 pytestmark = h.once

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from keras_adamtype import ConvergenceMonitor, cyclic_batches
-from keras_adamtype.monitor import recovering
+from keras_adamtype.recovery import callback
 from tests import helpers as h
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])
@@ -28,7 +28,7 @@ def train(name, x, y, rate=0.05, **options):
 x, y = h.regression_data(256)
 stopped = train("stopped", x * (1 - rank), y, stop_on="bad_inputs")
 if rank:
-    with mock.patch.object(recovering, "is_calm", side_effect=MemoryError):
+    with mock.patch.object(callback, "is_calm", side_effect=MemoryError):
         failed = train("failed", x, y, recover=True)
 else:
     failed = train("failed", x, y, recover=True)

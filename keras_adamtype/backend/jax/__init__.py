@@ -1,9 +1,12 @@
 """The JAX back end."""
 
-# ruff: noqa: F403
+# ruff: noqa: F401, F403
 from keras_adamtype.backend.jax.arithmetic import *
-from keras_adamtype.backend.jax.buffers import *
-from keras_adamtype.backend.jax.processes import *
 from keras_adamtype.backend.jax.running import *
 from keras_adamtype.backend.jax.stepping import *
-from keras_adamtype.backend.plain_models import *
+from keras_adamtype.backend.xla import (
+    call_with,
+    keeping_modules,
+    private_generator,
+    random_state,
+)

@@ -11,12 +11,7 @@ import numpy as np
 from jax.experimental.sparse import JAXSparse
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import (
-    Group,
-    Measure,
-    Move,
-    Tensor,
-)
+from keras_adamtype.backend.protocol import Group, Measure, Move, Tensor
 
 _ops = sys.modules[__name__]
 
@@ -151,20 +146,20 @@ def after(result: Tensor) -> Callable[[Tensor], Tensor]:
     return xla.after(_ops, result) if jax.default_backend() == "cpu" else unaliased
 
 
-def apart(scalars: list[Tensor]) -> list[Tensor]:
+def materialize(scalars: list[Tensor]) -> list[Tensor]:
     # XLA drops its own barrier before it fuses, but cannot fuse out of a branch.
     return list(cond(scalars[0] < 0, lambda: [x * 0 for x in scalars], lambda: scalars))
 
 
-def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
+def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return cond(predicate, rare, lambda: usual)
 
 
-def known(predicate: Tensor) -> bool | None:
+def eager_value(predicate: Tensor) -> bool | None:
     return None
 
 
-known_freely = known
+eager_value_on_cpu = eager_value
 
 
 def print_if(predicate: Tensor, message: str) -> None:

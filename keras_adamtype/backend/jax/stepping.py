@@ -9,8 +9,8 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.jax.processes import placed
-from keras_adamtype.backend.types import Tensor, Variable
+from keras_adamtype.backend.jax.running import placed
+from keras_adamtype.backend.protocol import Tensor, Variable
 
 
 def _variables(model: Any) -> tuple[list[Variable], ...]:
@@ -22,7 +22,7 @@ def _variables(model: Any) -> tuple[list[Variable], ...]:
     )
 
 
-def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
+def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
     variables = _variables(model)
 
     def holding(state: Any) -> Any:
@@ -37,7 +37,7 @@ def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> An
     return logs, tuple([*map(scope.get_current_value, each)] for each in variables)
 
 
-def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
+def peek(model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
     state, iterator = arguments
     groups = _variables(model)
     # A test step's state lacks the optimizer's.
@@ -46,7 +46,7 @@ def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
         for variable, value in zip(variables, values, strict=False):
             variable.assign(value)
     first = next(iterator)
-    all(map(hear, keras_private.batches_in(first, model.steps_per_execution)))
+    all(map(observe, keras_private.batches_in(first, model.steps_per_execution)))
     return state, itertools.chain([first], iterator)
 
 

@@ -1,9 +1,12 @@
 """The TensorFlow back end."""
 
-# ruff: noqa: F403
-from keras_adamtype.backend.plain_models import *
+# ruff: noqa: F401, F403
 from keras_adamtype.backend.tensorflow.arithmetic import *
-from keras_adamtype.backend.tensorflow.buffers import *
-from keras_adamtype.backend.tensorflow.processes import *
 from keras_adamtype.backend.tensorflow.running import *
 from keras_adamtype.backend.tensorflow.stepping import *
+from keras_adamtype.backend.xla import (
+    call_with,
+    keeping_modules,
+    private_generator,
+    random_state,
+)

@@ -9,12 +9,7 @@ import keras
 import tensorflow as tf
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.types import (
-    Group,
-    Measure,
-    Move,
-    Tensor,
-)
+from keras_adamtype.backend.protocol import Group, Measure, Move, Tensor
 
 _ops = sys.modules[__name__]
 tracing_for_xla_cpu = contextvars.ContextVar("tracing_for_xla_cpu", default=False)
@@ -165,19 +160,19 @@ def after(result: Tensor) -> Callable[[Tensor], Tensor]:
     return xla.after(_ops, result) if tracing_for_xla_cpu.get() else unaliased
 
 
-def apart(scalars: list[Tensor]) -> list[Tensor]:
+def materialize(scalars: list[Tensor]) -> list[Tensor]:
     return scalars
 
 
-def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
+def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return tf.cond(predicate, rare, lambda: usual)
 
 
-def known(predicate: Tensor) -> bool | None:
+def eager_value(predicate: Tensor) -> bool | None:
     return None
 
 
-known_freely = known
+eager_value_on_cpu = eager_value
 
 
 def print_if(predicate: Tensor, message: str) -> None:

@@ -1,5 +1,6 @@
-"""The update is one XLA function per replica, inside any graph or none."""
+"""Runs the update as one XLA function per replica, inside any graph or none."""
 
+import concurrent.futures
 import contextlib
 import functools
 import math
@@ -7,18 +8,12 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from keras_adamtype.backend.patches import patched
-from keras_adamtype.backend.tensorflow.arithmetic import (
-    dense,
-    tracing_around_xla,
-    tracing_for_xla_cpu,
-    widen,
-)
-from keras_adamtype.backend.tensorflow.buffers import Buffer
-from keras_adamtype.backend.types import (
+from keras_adamtype.backend.protocol import (
     Group,
     Loss,
     Sparse,
@@ -28,17 +23,69 @@ from keras_adamtype.backend.types import (
     Tensor,
     Variable,
 )
+from keras_adamtype.backend.tensorflow.arithmetic import (
+    dense,
+    tracing_around_xla,
+    tracing_for_xla_cpu,
+    widen,
+)
 
 outside_trace = tf.init_scope
-
 # Workers of a parameter server write at once. An average that loses a write heals,
 # and these would not.
 _ADDED_TO = ("weight", "square_sum", "term_sums")
-
-
 # On a CPU, XLA takes seconds to compile, and TensorFlow never frees the result. It
 # wins that back on the step from so many parameters, and on the measuring from so many.
 XLA_STEPS_FROM, XLA_MEASURES_FROM = 2**16, 2**20
+
+
+def run_once(action: Callable[[], Any]) -> Any:
+    # A new thread is in no graph, no scope and no replica context.
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        return pool.submit(action).result()
+
+
+class Buffer:
+    def __init__(
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
+    ) -> None:
+        options = (
+            {"synchronization": tf.VariableSynchronization.ON_READ}
+            if per_replica
+            else {}
+        )
+        aggregation = tf.VariableAggregation.MEAN if per_replica else None
+
+        strategy = beside.value._distribute_strategy
+
+        def create() -> tf.Variable:
+            with strategy.scope() if strategy else tf.device(beside.value.device):
+                return tf.Variable(initial, False, aggregation=aggregation, **options)
+
+        self.variable = run_once(create)
+
+    @property
+    def value(self) -> Tensor:
+        return tf.convert_to_tensor(self.variable)
+
+    def assign(self, value: Tensor) -> None:
+        self.variable.assign(value)
+
+    def numpy(self) -> np.ndarray:
+        return np.array(self.value)
+
+
+def with_buffers(
+    buffers: Any, step: Any, compile_step: Callable[[Any, int], Any]
+) -> Any:
+    return compile_step(step, 0)
+
+
+def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
+    rows, position = buffer.value, tf.cast(tf.maximum(clock.value + shift, 0), "int32")
+    buffer.assign(
+        tf.tensor_scatter_nd_add(rows, position[None] % rows.shape[0], row[None])
+    )
 
 
 def _as_rows(
@@ -110,22 +157,24 @@ def may_compile(model: Any) -> bool:
     return not (model.run_eagerly or is_declined)
 
 
-def hearing_gradients(
-    optimizer: Any, hear: Callable[[list[Any], Any], None]
+def observing_gradients(
+    optimizer: Any, observe: Callable[[list[Any], Any], None]
 ) -> contextlib.AbstractContextManager[None]:
     """Listen after Keras has summed the replicas' gradients."""
     add_up = optimizer._all_reduce_sum_gradients
 
-    def add_up_and_hear(pairs: Any) -> Any:
+    def add_up_and_observe(pairs: Any) -> Any:
         pairs = list(add_up(pairs))
         graph = tf.compat.v1.get_default_graph()
         count = len(graph.get_operations())
-        hear(pairs, optimizer.learning_rate)
+        observe(pairs, optimizer.learning_rate)
         # Keras' step can reuse a gradient's memory only once that has been measured.
         with tf.control_dependencies(graph.get_operations()[count:]):
-            return [(tf.identity(g) if tf.is_symbolic_tensor(g) else g, v) for g, v in pairs]
+            return [
+                (tf.identity(g) if tf.is_symbolic_tensor(g) else g, v) for g, v in pairs
+            ]
 
-    return patched(optimizer, _all_reduce_sum_gradients=add_up_and_hear)
+    return patched(optimizer, _all_reduce_sum_gradients=add_up_and_observe)
 
 
 @functools.cache

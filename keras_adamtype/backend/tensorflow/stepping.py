@@ -1,30 +1,31 @@
-"""What happens around a Keras training step."""
+"""What happens around a Keras training step, on one worker or several."""
 
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import has_own_step
 from keras_adamtype.backend.patches import patched
+from keras_adamtype.backend.protocol import Tensor, Variable
 from keras_adamtype.backend.tensorflow.running import compiled
-from keras_adamtype.backend.types import Tensor, Variable
 
 
-def between(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
+def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
     return last(first(), step(*arguments))
 
 
-def peek(model: Any, hear: Callable[[Any], bool], *arguments: Any) -> Any:
+def peek(model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
     local = model.distribute_strategy.experimental_local_results
 
     def passing(batch: Any) -> Iterator[Any]:
         wants_more = True
         while batch is not None:
-            wants_more = wants_more and hear(local(batch)[0])
+            wants_more = wants_more and observe(local(batch)[0])
             yield batch
             batch = next(arguments[0], None)
 
@@ -132,3 +133,30 @@ def updater(
 
     compiled: Callable[[], Any] = tf.function(update, jit_compile=True, autograph=False)
     return compiled
+
+
+def has_peers(strategy: tf.distribute.Strategy) -> bool:
+    return isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy)
+
+
+def is_chief(strategy: tf.distribute.Strategy) -> bool:
+    return bool(strategy.extended.should_save_summary)
+
+
+def all_reduce_max(values: np.ndarray, strategy: tf.distribute.Strategy) -> np.ndarray:
+    if not has_peers(strategy):
+        return values
+    each = strategy.experimental_distribute_values_from_function(
+        lambda _: tf.constant(values[None])
+    )
+    return np.asarray(np.max(strategy.gather(each, 0), 0))
+
+
+def to_host(x: Any) -> np.ndarray:
+    return np.asarray(keras.ops.convert_to_numpy(x))
+
+
+def reader(variables: list[Any]) -> Callable[[], list[np.ndarray]]:
+    # One call, where reading each variable takes two eager operations.
+    read = compiled(lambda: [tf.convert_to_tensor(v) for v in variables])
+    return lambda: [np.asarray(x.numpy()) for x in read()]

@@ -2,8 +2,5 @@
 
 # ruff: noqa: F403
 from keras_adamtype.backend.torch.arithmetic import *
-from keras_adamtype.backend.torch.buffers import *
-from keras_adamtype.backend.torch.modules import *
-from keras_adamtype.backend.torch.processes import *
 from keras_adamtype.backend.torch.running import *
 from keras_adamtype.backend.torch.stepping import *

@@ -11,14 +11,8 @@ import numpy as np
 import torch
 
 from keras_adamtype.backend import xla
+from keras_adamtype.backend.protocol import Group, Measure, Move, Summand, Tensor
 from keras_adamtype.backend.torch import shards
-from keras_adamtype.backend.types import (
-    Group,
-    Measure,
-    Move,
-    Summand,
-    Tensor,
-)
 
 # PyTorch gives each thread at least 2**15 elements. Temporaries no larger than that
 # stay in cache, and the allocator reuses their memory.
@@ -232,22 +226,22 @@ def after(result: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: x
 
 
-def apart(scalars: list[Tensor]) -> list[Tensor]:
+def materialize(scalars: list[Tensor]) -> list[Tensor]:
     return scalars
 
 
-def rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
-    if (is_rare := known_freely(predicate)) is None:
+def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
+    if (is_rare := eager_value_on_cpu(predicate)) is None:
         return torch.where(predicate, rare(), usual)
     return rare() if is_rare else usual
 
 
-def known(predicate: Tensor) -> bool | None:
+def eager_value(predicate: Tensor) -> bool | None:
     return None if torch.compiler.is_compiling() else bool(predicate)
 
 
-def known_freely(predicate: Tensor) -> bool | None:
-    return known(predicate) if predicate.is_cpu else None
+def eager_value_on_cpu(predicate: Tensor) -> bool | None:
+    return eager_value(predicate) if predicate.is_cpu else None
 
 
 def print_if(predicate: Tensor, message: str) -> None:

@@ -1,17 +1,17 @@
-"""The update runs eagerly and in place, or under `torch.compile` on request."""
+"""Runs the update eagerly and in place, or under `torch.compile` on request."""
 
 import contextlib
 from collections.abc import Callable, Hashable
 from typing import Any
 
+import keras
+import numpy as np
 import torch
 from torch._utils import _flatten_dense_tensors as _flatten
 from torch._utils import _unflatten_dense_tensors as _unflatten
 
-from keras_adamtype.backend import keras_private, listening
-from keras_adamtype.backend.torch import shards
-from keras_adamtype.backend.torch.arithmetic import dense, write
-from keras_adamtype.backend.types import (
+from keras_adamtype.backend import keras_private, patches
+from keras_adamtype.backend.protocol import (
     Group,
     Sparse,
     Stacks,
@@ -20,9 +20,62 @@ from keras_adamtype.backend.types import (
     Tensor,
     Variable,
 )
+from keras_adamtype.backend.torch import shards
+from keras_adamtype.backend.torch.arithmetic import dense, write
 
-hearing_gradients = listening.hearing_gradients
+observing_gradients = patches.observing_gradients
 outside_trace = contextlib.nullcontext
+
+
+class Buffer:
+    def __init__(
+        self, initial: np.ndarray, beside: Variable, per_replica: bool = False
+    ) -> None:
+        self.value = torch.tensor(initial, device=beside.value.device)
+
+    def assign(self, value: Tensor) -> None:
+        self.value.copy_(torch.as_tensor(value))
+
+    def numpy(self) -> np.ndarray:
+        return np.array(self.value.cpu().numpy())
+
+
+def with_buffers(
+    buffers: Any, step: Any, compile_step: Callable[[Any, int], Any]
+) -> Any:
+    return compile_step(step, 0)
+
+
+@torch.compiler.disable
+def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
+    position = (clock.value + shift).clamp_min(0) if shift else clock.value
+    position = position.int() % len(buffer.value)
+    buffer.value.index_add_(0, position, shards.whole(row.detach())[None])
+
+
+def has_peers(strategy: None) -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_chief(strategy: None) -> bool:
+    return not has_peers(strategy) or torch.distributed.get_rank() == 0
+
+
+def all_reduce_max(values: np.ndarray, strategy: None) -> np.ndarray:
+    if not has_peers(strategy):
+        return values
+    shared = keras.ops.convert_to_tensor(values.copy())
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
+    return to_host(shared)
+
+
+def to_host(x: Any) -> np.ndarray:
+    x = x.value if isinstance(x, keras.Variable) else x
+    return np.array(keras.ops.convert_to_numpy(shards.whole(x)))
+
+
+def reader(variables: list[Any]) -> Callable[[], list[np.ndarray]]:
+    return lambda: [*map(to_host, variables)]
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:

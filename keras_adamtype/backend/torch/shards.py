@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_adamtype.backend.types import Tensor
+from keras_adamtype.backend.protocol import Tensor
 
 
 def is_sharded(x: Tensor) -> bool:

@@ -2,13 +2,14 @@ import math
 
 import numpy as np
 
-from keras_adamtype.checks import harm
+from keras_adamtype.checks import setup_faults
 from keras_adamtype.checks.advice import place_of
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.output import Output
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.checks.setup_faults import Fault, certain, suspect
+from keras_adamtype.facts.setup import Output, Setup
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 SPOILT_ROWS = 0.05
 _OVERSHOOT = 0.05  # as resizing an image gives
@@ -16,35 +17,24 @@ _FEWEST_ROWS = 16
 _STRAY = 50  # spreads
 _FLAT, _RISEN = 0.05, 1.5  # times the first loss
 
-# The message, the advice, and whether it is wrong for certain.
-Fault = tuple[str, str, bool]
 
-
-@check("bad_labels", "Bad targets", rank=310, unless=("setup",), **harm.SETUP)
-def bad_labels(
-    setup: Setup, earlier: list[Finding], training: Training | None = None
-) -> Evidence | None:
+@check("bad_labels", "Bad targets", "data")
+def bad_labels(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: Accuracy stays low, or the loss is negative, NaN, or 0 at once.
     Why: The targets are not what the loss takes them for.
     Fix: y = y - 1  # for classes that were counted from 1
-    Rule: Under a loss of Keras' own, a target is NaN, out of range, or fractional where
-    classes are meant; or all are the same; or {SPOILT_ROWS:.0%} of one-hot rows are
-    empty. Masked and ignored targets do not count. A sentinel such as −9999, or rows
-    that do not sum to 1, are hints until the run suffers.
     """
     faults = [
         fault for each in setup.outputs if (fault := _fault(each, setup, training))
     ]
     if not faults:
         return None
-    message, todo, is_certain = max(faults, key=lambda fault: fault[2])
-    is_certain &= harm.is_certain(setup, earlier)
-    is_certain |= harm.has_spiked(earlier) and any(
-        x.targets.flaw for x in setup.outputs
-    )
-    return harm.verdict(
-        message, todo, is_certain or harm.has_symptom(training, earlier)
-    )
+    message, todo, is_certain = max(faults, key=lambda fault: fault.is_certain)
+    if is_certain:
+        return certain(setup, message, todo)
+    has_flaw = any(each.targets.flaw for each in setup.outputs)
+    symptoms = setup_faults.symptoms(training) + ["gradient_spike"] * has_flaw
+    return suspect(message, todo, symptoms)
 
 
 def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | None:
@@ -57,16 +47,16 @@ def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | N
                 if is_nan
                 else f"{flaw.name} != {flaw.value:g}"
             )
-            return (
+            return Fault(
                 f"The targets hold {place_of(flaw)}.",
                 f"Keep only the rows where `{keep}`.",
-                is_nan and not setup.survives_nan,
+                is_certain=is_nan and not setup.survives_nan,
             )
     is_mask = bool(output.loss) and len(targets.shape) > 1
     seen = f"The targets{output.of} run from {targets.low:g} to {targets.high:g}"
     is_paired = task is None and output.is_probability and output.shape == targets.shape
     if is_paired and len(targets.shape) > 1 and (fault := _of_bits(output, seen)):
-        return fault[0], fault[1], False
+        return fault._replace(is_certain=False)
     if task in (None, "regression") and not is_mask:
         return None
     by_task = {"sparse": _of_numbers, "one_hot": _of_rows, "binary": _of_bits}
@@ -85,7 +75,7 @@ def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | N
         message = (
             f"All targets{output.of} are the same, so there is nothing to tell apart."
         )
-        return message, "Print `np.unique(y)` after each step that makes them.", True
+        return Fault(message, "Print `np.unique(y)` after each step that makes them.")
     return None
 
 
@@ -101,10 +91,8 @@ def _of_numbers(output: Output, seen: str) -> Fault | None:
     targets, units = output.targets, output.units
     if not targets.is_whole:
         message = f"{seen} with fractions, but the loss takes class numbers."
-        return (
-            message,
-            'To predict a number, end with `Dense(1)` under `loss="mse"`.',
-            True,
+        return Fault(
+            message, 'To predict a number, end with `Dense(1)` under `loss="mse"`.'
         )
     if targets.low >= 0 and targets.high < units:
         return None
@@ -118,17 +106,15 @@ def _of_numbers(output: Output, seen: str) -> Fault | None:
         )
     elif targets.distinct > units:
         todo = f"Give the last layer {int(targets.high) + 1} units."
-    return (
-        f"{seen}, but {units} units stand for the classes 0 to {units - 1}.",
-        todo,
-        True,
+    return Fault(
+        f"{seen}, but {units} units stand for the classes 0 to {units - 1}.", todo
     )
 
 
 def _of_bits(output: Output, seen: str) -> Fault | None:
     targets = output.targets
     if targets.low == 0 and math.isclose(255 * targets.high, 1, rel_tol=0.01):
-        return f"{seen}, where 1 marks a class.", "Drop one `/ 255` from them.", True
+        return Fault(f"{seen}, where 1 marks a class.", "Drop one `/ 255` from them.")
     if targets.low >= -_OVERSHOOT and targets.high <= 1 + _OVERSHOOT:
         return None
     todo = 'To predict numbers, end with no activation, under `loss="mse"`.'
@@ -141,7 +127,7 @@ def _of_bits(output: Output, seen: str) -> Fault | None:
         and targets.high - targets.low > _STRAY * targets.spread
     ):
         todo = "Only a few are off. Drop those of `np.argwhere((y < 0) | (y > 1))`."
-    return f"{seen}, but the loss takes them from 0 to 1.", todo, True
+    return Fault(f"{seen}, but the loss takes them from 0 to 1.", todo)
 
 
 def _of_rows(output: Output, seen: str) -> Fault | None:
@@ -150,11 +136,13 @@ def _of_rows(output: Output, seen: str) -> Fault | None:
     # In a sequence or an image, an empty row is padding.
     empty = targets.empty * (len(targets.shape) == 1)
     if empty > SPOILT_ROWS:
-        return (
-            f"{empty:.0%} of the one-hot targets{output.of} are all zero.",
-            todo,
-            True,
+        return Fault(
+            f"{empty:.0%} of the one-hot targets{output.of} are all zero.", todo
         )
     if (share := targets.unnormalized - targets.empty) > SPOILT_ROWS:
-        return f"{seen}, and {share:.0%} of their rows do not sum to 1.", todo, False
+        return Fault(
+            f"{seen}, and {share:.0%} of their rows do not sum to 1.",
+            todo,
+            is_certain=False,
+        )
     return None

@@ -1,30 +1,24 @@
 import math
 import re
 
-from keras_adamtype.checks import signal
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.signal import REAL
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import probes
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.probes import REAL
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 SHARE, MOST_CLASSES = 0.1, 16
 _OF_DECISIONS = re.compile(r"recall|precision|f1|iou|dice", re.IGNORECASE)
 
 
-@check(
-    "classes_ignored",
-    "Some classes are never predicted",
-    rank=385,
-    unless=("setup", "cause", "end", "stall", "stopped_early", "evaluation_mismatch"),
-)
+@check("classes_ignored", "Some classes are never predicted", "evaluation")
 def classes_ignored(training: Training) -> Evidence | None:
     """See: Accuracy equals the share of the common classes, and recall is 0.
     Why: A rare class is never the likeliest, although the model can tell it apart.
     Fix: n = np.bincount(y); model.fit(x, y, class_weight=dict(enumerate(n.mean() / n)))
-    Rule: At the end, of at most {MOST_CLASSES} classes, some are never predicted. They
-    are {SHARE:.0%} of the targets. Or their probabilities do go with them, and the
-    targets are masks or you track a metric such as recall.
     """
-    found = signal.of(training)
+    found = probes.of(training)
     if not (found and training.is_over and (ignored := found.ignored)):
         return None
     is_mask = any(len(each.shape) > 2 for each in training.setup.outputs)

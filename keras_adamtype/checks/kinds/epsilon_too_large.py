@@ -1,6 +1,8 @@
 from keras_adamtype.checks import advice, stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 UNDER_EPSILON = 10.0
 _USUAL_RATE = 0.01  # of the weights' size
@@ -8,12 +10,11 @@ _MARGIN = 100  # of the gradient over the suggested ε
 _TINY_GRADIENT = 1e-8
 
 
-@check("epsilon_too_large", "Epsilon too large", rank=230, **stalls.STALL)
+@check("epsilon_too_large", "Epsilon too large", "optimizer")
 def epsilon_too_large(training: Training) -> Evidence | None:
     """See: An adaptive optimizer hardly moves, at a usual rate.
     Why: It divides by the gradient's size plus ε, and here ε is most of that.
     Fix: optimizer = keras.optimizers.Adam(epsilon=1e-14)  # as suggested
-    Rule: As `rate_too_low`, with ε over {UNDER_EPSILON:g} times the gradients.
     """
     optimizer, epsilon = training.optimizer, training.optimizer.epsilon
     gradient = training.typical(training.late.active_gradient)
@@ -23,7 +24,7 @@ def epsilon_too_large(training: Training) -> Evidence | None:
     times = epsilon ** (1 / power) / gradient
     usual = _USUAL_RATE * training.typical(training.first.first_weight)
     is_the_cause = not times < max(UNDER_EPSILON, usual / training.rate.max())
-    if not (is_the_cause and stalls.is_crawling(training)):
+    if not (is_the_cause and stalls.is_too_slow(training)):
         return None
     suggested = advice.rounded((gradient / _MARGIN) ** power)
     todo = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."

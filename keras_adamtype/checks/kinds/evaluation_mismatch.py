@@ -1,32 +1,23 @@
 import math
 
-from keras_adamtype.checks import advice, signal
-from keras_adamtype.checks.declaration import Evidence, check
+from keras_adamtype.checks import advice, probes
+from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 LEARNT = 0.7  # of the baseline, in the first epoch
 _FORGOTTEN = 1e-4  # the weight left to the first statistics, half-way through the run
 
 
-@check(
-    "evaluation_mismatch",
-    "Evaluation differs from training",
-    rank=360,
-    unless=("setup", "cause", "end"),
-)
+@check("evaluation_mismatch", "Evaluation differs from training", "evaluation")
 def evaluation_mismatch(
     setup: Setup, training: Training | None = None
 ) -> Evidence | None:
     """See: Validation is far worse than training, from the first epoch.
     Why: Its data is prepared another way, or BatchNormalization's statistics lag.
     Fix: keras.layers.BatchNormalization(momentum=0.9)  # or prepare both sets alike
-    Rule: "Far" is {FAR_TIMES:g} times, and {FAR_SHARE:.0%} of the baseline.
-    Validation inputs of another mean or spread are a hint, and a problem once the
-    validation loss is far above. Or the same training rows have a far higher loss in
-    inference mode, at the end or after 1,000 updates. Or validation never beats the
-    baseline, though the first epoch's loss is under {LEARNT:.0%} of it, or a linear
-    model does well on training rows that are new to it.
     """
     prepared = _prepared_differently(setup, training)
     if training and not (prepared and not prepared.is_hint):
@@ -88,11 +79,11 @@ def _unexplained(training: Training) -> Evidence | None:
     best = min(each["val_loss"] for each in epochs)
     if best <= training.as_logged(baseline) or training.validates_well:
         return None
-    linear = (found := signal.of(training)) and found.inputs
+    linear = (found := probes.of(training)) and found.inputs
     if epochs[0]["loss"] < training.as_logged(LEARNT * baseline):
         proof = f"The first epoch's loss was {epochs[0]['loss']:.3g}"
-    elif linear and linear.skill > 1 - LEARNT and signal.has_not_generalized(training):
-        proof = f"On training rows new to it, a linear model {signal.in_words(linear)}"
+    elif linear and linear.skill > 1 - LEARNT and training.has_not_generalized:
+        proof = f"On training rows new to it, a linear model {probes.in_words(linear)}"
     else:
         return None
     return Evidence(

@@ -1,28 +1,23 @@
-from keras_adamtype.checks import advice, spikes
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import advice, blow_ups
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 _GUARDED = 1e5  # times the largest gradient so far, which the guard is sure to clip
 _CLIP = 3.0  # times the gradients before it
 
 
-@check(
-    "gradient_spike",
-    "Gradient spike",
-    lasts=True,
-    rank=120,
-    group="cause",
-    unless=("cause",),
-)
+@check("gradient_spike", "Gradient spike", "data", lasts=True)
 def gradient_spike(training: Training) -> Evidence | None:
     """See: One batch throws the loss up, or the run freezes after it.
     Why: An outlier, or a cliff in the loss, gave one huge gradient.
     Fix: optimizer = keras.optimizers.Adam(global_clipnorm=1.0)
-    Rule: One gradient is {spikes.SPIKE:g} times the {spikes.NEIGHBOURS} before it. Then
-    the loss rises by {spikes.HARM:.0%}, or steps shrink to {spikes.FROZEN:.0%}.
     """
-    for at, times in spikes.spikes(training):
-        if spikes.is_rebound(training, at) or not (harm := spikes.harm(training, at)):
+    for at, times in blow_ups.spikes(training):
+        if blow_ups.is_rebound(training, at) or not (
+            harm := blow_ups.spike_harm(training, at)
+        ):
             continue
         step, window = int(training.updates[at]), training.window_of(at)
         layers = training.ranked(window.peak_gradient, window.has_gradient)
@@ -39,7 +34,7 @@ def gradient_spike(training: Training) -> Evidence | None:
             "Look for an outlier in that batch's inputs or targets. To ride out such "
             f"batches, use {cure}."
         )
-        if not spikes.stands_out(training, at):
+        if not blow_ups.stands_out(training, at):
             todo = (
                 f"Use {cure}: that batch's loss was ordinary, so the model met a cliff."
             )

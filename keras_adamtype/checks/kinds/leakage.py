@@ -1,19 +1,18 @@
-from keras_adamtype.checks.declaration import Evidence, check
+from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 SHARE = 0.2
 _FEWEST, _NOISE = 5, 3.0
 
 
-@check("leakage", "Validation rows are trained on", rank=355)
+@check("leakage", "Validation rows are trained on", "pipeline")
 def leakage(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: Validation looks excellent, and new data does not.
     Why: The split came after a shuffle that is repeated, or after oversampling.
     Fix: rows = rows.shuffle(n, reshuffle_each_iteration=False)  # before `take`, `skip`
-    Rule: {SHARE:.0%} of the validation inputs are among the training inputs. Ids and
-    categories may agree by chance, so there it counts only what exceeds the share of
-    training rows that have a twin.
     """
     if not (seen := setup.overlap):
         return None

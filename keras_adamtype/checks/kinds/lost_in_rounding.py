@@ -1,20 +1,21 @@
 import numpy as np
 
 from keras_adamtype.checks import stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    MUCH_LEFT,
+    Training,
+)
 from keras_adamtype.facts.updates import Window
 
 ROUNDED_AWAY = 0.7
 
 
-@check("lost_in_rounding", "Steps lost in rounding", rank=200, **stalls.STALL)
+@check("lost_in_rounding", "Steps lost in rounding", "optimizer")
 def lost_in_rounding(training: Training) -> Evidence | None:
     """See: In 16 bits, the loss stops falling early.
     Why: A step is under the last digit of the weight, and so changes nothing.
     Fix: keras.config.set_dtype_policy("mixed_bfloat16")
-    Rule: Much is left to learn, and {ROUNDED_AWAY:.0%} of the steps leave 16-bit
-    weights unchanged.
     """
     late = training.late
     half = training.kernels & training.optimizer.is_half & ~np.isnan(late.unmoved_share)
@@ -24,7 +25,7 @@ def lost_in_rounding(training: Training) -> Evidence | None:
     def lost(window: Window) -> float:
         return float(np.mean(window.unmoved_share[half]))
 
-    is_held_back = stalls.wants_to_move(training, stalls.MUCH_LEFT / 2)
+    is_held_back = stalls.has_consistent_gradient(training, MUCH_LEFT / 2)
     if (
         not is_held_back
         or lost(late) < ROUNDED_AWAY

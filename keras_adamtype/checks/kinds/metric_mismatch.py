@@ -1,8 +1,9 @@
-from keras_adamtype.checks import signal
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.output import BlindMetric
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import probes
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.setup import Setup, UnfitMetric
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 _BY_TASK = {
     "sparse": "SparseCategoricalAccuracy",
@@ -11,22 +12,13 @@ _BY_TASK = {
 }
 
 
-@check(
-    "metric_mismatch",
-    "The metric does not fit",
-    rank=390,
-    unless=("output_mismatch", "bad_labels"),
-)
+@check("metric_mismatch", "The metric does not fit", "evaluation")
 def metric_mismatch(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The loss falls, while accuracy stays at 0 or at one value.
     Why: The metric counts classes, and these targets or outputs are not what it takes.
     Fix: model.compile(optimizer, "mse", metrics=["mae"])  # as suggested
-    Rule: A metric of Keras' own that counts classes is given predictions that are all
-    right, and all wrong. It cannot tell them apart, or it is an accuracy that even the
-    right ones fall short of. Or under a loss of yours, accuracy is below chance,
-    although a probe reads the classes from the output.
     """
-    if not (metric := setup.blind_metric):
+    if not (metric := setup.unfit_metric):
         return _inverted(training) if training else None
     message = (
         f"`{metric.name}`{metric.output.of} gives {metric.perfect:.2g} for predictions "
@@ -40,7 +32,7 @@ def metric_mismatch(setup: Setup, training: Training | None = None) -> Evidence 
 
 
 def _inverted(training: Training) -> Evidence | None:
-    found, outputs = signal.of(training), training.setup.outputs
+    found, outputs = probes.of(training), training.setup.outputs
     if not (found and training.epochs and len(outputs) == 1 and not outputs[0].task):
         return None
     score, logs = found.model, training.epochs[-1]
@@ -51,18 +43,18 @@ def _inverted(training: Training) -> Evidence | None:
         return None
     return Evidence(
         f"`{name}` is {logs[name]:.2g}, yet a linear model on the output "
-        f"{signal.in_words(score)}: a low output means class 1, as a distance does.",
+        f"{probes.in_words(score)}: a low output means class 1, as a distance does.",
         "Use a metric of your own: `lambda y, output: (output < 0.5) == (y > 0.5)`.",
         0,
     )
 
 
-def _is_of_amounts(metric: BlindMetric) -> bool:
+def _is_of_amounts(metric: UnfitMetric) -> bool:
     output = metric.output
     return output.task in ("regression", "binary") and output.targets.distinct > 2
 
 
-def _fitting(metric: BlindMetric) -> str:
+def _fitting(metric: UnfitMetric) -> str:
     output = metric.output
     if _is_of_amounts(metric):
         return '"mae"'

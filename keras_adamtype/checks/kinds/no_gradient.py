@@ -1,24 +1,21 @@
 import numpy as np
 
-from keras_adamtype.checks import signal, stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.journal import LONG_WINDOW
-from keras_adamtype.facts.training import Training
-from keras_adamtype.facts.updates import Window
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.checks import probes, stalls
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    NO_BETTER,
+    Training,
+)
+from keras_adamtype.facts.updates import LONG_WINDOW
 
 IDLE = 0.5
 
 
-@check("no_gradient", "No gradient", rank=210, group="stall", unless=("end", "stall"))
-def no_gradient(training: Training, earlier: list[Finding]) -> Evidence | None:
+@check("no_gradient", "No gradient", "layer")
+def no_gradient(training: Training) -> Evidence | None:
     """See: Part of the model never changes.
     Why: An operation with no derivative, ReLUs that are all off, or all-zero weights.
     Fix: layers.Dense(64, "relu", kernel_initializer="he_normal")  # not "zeros"
-    Rule: For {LONG_WINDOW} updates a kernel's gradient is zero, or a variable has none:
-    from the start, or with the loss still up. A layer that the loss does not depend on,
-    such as BERT's pooler, is only unused. Or under a loss of yours, {IDLE:.0%} of the
-    first batches give none.
     """
     optimizer, late, unused = training.optimizer, training.late, training.setup.unused
 
@@ -29,7 +26,7 @@ def no_gradient(training: Training, earlier: list[Finding]) -> Evidence | None:
         idle > IDLE
         and is_by_batch
         and training.is_fresh
-        and signal.has_own_loss(training)
+        and probes.has_own_loss(training)
     ):
         return Evidence(
             f"{idle:.0%} of the first batches give no gradient at all.",
@@ -38,22 +35,20 @@ def no_gradient(training: Training, earlier: list[Finding]) -> Evidence | None:
             1,
         )
 
-    def is_cut(window: Window) -> np.ndarray:
-        is_zero = (window.dead_share == 1) & (window.gradient == 0)
-        return (is_zero & optimizer.is_kernel) | ~window.has_gradient
-
     recent = [w for w in training.full if w.end > late.end - LONG_WINDOW]
-    cut = np.all([is_cut(w) for w in recent], 0) & (optimizer.sizes > 0)
+    cut = np.all([stalls.lacks_gradient(training, w) for w in recent], 0) & (
+        optimizer.sizes > 0
+    )
     if not cut.any() or late.end - training.start < LONG_WINDOW:
         return None
     if not (cut := cut & ~np.isin(optimizer.names, unused or ())).any():
         return None
-    step = training.since(lambda window: bool(is_cut(window)[cut].all()))
+    step = training.since(
+        lambda window: bool(stalls.lacks_gradient(training, window)[cut].all())
+    )
     # Where use is unknown, a cut shows by reaching back to the first variable.
     is_from_birth = step == 1 and training.is_fresh and (unused is not None or cut[0])
-    causes = [each for each in earlier if each.kind != "runaway_stepsize"]
-    much_left = stalls.SOLVED if causes else stalls.NO_BETTER
-    if not (is_from_birth or training.loss_left > much_left):
+    if not (is_from_birth or training.loss_left > NO_BETTER):
         # A loss with a margin, or a clipped one, ends this way when all is well.
         return None
     if optimizer.is_auto and not is_from_birth and _has_no_use_for_units(training):
@@ -62,9 +57,7 @@ def no_gradient(training: Training, earlier: list[Finding]) -> Evidence | None:
     last = optimizer.names[np.flatnonzero(cut)[-1]]
     more = f" and {cut.sum() - 1} more" * bool(cut.sum() > 1)
     message = f"No gradient reaches {layers[0]}{more}, which therefore cannot learn."
-    if any(each.step <= step for each in earlier):
-        todo = "The finding before has killed these units: cure that first."
-    elif not late.has_gradient[cut].all():
+    if not late.has_gradient[cut].all():
         todo = (
             f"Look between {last} and the loss for an operation with no derivative, "
             "such as `argmax`, `round` or a cast."
@@ -79,6 +72,10 @@ def no_gradient(training: Training, earlier: list[Finding]) -> Evidence | None:
 
 def _has_no_use_for_units(training: Training) -> bool:
     """Bold steps switch off units that no signal reaches. That is only an effect."""
-    lost = signal.loss_of_signal(training)
-    is_drowned = lost is not None and lost.is_drowned
-    return is_drowned or signal.finds_nothing(training) or stalls.is_crushed(training)
+    lost = probes.loss_of_signal(training)
+    is_by_noise = lost is not None and lost.is_by_noise
+    return (
+        is_by_noise
+        or probes.finds_nothing(training)
+        or stalls.is_over_regularized(training)
+    )

@@ -2,10 +2,11 @@ import math
 
 import numpy as np
 
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.optimizer import Skips
-from keras_adamtype.facts.training import Training
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Skips,
+    Training,
+)
 
 FEWEST_SKIPS, SKIPPED_SHARE = 20, 0.2
 _NAMED = 3
@@ -15,26 +16,22 @@ _CHECK_THE_DATA = "Check the inputs and targets with `np.isfinite`."
 @check(
     "non_finite",
     "NaN or infinity",
+    "data",
     lasts=lambda finding: "skipped" not in finding.figures,
-    rank=140,
-    group="end",
 )
 def non_finite(
-    earlier: list[Finding], training: Training | None = None, skips: Skips | None = None
+    training: Training | None = None, skips: Skips | None = None
 ) -> Evidence | None:
     """See: The loss or the weights are NaN, or many updates are skipped.
     Why: A finding before this one; or NaN in the data; or a root or logarithm at 0.
     Fix: x = x[np.isfinite(x).all(axis=1)]  # and the same rows of y
-    Rule: The first NaN or infinity in a gradient or the loss. Or the guard or a loss
-    scale skips every update, or the guard {SKIPPED_SHARE:.0%} of them and at least
-    {FEWEST_SKIPS}, or a skipped batch has spoilt BatchNormalization.
     """
     if training and training.broken_at is not None:
-        return _in_an_update(training, training.broken_at, earlier)
+        return _in_an_update(training, training.broken_at)
     return _in_skipped_batches(skips) if skips else None
 
 
-def _in_an_update(training: Training, at: int, earlier: list[Finding]) -> Evidence:
+def _in_an_update(training: Training, at: int) -> Evidence:
     step, gradients = int(training.updates[at]), training.window_of(at).peak_gradient
     layers, message = [], f"The loss was first NaN or infinite at step {step}."
     if not math.isfinite(training.gradient[at]):
@@ -42,10 +39,7 @@ def _in_an_update(training: Training, at: int, earlier: list[Finding]) -> Eviden
         where = ", ".join(layers[:_NAMED]) + " and more" * (len(layers) > _NAMED)
         message = f"The gradient was first NaN or infinite at step {step}, in {where}."
     was_finite = math.isfinite(training.loss[at])
-    if earlier:
-        message += f" This follows from the finding before: {earlier[0].title.lower()}."
-        todo = "Cure that first."
-    elif was_finite:
+    if was_finite:
         message += " The loss itself was finite."
         todo = (
             "Look for a square root, a norm or a logarithm taken at 0, in the loss or "
@@ -61,8 +55,10 @@ def _in_an_update(training: Training, at: int, earlier: list[Finding]) -> Eviden
         message += " No step had been taken, so the learning rate is not the cause."
         todo = f"{_CHECK_THE_DATA} A standardized constant column is a common source."
     else:
-        message += " Nothing was growing before, so the learning rate is not the cause."
-        todo = f"Check the batch of update {step:,} with `np.isfinite`, targets too."
+        todo = (
+            "Nothing was growing before, so the learning rate is not the cause. Check "
+            f"the batch of update {step:,} with `np.isfinite`, targets too."
+        )
     return Evidence(message, todo, step, layers, {"loss_was_finite": was_finite})
 
 

@@ -1,10 +1,15 @@
 import math
 
-from keras_adamtype.checks import signal, stalls
+from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.advice import part_of
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.signal import Signal
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.probes import ProbeScores
+from keras_adamtype.facts.training import (
+    FAR_ABOVE,
+    HARDLY_BETTER,
+    NO_BETTER,
+    Training,
+)
 
 _NAMED = 3
 _WEAKER_DECAY = 100
@@ -14,17 +19,13 @@ _PAIRING = (
 )
 
 
-@check("not_learning", "Not learning", rank=250, **stalls.STALL)
+@check("not_learning", "Not learning", "data")
 def not_learning(training: Training) -> Evidence | None:
     """See: The loss is level at the baseline, or validation never leaves it.
     Why: The targets do not belong to their inputs, or a penalty outweighs the data.
     Fix: rows = rng.permutation(len(x)); x, y = x[rows], y[rows]  # one order for both
-    Rule: The training loss, or else the best validation loss, is above
-    {stalls.NO_BETTER:g} times the baseline, and a linear model finds nothing either. Or
-    a penalty has shrunk half the kernels to {stalls.SHRUNK:.0%} of their size, and the
-    loss is above {stalls.HARDLY_BETTER:g} times the baseline.
     """
-    found = signal.of(training)
+    found = probes.of(training)
     is_due = training.has_had_time or (training.is_over and found is not None)
     if not is_due or training.is_warming_up or math.isnan(training.late_loss):
         return None
@@ -33,27 +34,27 @@ def not_learning(training: Training) -> Evidence | None:
     if training.baseline:
         baseline = figures["constant_loss"] = training.as_logged(training.baseline)
         message += f", where a constant prediction gets {baseline:.3g}"
-    if stalls.is_crushed(training):
+    if stalls.is_over_regularized(training):
         return _crushed(training, message, figures)
-    if found and not signal.finds_nothing(training):
+    if found and not probes.finds_nothing(training):
         return None
-    if found and signal.has_not_generalized(training):
+    if found and training.has_not_generalized:
         message += ", but on the validation rows it has never done better than that"
-    elif not (signal.is_near_baseline(training) and _has_settled(training, found)):
+    elif not (training.is_near_baseline and _has_settled(training, found)):
         return None
     if found and found.inputs:
         message += ". A simple learner found no signal in these rows either"
     todo = _PAIRING
-    if not training.optimizer.is_auto:
-        todo += " If they match, `find_learning_rate` shows whether a rate learns."
+    if rate := advice.about_the_rate(training):
+        todo += f" If they match, the rate may be at fault. {rate}"
     return Evidence(f"{message}.", todo, training.start + 1, figures=figures)
 
 
 def _is_level(training: Training) -> bool:
-    return stalls.is_level(training) and training.loss_left < stalls.FAR_ABOVE
+    return stalls.is_level(training) and training.loss_left < FAR_ABOVE
 
 
-def _has_settled(training: Training, found: Signal | None) -> bool:
+def _has_settled(training: Training, found: ProbeScores | None) -> bool:
     has_ended = training.is_over and found is not None
     return _is_level(training) or (
         has_ended and not stalls.is_falling_steadily(training)
@@ -65,8 +66,8 @@ def _crushed(
 ) -> Evidence | None:
     size, left = training.relative(training.late.weight), training.loss_left
     if training.baseline:
-        is_bad = left > stalls.NO_BETTER or signal.better_probe(training) is not None
-        is_bad |= left > stalls.HARDLY_BETTER and _is_level(training)
+        is_bad = left > NO_BETTER or probes.better_probe(training) is not None
+        is_bad |= left > HARDLY_BETTER and _is_level(training)
     else:
         is_bad = training.typical(size) < stalls.SHRUNK / 4
     if not is_bad:

@@ -1,8 +1,10 @@
-from keras_adamtype.checks import harm, signal
-from keras_adamtype.checks.declaration import Evidence, check
+from keras_adamtype.checks import probes, setup_faults
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.checks.setup_faults import suspect
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 UNSEEN, UNLIKE, SORTED = 0.2, 0.3, 0.9
 _WORSE = 1.5  # times the training loss
@@ -14,24 +16,11 @@ _SHUFFLE_BATCHES = (
 )
 
 
-@check(
-    "ordered_data",
-    "Data in order",
-    rank=350,
-    group="setup",
-    explains=("stall", "gradient_spike"),
-)
-def ordered_data(
-    setup: Setup, earlier: list[Finding], training: Training | None = None
-) -> Evidence | None:
+@check("ordered_data", "Data in order", "pipeline")
+def ordered_data(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: Training looks fine, and validation accuracy is near 0 or at chance.
     Why: `validation_split` takes the last rows before shuffling; or batches are sorted.
     Fix: rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]
-    Rule: A problem if {UNSEEN:.0%} of the rows cut off are of classes that training
-    lacks. A hint if {UNLIKE:.0%} are otherwise unlike the rest, or the order of
-    training has {SORTED:.0%} fewer changes of class than chance; a problem once
-    validation, or the loss over the whole sample, is far above the training loss, or
-    the model ends behind a linear one.
     """
     order, epochs = setup.order, training.validated if training else []
     is_worse = bool(epochs) and all(
@@ -42,12 +31,13 @@ def ordered_data(
         if order.unseen > UNSEEN:
             how = f"{order.unseen:.0%} of them are of classes that training never sees"
         is_series = bool(setup.outputs) and setup.outputs[0].task == "regression"
-        return harm.verdict(
+        return suspect(
             "`validation_split` cuts off the last rows, before any shuffling, "
             f"and {how}.",
             f"Shuffle before `fit`: {_SHUFFLE}."
             + " If the rows are a time series, predict its changes instead."
             * is_series,
+            (),
             order.unseen > UNSEEN or is_worse,
         )
     message = None
@@ -65,8 +55,8 @@ def ordered_data(
         return None
     if training and setup.modes:
         is_worse |= training.is_far_above(setup.modes.training, training.recent_loss)
-    is_harmful = harm.has_symptom(training, earlier) or harm.has_spiked(earlier)
-    is_harmful |= is_worse and training is not None and not training.validates_well
-    if training and (found := signal.of(training)) and found.inputs:
+    is_harmful = is_worse and training is not None and not training.validates_well
+    if training and (found := probes.of(training)) and found.inputs:
         is_harmful |= training.is_over and found.model.skill < found.inputs.skill
-    return harm.verdict(message, _SHUFFLE_BATCHES, is_harmful)
+    symptoms = [*setup_faults.symptoms(training), "gradient_spike"]
+    return suspect(message, _SHUFFLE_BATCHES, symptoms, is_harmful)

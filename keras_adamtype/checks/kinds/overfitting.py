@@ -1,29 +1,23 @@
 import numpy as np
 
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    FEWEST_EPOCHS,
+    Training,
+)
 
-EPOCHS = 3
 RISE, RISE_OF_BASELINE, NOISE = 0.15, 0.05, 3.0
 _FALL = 0.9  # of the training loss at the best epoch
 
 
-@check(
-    "overfitting",
-    "Overfitting",
-    rank=370,
-    unless=("setup", "cause", "end", "evaluation_mismatch", "not_learning"),
-)
+@check("overfitting", "Overfitting", "evaluation")
 def overfitting(training: Training) -> Evidence | None:
     """See: The validation loss has turned upward, while the training loss falls.
     Why: The model is learning its training rows by heart.
     Fix: stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
-    Rule: The last {EPOCHS} validation losses are all above the best by {RISE:.0%} of
-    it, {RISE_OF_BASELINE:.0%} of the baseline, and {NOISE:g} times their noise. It is
-    silent if a callback keeps the best weights.
     """
     epochs = training.validated
-    if len(epochs) <= EPOCHS or training.setup.keeps_best:
+    if len(epochs) <= FEWEST_EPOCHS or training.setup.keeps_best:
         return None
     loss, validation = (
         np.array([each[name] for each in epochs]) - training.setup.lowest_loss
@@ -35,7 +29,9 @@ def overfitting(training: Training) -> Evidence | None:
         RISE * abs(validation[best]), RISE_OF_BASELINE * abs(whole), NOISE * noise
     )
     has_fallen = loss[-1] < loss[best] - (1 - _FALL) * abs(loss[best])
-    if not (has_fallen and validation[-EPOCHS:].min() > validation[best] + least):
+    if not (
+        has_fallen and validation[-FEWEST_EPOCHS:].min() > validation[best] + least
+    ):
         return None
     then, now = epochs[best], epochs[-1]
     return Evidence(

@@ -1,25 +1,18 @@
-from keras_adamtype.checks.declaration import Evidence, check
+from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 ECHO, FEW = 0.5, 0.2
 _FEWEST_DISTINCT, _FEWEST_TURNS = 8, 3
 
 
-@check(
-    "repeated_data",
-    "The same rows, over and over",
-    rank=345,
-    group="setup",
-    explains=("runaway_stepsize", "gradient_spike"),
-)
+@check("repeated_data", "The same rows, over and over", "pipeline")
 def repeated_data(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The training loss falls to 0 at once, and validation is poor.
     Why: A generator does not move on, or starts again too soon.
     Fix: rows = slice(index * size, (index + 1) * size)  # in `__getitem__`
-    Rule: {ECHO:.0%} of a batch's rows were in the batch before, beyond chance. Or under
-    {FEW:.0%} of an epoch's rows are distinct, where none should be equal, and the
-    validation loss is far above the training loss.
     """
     seen = setup.repeats
     if not seen or seen.rows < _FEWEST_TURNS * seen.distinct:

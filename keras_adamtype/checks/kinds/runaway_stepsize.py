@@ -2,9 +2,11 @@ import math
 
 import numpy as np
 
-from keras_adamtype.checks import advice, spikes
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import advice, blow_ups
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 RUNAWAY = 1000.0
 # A spike takes the mean of some losses this far above its lowest, and to this share of
@@ -13,14 +15,11 @@ _AVERAGED, SOARED, _VISIBLE = 10, 100.0, 0.01
 _EARLY_WINDOWS, _ONSET, _LEARNT = 8, 10.0, 0.25
 
 
-@check("runaway_stepsize", "Runaway stepsize", lasts=True, rank=110, unless=("cause",))
+@check("runaway_stepsize", "Runaway stepsize", "optimizer", lasts=True)
 def runaway_stepsize(training: Training) -> Evidence | None:
     """See: The loss gets near zero, and then suddenly explodes.
     Why: As gradients die away, Adam and RMSProp raise their stepsize to make up for it.
     Fix: optimizer = keras_adamtype.from_keras(optimizer, guard=True)
-    Rule: A hint once the gradient has shrunk {RUNAWAY:,.0f}-fold and the stepsize has
-    grown as much. A problem if the loss then rises {SOARED:g}-fold, or a spike does
-    harm, after a {spikes.COLLAPSE:g}-fold collapse of the gradient.
     """
     optimizer, windows = training.optimizer, training.full
     is_exposed = optimizer.forgets and not optimizer.is_guarded
@@ -73,9 +72,9 @@ def _spike(training: Training) -> int | None:
             training.gradient[at:][:_AVERAGED].max(),
             training.gradient[:at].max(),
         )
-        if spikes.is_rebound(training, int(at)) and peak < spikes.SPIKE * largest:
+        if blow_ups.is_rebound(training, int(at)) and peak < blow_ups.SPIKE * largest:
             return int(at)
     rebounds = (
-        at for at, _ in spikes.spikes(training) if spikes.is_rebound(training, at)
+        at for at, _ in blow_ups.spikes(training) if blow_ups.is_rebound(training, at)
     )
-    return next((at for at in rebounds if spikes.harm(training, at)), None)
+    return next((at for at in rebounds if blow_ups.spike_harm(training, at)), None)

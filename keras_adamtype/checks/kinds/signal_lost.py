@@ -1,6 +1,8 @@
-from keras_adamtype.checks import signal, stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import advice, probes, stalls
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 _PADDED = 0.2  # of a sequence
 _SATURATING = "sigmoid", "tanh", "softmax"
@@ -19,28 +21,26 @@ _BY_ROLE = {
 }
 
 
-@check("signal_lost", "The signal is lost at a layer", rank=245, **stalls.STALL)
+@check("signal_lost", "The signal is lost at a layer", "layer")
 def signal_lost(training: Training) -> Evidence | None:
     """See: Accuracy stays near chance, and every prediction is much the same.
     Why: One layer drops what the inputs say: padding, dead units, a wrong axis.
     Fix: layers.Embedding(20_000, 64, mask_zero=True)  # as suggested for that layer
-    Rule: A linear probe finds the targets before a layer. After it, no probe and not
-    the model itself reaches {signal.KEPT:.0%} of the best score. Or the model is far
-    behind a probe, and layers that have hardly moved multiply their values by under
-    {signal.FADED:g}, or by over {signal.SWOLLEN:g}.
     """
-    if ends := signal.out_of_scale(training):
+    if ends := probes.out_of_scale(training):
         return Evidence(
             f"The values' spread goes from {ends[0].size:.2g} after {ends[0].name} to "
-            f"{ends[1].size:.2g} after {ends[1].name}. {signal.compared(training)}",
+            f"{ends[1].size:.2g} after {ends[1].name}. {probes.compared(training)}",
             'Give the layers `kernel_initializer="he_normal"`.',
             training.start + 1,
             [ends[1].name],
         )
-    if stalls.is_crushed(training) or not (lost := signal.loss_of_signal(training)):
+    if stalls.is_over_regularized(training) or not (
+        lost := probes.loss_of_signal(training)
+    ):
         return None
     stage = lost.stage
-    scores = signal.in_words(lost.score, stage.score, f"on the output of {stage.name}")
+    scores = probes.in_words(lost.score, stage.score, f"on the output of {stage.name}")
     message = f"A linear model on {lost.before} {scores}."
     message += " That layer gives much the same for every row." * stage.is_constant
     message += " Before training it kept the signal." * lost.was_kept_at_first
@@ -49,7 +49,7 @@ def signal_lost(training: Training) -> Evidence | None:
     return Evidence(message, todo, training.start + 1, [stage.name], figures)
 
 
-def _advice(training: Training, lost: signal.Loss) -> str:
+def _advice(training: Training, lost: probes.SignalLoss) -> str:
     stage, setup = lost.stage, training.setup
     assert setup.signal
     if stage.role == "recurrent" and setup.signal.padding > _PADDED:
@@ -65,17 +65,16 @@ def _advice(training: Training, lost: signal.Loss) -> str:
             "times weaker, or sum the other loss over a row's values."
         )
     if (
-        stage.width <= signal.NARROW
+        stage.width <= probes.NARROW
         and stage.role == "weighted"
         and not stage.is_constant
     ):
         return f"{stage.width} wide, it is too narrow: give it 32 units or more."
-    if lost.was_kept_at_first and signal.has_own_loss(training):
-        slower = ", and try a tenth of the learning rate"
+    if lost.was_kept_at_first and probes.has_own_loss(training):
         return (
             "Your loss lets the outputs collapse to one point. Check that each batch "
-            f"holds the pairs that it needs{slower * (not training.optimizer.is_auto)}."
-        )
+            f"holds the pairs that it needs. {advice.about_the_rate(training)}"
+        ).strip()
     if stage.activation == "softmax":
         return (
             "A softmax belongs at the end, over two classes or more: remove this one."

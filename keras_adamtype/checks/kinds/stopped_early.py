@@ -1,34 +1,25 @@
-from keras_adamtype.checks import signal, stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training, level
+from keras_adamtype.checks import stalls
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import SHORTEST_RUN, Training, level
 
 _LONGER = 5
 
 
-@check(
-    "stopped_early",
-    "Stopped too early",
-    rank=380,
-    unless=("setup", "cause", "end", "stall", "overfitting"),
-)
+@check("stopped_early", "Stopped too early", "optimizer")
 def stopped_early(training: Training) -> Evidence | None:
     """See: The result is poor, and the loss was still falling steadily at the end.
     Why: The run was too short for its rate.
     Fix: model.fit(x, y, epochs=50)  # as suggested
-    Rule: A run of {signal.FEWEST_UPDATES} updates or more ends with
-    {stalls.MUCH_LEFT:.0%} of the baseline loss left. The loss falls, beyond its noise,
-    at {stalls.PACE:.0%} of its earlier pace or more, and as many updates again would
-    gain {stalls.GAIN:.0%} of the baseline.
     """
-    done, baseline = training.step - training.start, training.baseline
+    done, baseline = training.count, training.baseline
     is_at_the_end = training.is_over and training.step >= (training.last_update or 0)
     # One `fit` after another is a loop, which has not stopped.
     is_at_the_end &= not training.is_continued
     # More epochs would not help where a callback has ended the run.
     is_at_the_end &= not training.setup.is_stopped
-    if not (is_at_the_end and baseline and done >= signal.FEWEST_UPDATES):
+    if not (is_at_the_end and baseline and done >= SHORTEST_RUN):
         return None
-    # The decay of "auto" lowers the loss to the very end, however long the run is.
+    # An automatic decay lowers the loss to the very end, however long the run is.
     if training.optimizer.is_auto or not stalls.is_falling_steadily(training):
         return None
     last = level(stalls.quarters(training)[-1])

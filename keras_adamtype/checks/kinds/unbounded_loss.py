@@ -1,30 +1,28 @@
 import numpy as np
 
-from keras_adamtype.checks import spikes
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import blow_ups
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 FAR_BELOW = 30.0  # times the size and the noise of the first losses
 _OPENING, _NEGATIVE = 10, -1e-3
 _UNSLOWED, _GROWN = 0.8, 1.5  # of the fall in the third before; of the first size
 
 
-@check(
-    "unbounded_loss", "The loss has no lower limit", lasts=True, rank=100, group="cause"
-)
+@check("unbounded_loss", "The loss has no lower limit", "loss", lasts=True)
 def unbounded_loss(training: Training) -> Evidence | None:
     """See: The loss goes below zero, and keeps falling.
     Why: Labels lie outside 0 to 1, or the loss has the wrong sign.
     Fix: y = y - 1  # for classes that were written 1 and 2
-    Rule: A cross-entropy is negative. Or any loss is {FAR_BELOW:g} times its first size
-    below zero, and still falling as the weights grow.
     """
     # Weights that a dataset hides can take a sound loss under its lowest, but not 0.
     loss = training.loss[: training.broken_at] + training.setup.lowest_loss
     known = loss[np.isfinite(loss)]
     if len(known) < 3:
         return None
-    recent = float(np.median(known[-min(spikes.NEIGHBOURS, len(known) // 3 + 1) :]))
+    recent = float(np.median(known[-min(blow_ups.NEIGHBOURS, len(known) // 3 + 1) :]))
     growth = training.relative(training.late.weight)
     if (
         training.setup.is_cross_entropy

@@ -1,30 +1,30 @@
 import math
 
-from keras_adamtype.checks import signal, stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.output import Output
-from keras_adamtype.facts.signal import FAR_BEHIND
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks import advice, probes, stalls
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.probes import FAR_BEHIND
+from keras_adamtype.facts.setup import Output
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 
-@check("underfit", "Behind a linear model", rank=248, **stalls.STALL)
+@check("underfit", "Behind a linear model", "loss")
 def underfit(training: Training) -> Evidence | None:
     """See: The loss has settled, and the result is poor.
     Why: The loss asks for something else, a penalty holds it back, or the rate is off.
     Fix: loss = "sparse_categorical_crossentropy"  # to test a loss of your own
-    Rule: A linear model on the inputs, or on the model's last features, gains
-    {FAR_BEHIND:.0%} more of what there is to gain than the model, beyond the noise.
     """
-    found, better = signal.of(training), signal.better_probe(training)
-    if not (found and better) or stalls.is_crushed(training):
+    found, better = probes.of(training), probes.better_probe(training)
+    if not (found and better) or stalls.is_over_regularized(training):
         return None
     if stalls.is_falling_steadily(training):
         return None
-    last = signal.last_features(found)
+    last = probes.last_features(found)
     has_features = last is not None and found.is_behind(last.score)
     if last and found.inputs and found.inputs.skill > last.score.skill + FAR_BEHIND:
         has_features = False
-    message = f"{signal.compared(training)} So the data is not at fault"
+    message = f"{probes.compared(training)} So the data is not at fault"
     message += ", nor the layers up to there." if has_features else "."
     figures = {"linear": better[1].skill, "model": found.model.skill}
     todo = _advice(training, found.output, has_features)
@@ -33,7 +33,7 @@ def underfit(training: Training) -> Evidence | None:
 
 def _advice(training: Training, output: str, has_features: bool) -> str:
     setup = training.setup
-    if signal.has_own_loss(training):
+    if probes.has_own_loss(training):
         if any(map(_may_lack_a_sigmoid, setup.outputs)):
             return 'If your loss takes probabilities, end with `activation="sigmoid"`.'
         return (
@@ -46,17 +46,19 @@ def _advice(training: Training, output: str, has_features: bool) -> str:
         return "The penalty holds it back: make it 100 times weaker."
     if not has_features and setup.is_partly_frozen:
         return "The frozen layers do not suit these inputs: let them train as well."
-    if training.optimizer.is_auto:
-        longer = (
-            "Give `EarlyStopping` more `patience`."
-            if setup.is_stopped
-            else "Train for longer."
+    rate = advice.about_the_rate(training)
+    if not has_features:
+        return (
+            f"{rate} If that gains nothing, widen the narrowest layer."
+            if rate
+            else "Widen the narrowest layer."
         )
-        return longer if has_features else "Widen the narrowest layer."
-    rate = "Take the rate from `find_learning_rate`"
-    if has_features:
-        return f"{rate}: the last layer has not made use of its features."
-    return f"{rate}. If that gains nothing, widen the narrowest layer."
+    longer = (
+        "Give `EarlyStopping` more `patience`."
+        if setup.is_stopped
+        else "Train for longer."
+    )
+    return f"The last layer has not made use of its features. {rate or longer}"
 
 
 def _may_lack_a_sigmoid(output: Output) -> bool:

@@ -1,41 +1,37 @@
-from keras_adamtype.checks import harm
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.data import Entry
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Training
-from keras_adamtype.records.finding import Finding
+from keras_adamtype.checks import setup_faults
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.checks.setup_faults import suspect
+from keras_adamtype.facts.setup import Entry, Setup
+from keras_adamtype.facts.training import (
+    Training,
+)
 
 LARGE, SMALL, UNEVEN = 20.0, 0.02, 1000.0
-HELD_UP = 0.3  # of the baseline
+_LOSS_LEFT = 0.3  # of the baseline
 _PIXEL = 255
 _NORMALIZE = (
     "Start the model with `norm = keras.layers.Normalization()`, after `norm.adapt(x)`."
 )
 
 
-@check("unscaled_inputs", "Unscaled inputs", rank=330, unless=("setup",), **harm.SETUP)
-def unscaled_inputs(
-    setup: Setup, earlier: list[Finding], training: Training | None = None
-) -> Evidence | None:
+@check("unscaled_inputs", "Unscaled inputs", "data")
+def unscaled_inputs(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The loss starts huge, or explodes at a usual rate, or hardly moves.
     Why: Initializers and default rates are made for values of about 1.
     Fix: model = keras.Sequential([keras.layers.Rescaling(1 / 255), *layers])
-    Rule: A hint if a column that reaches a layer with weights is over {LARGE:g} in
-    size, or all values are under {SMALL:g}, or spreads differ {UNEVEN:,.0f}-fold. Ids
-    do not count. A problem once the run fails at a usual rate, or if their scale has
-    set it back and it ends with {HELD_UP:.0%} of the baseline loss left.
     """
     if not setup.inputs or setup.inputs.is_constant or setup.inputs.flaw:
         return None
     for entry in setup.entries:
         if fault := _fault(entry, setup):
-            is_harmful = harm.has_symptom(training, earlier)
             # A hard task keeps its loss up too, and a later layer may normalize.
-            is_felt = harm.starts_blown_up(training) or entry.size < SMALL
-            is_harmful |= is_felt and harm.is_held_up(training, HELD_UP)
-            figures = {"size": entry.size}
-            return harm.verdict(
-                *fault, is_harmful, layers=[entry.layer], figures=figures
+            is_felt = setup_faults.starts_far_off(training) or entry.size < SMALL
+            return suspect(
+                *fault,
+                setup_faults.symptoms(training),
+                is_felt and setup_faults.stays_above(training, _LOSS_LEFT),
+                layers=[entry.layer],
+                figures={"size": entry.size},
             )
     return None
 

@@ -1,22 +1,23 @@
 import numpy as np
 
 from keras_adamtype.checks import stalls
-from keras_adamtype.checks.declaration import Evidence, check
-from keras_adamtype.facts.training import Training
+from keras_adamtype.checks.engine import Evidence, check
+from keras_adamtype.facts.training import (
+    MUCH_LEFT,
+    Training,
+)
 
 _UNIMPROVED = 0.9  # of the baseline, half-way
 
 
-@check("vanishing_gradient", "Vanishing gradient", rank=220, **stalls.STALL)
+@check("vanishing_gradient", "Vanishing gradient", "layer")
 def vanishing_gradient(training: Training) -> Evidence | None:
     """See: A deep network stays near the baseline for a long time.
     Why: Each sigmoid or tanh shrinks the gradient on its way back.
     Fix: layers.Dense(64, "relu", kernel_initializer="he_normal")
-    Rule: The first kernels get under {stalls.VANISHED:g} of the last ones' gradient,
-    and the loss stays up.
     """
     faint, kernels = stalls.faint_kernels(training), np.flatnonzero(training.kernels)
-    is_due = training.has_had_time and not training.loss_left < stalls.MUCH_LEFT
+    is_due = training.has_had_time and not training.loss_left < MUCH_LEFT
     if not (is_due and faint.any()):
         return None
     stands_still = training.relative(training.late.distance)[kernels[0]] < stalls.STILL

@@ -1,0 +1,24 @@
+"""Writes the list of kinds in `findings.md` from the checks' docstrings."""
+
+import inspect
+import re
+from pathlib import Path
+
+from keras_adamtype.checks.engine import built_in
+
+PAGE = Path(__file__).with_name("findings.md")
+START, END = "<!-- From the checks' docstrings, by `make docs` -->", "<!-- End -->"
+
+
+def table():
+    rows = ["| Kind | Place | What you see | Why | Typical fix |", "|---" * 5 + "|"]
+    for check in built_in().values():
+        text = " ".join(inspect.getdoc(check.function).splitlines())
+        _, see, why, fix = re.split(r" ?(?:See|Why|Fix): ", text)
+        rows.append(f"| `{check.kind}` | {check.place} | {see} | {why} | `{fix}` |")
+    return "\n".join([START, "", *rows, "", END])
+
+
+if __name__ == "__main__":
+    before, _, after = re.split(f"{START}|{END}", PAGE.read_text("utf-8"))
+    PAGE.write_text(before + table() + after, "utf-8")

@@ -1,0 +1,120 @@
+"""Which problem comes first, and which other findings it explains."""
+
+import dataclasses
+from collections.abc import Collection, Iterable
+
+from keras_adamtype.records.point import Finding
+
+SETUP = (
+    "output_mismatch",
+    "bad_labels",
+    "bad_inputs",
+    "unscaled_inputs",
+    "unscaled_targets",
+    "repeated_data",
+    "ordered_data",
+)
+BLOW_UPS = (
+    "unbounded_loss",
+    "runaway_stepsize",
+    "rate_too_high",
+    "gradient_spike",
+    "non_finite",
+)
+STALLS = (
+    "lost_in_rounding",
+    "no_gradient",
+    "vanishing_gradient",
+    "epsilon_too_large",
+    "rate_too_low",
+    "signal_lost",
+    "underfit",
+    "not_learning",
+)
+GENERALIZATION = "leakage", "evaluation_mismatch", "overfitting", "stopped_early"
+EVALUATION = "classes_ignored", "metric_mismatch"
+# Users' own kinds come last.
+TIERS = SETUP, BLOW_UPS, STALLS, GENERALIZATION, EVALUATION
+KINDS = [kind for tier in TIERS for kind in tier]
+
+FAILURES = *BLOW_UPS, *STALLS
+_POOR_RESULTS = "evaluation_mismatch", "overfitting", "stopped_early", "classes_ignored"
+_ALL = *FAILURES, *_POOR_RESULTS
+_SCALES = "unscaled_inputs", "unscaled_targets"
+
+# A cause explains these kinds, as far as they come after it in `KINDS`.
+EFFECTS: dict[str, tuple[str, ...]] = {
+    "output_mismatch": ("bad_labels", *_SCALES, *_ALL, "metric_mismatch"),
+    "bad_labels": (*_SCALES, *_ALL, "metric_mismatch"),
+    "bad_inputs": (*_SCALES, *_ALL),
+    **dict.fromkeys((*_SCALES, *BLOW_UPS), _ALL),
+    "repeated_data": ("runaway_stepsize", "gradient_spike", *_POOR_RESULTS),
+    "ordered_data": ("gradient_spike", *STALLS, *_POOR_RESULTS),
+    **dict.fromkeys(STALLS, (*STALLS, "stopped_early", "classes_ignored")),
+    "not_learning": ("overfitting", "stopped_early", "classes_ignored"),
+    **dict.fromkeys(GENERALIZATION[1:], _POOR_RESULTS),
+}
+# These happen at an update, so only an earlier cause explains them. They stay listed
+# after it. Any other effect is just another reading of the same symptom, and is dropped.
+_EVENTS = *BLOW_UPS, "no_gradient"
+
+
+def resolve(
+    found: list[Finding],
+    confirmed_by: dict[str, Collection[str]],
+    ignored: Collection[str],
+) -> list[Finding]:
+    """Return the findings to report, in order.
+
+    Args:
+        confirmed_by: For a hint's kind, the failures that make it a problem.
+        ignored: A fault of the set-up among these explains nothing.
+    """
+    failures = _explained([each for each in found if each.kind in FAILURES], ())
+    first = next((each.kind for each in failures if not each.is_hint), None)
+    found = [
+        dataclasses.replace(each, severity="problem")
+        if first in confirmed_by.get(each.kind, ())
+        else each
+        for each in found
+    ]
+    return in_order(_explained(found, {*ignored} & {*SETUP}))
+
+
+def in_order(findings: Iterable[Finding]) -> list[Finding]:
+    """Return problems before hints, then by tier, then by step."""
+    return sorted(findings, key=lambda f: (f.is_hint, _tier(f), f.step, _position(f)))
+
+
+def _explained(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
+    kept: list[Finding] = []
+    for each in sorted(found, key=_position):
+        causes = (x for x in kept if x.kind not in ignored and _explains(x, each))
+        if not (cause := next(causes, None)):
+            kept.append(each)
+        elif each.kind in _EVENTS and not each.is_hint:
+            kept.append(_as_effect(each, cause))
+    return kept
+
+
+def _explains(cause: Finding, effect: Finding) -> bool:
+    is_in_time = effect.kind not in _EVENTS or cause.step <= effect.step
+    return (
+        effect.kind in EFFECTS.get(cause.kind, ()) and is_in_time and not cause.is_hint
+    )
+
+
+def _as_effect(effect: Finding, cause: Finding) -> Finding:
+    return dataclasses.replace(
+        effect,
+        advice=f"This is an effect of `{cause.kind}`: cure that first.",
+        figures={k: x for k, x in effect.figures.items() if "suggested" not in k},
+    )
+
+
+def _tier(finding: Finding) -> int:
+    return next((i for i, x in enumerate(TIERS) if finding.kind in x), len(TIERS))
+
+
+def _position(finding: Finding) -> int:
+    return KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)

@@ -1,1 +1,0 @@
-"""Linear probes: where along the model the targets can still be read."""

@@ -1,1 +1,0 @@
-"""What the monitor and the probe share: their life cycle and their pace."""

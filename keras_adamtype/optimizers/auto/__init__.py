@@ -1,1 +1,0 @@
-"""`learning_rate="auto"`."""

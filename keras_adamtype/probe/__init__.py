@@ -1,1 +1,0 @@
-"""`AssumptionProbe`: the constants of Faw et al., measured along a run."""

@@ -1,1 +1,0 @@
-"""Short runs that are undone afterwards, and the learning rate that they point to."""

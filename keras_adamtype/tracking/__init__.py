@@ -1,1 +1,0 @@
-"""What is measured inside an update: the signals, and their sums."""

@@ -1,0 +1,103 @@
+"""`preflight`: the checks of the set-up, without any training."""
+
+from collections.abc import Sequence
+from typing import Any, overload
+
+import keras
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.checks.engine import Engine
+from keras_adamtype.failsafe import Failsafe
+from keras_adamtype.measure.data import PASSING_BATCHES
+from keras_adamtype.measure.inspector import Inspector
+from keras_adamtype.model.batches import Batches
+from keras_adamtype.records.markup import findings_as_html
+from keras_adamtype.records.point import Finding, not_checked
+
+_MOST_BYTES, _VALIDATION_BATCHES = 2**27, 16
+
+
+class Preflight(Sequence[Finding]):
+    """The findings, problems before hints. It is empty if there are none."""
+
+    def __init__(
+        self, findings: list[Finding], checked: list[str], unchecked: list[str]
+    ) -> None:
+        self._findings, self._checked, self._unchecked = findings, checked, unchecked
+
+    @overload
+    def __getitem__(self, index: int) -> Finding: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Finding]: ...
+    def __getitem__(self, index: int | slice) -> Finding | list[Finding]:
+        return self._findings[index]
+
+    def __len__(self) -> int:
+        return len(self._findings)
+
+    def __repr__(self) -> str:
+        return "\n".join([self._summary(), *map(str, self)])
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self._summary()}</p>{findings_as_html(self)}"
+
+    def _summary(self) -> str:
+        text = f"No problem found before training. Checked: {', '.join(self._checked)}."
+        if count := sum(not each.is_hint for each in self):
+            text = f"{count} problem{'s' * (count > 1)} before training."
+        elif not self._checked:
+            return "Nothing could be checked before training."
+        return text + not_checked(self._unchecked)
+
+
+def preflight(
+    model: Any, x: Any = None, y: Any = None, **fit_arguments: Any
+) -> Preflight:
+    """Say what is wrong with a model, its loss and its data, before any training.
+
+    ```python
+    print(preflight(model, x, y, validation_split=0.1))
+    ```
+
+    It leaves the model, its optimizer and the random state as they were. A model that
+    is not yet built is built. A `tf.data` shuffle moves on to its next order.
+
+    Args:
+        model: A compiled model.
+        x: As for `fit`, but not a generator, which cannot be read twice.
+        y: As for `fit`.
+        **fit_arguments: Any of `fit`'s others, such as `validation_split`.
+    """
+    if not (isinstance(model, keras.Model) and model.compiled):
+        raise ValueError(f"`preflight` takes a compiled model. Received: {model=}")
+    data = Batches.for_a_call(model, {"x": x, "y": y, **fit_arguments})
+    with keras_private.with_a_spare_loss(model):
+        findings, inspector = examine(model, data)
+    is_unexplained = all(each.is_hint for each in findings)
+    if inspector.fault and is_unexplained:
+        raise ValueError(
+            f"The model could not be checked on this data: {inspector.fault}"
+        ) from inspector.fault
+    return findings
+
+
+def examine(
+    model: Any, data: Batches, already_read: list[Any] | None = None
+) -> tuple[Preflight, Inspector]:
+    inspector = Inspector(model, data, Failsafe("`preflight`", is_quiet=True))
+    if not inspector.take_arrays():
+        batches = already_read or data.read(PASSING_BATCHES, _MOST_BYTES)
+        all(map(inspector.take, [*batches, None]))
+    if inspector.wants_validation and (validation := data.validation):
+        all(
+            map(
+                inspector.take_validation,
+                validation.read(_VALIDATION_BATCHES, _MOST_BYTES),
+            )
+        )
+    if inspector.has_sample:
+        inspector.check_leakage_and_metrics()
+    setup, engine = inspector.setup, Engine()
+    findings = engine.examine([], setup=setup)
+    unchecked = [*setup.unchecked, *engine.unchecked]
+    return Preflight(findings, setup.checked, unchecked), inspector

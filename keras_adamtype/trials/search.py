@@ -1,0 +1,236 @@
+"""Which rates to try, and what follows from their losses.
+
+Rates are indices of a ladder, half a decade apart. Short trials search to the best index,
+and longer ones then compare its neighbours. `suite/rates` judges the constants.
+"""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+LEAST_BUDGET, _USUAL_BUDGET = 60, 600
+# The length of a trial in each round, as a share of the budget.
+_ROUNDS = (1 / 30, 0.22)
+# The search starts where the first update changes the kernels by this share.
+_FIRST_ADAPTIVE_STEP, _FIRST_PLAIN_STEP = 0.1, 0.003
+_DEFAULT_RATE, _LOWEST_INDEX, _HIGHEST_INDEX = 1e-3, -24, 6
+# In indices: the choice lies this far below the trials' best, and so much further for
+# each tenfold of the real run over a trial. A rate that decays to zero wins some back.
+_MARGIN, _PER_DECADE, _DECAY_CREDIT = 0.3, 0.4, 0.4
+# Losses this near the best, as a share of it or of its gain, count towards the choice.
+_SOFTNESS = 0.15
+_BLOWN_UP = 1000.0  # times the first loss
+_LEVEL, _BETTER = 0.05, 0.01
+# A trial that goes through its batches more often is soon held back by overfitting.
+_FEW_PASSES = 8
+
+
+# A trial is scored on this share of its updates, the last ones.
+_SCORED = 0.25
+
+
+def batch_order(updates: int, batches: int) -> tuple[np.ndarray, int]:
+    """Return the batch of each update, and how many at the end are scored.
+
+    Those are new to the trial however few the batches are, so memorizing earns nothing.
+    """
+    scored = max(int(_SCORED * min(updates, batches)), 1)
+    held = int(np.ceil(_SCORED * batches)) if batches > 1 else 0
+    before = held + np.arange(updates - scored) % (batches - held)
+    return np.concatenate([before, np.arange(scored)]), scored
+
+
+class Trainer(Protocol):
+    spent: int
+
+    @property
+    def distinct_updates(self) -> int: ...
+    @property
+    def is_adaptive(self) -> bool: ...
+    def step_per_rate(self) -> float: ...
+    def untrained(self, updates: int) -> Iterator[float]: ...
+    def losses(self, rate: float, updates: int) -> Iterator[float]: ...
+
+
+@dataclass(frozen=True)
+class Trial:
+    """`loss` is the mean over its last batches, which were new to it; or infinity."""
+
+    learning_rate: float
+    loss: float
+    updates: int
+
+
+def usual_budget(run_length: int) -> int:
+    return max(_USUAL_BUDGET, run_length // 5)
+
+
+@dataclass(frozen=True)
+class Plan:
+    budget: int
+    run_length: int
+
+    @property
+    def lengths(self) -> list[int]:
+        wanted = (max(round(share * self.budget), 4) for share in _ROUNDS)
+        return sorted({max(min(n, self.run_length), 2) for n in wanted})
+
+    @property
+    def distinct_updates(self) -> int:
+        return self.lengths[-1]
+
+
+@dataclass(frozen=True)
+class SearchOutcome:
+    rate: float
+    trials: list[Trial]
+    best_loss: float
+    gain: float  # over no training, on the same batches, as a share of that loss
+    is_level: bool  # the longest trials did hardly better than the shortest
+
+    @property
+    def is_doubtful(self) -> bool:
+        return self.is_level or not self.gain > _BETTER
+
+    def learns(self, baseline: float | None) -> bool:
+        """`baseline` is the loss of a constant prediction."""
+        if baseline is not None and self.is_level:
+            return self.gain > 0 and self.best_loss < baseline - _BETTER * abs(baseline)
+        return self.gain > _BETTER
+
+
+def typical_step(changes: Iterable[tuple[np.ndarray, np.ndarray, bool]]) -> float:
+    """Return the median change over the size, of the kernels that moved; or NaN."""
+    shares: dict[bool, list[float]] = {True: [], False: []}
+    for old, new, is_kernel in changes:
+        old, new = old.astype("float32"), new.astype("float32")
+        with np.errstate(all="ignore"):
+            share = float(np.linalg.norm(new - old) / np.linalg.norm(old))
+        if 0 < share < math.inf:
+            shares[bool(is_kernel and np.ptp(old))].append(share)
+    return float(np.median(shares[True] or shares[False] or [math.nan]))
+
+
+def search(trainer: Trainer, plan: Plan, decay: float) -> SearchOutcome:
+    """`decay` is from 0 for a constant rate, to 1 for one that ends at zero."""
+    step = trainer.step_per_rate()
+    wanted = _FIRST_ADAPTIVE_STEP if trainer.is_adaptive else _FIRST_PLAIN_STEP
+    rate = wanted / step if step > 0 else _DEFAULT_RATE
+    index = int(np.clip(round(2 * math.log10(rate)), _LOWEST_INDEX, _HIGHEST_INDEX))
+    untrained = np.array([*trainer.untrained(plan.lengths[0])])
+    rounds: list[_Round] = []
+    is_lower_bound = False
+    may_memorize = plan.lengths[-1] > _FEW_PASSES * trainer.distinct_updates
+    for updates in plan.lengths:
+        # The longest trials need room for three.
+        kept = 3 * plan.lengths[-1] * (updates < plan.lengths[-1])
+        each = _Round(trainer, updates, untrained)
+        each.search(index, plan.budget - kept, plan.budget, is_lower_bound)
+        if each.scored:
+            rounds.append(each)
+            # A trained model gains nothing in a short trial. That then shows only
+            # which rates add noise, and not which would learn.
+            is_lower_bound = each.has_gained_nothing and not may_memorize
+            index = each.highest_harmless if is_lower_bound else each.best
+    last = next((r for r in rounds[::-1] if math.isfinite(r.best_loss)), rounds[-1])
+    decades = max(math.log10(plan.run_length / last.updates), 0)
+    choice = last.centre() - max(
+        _MARGIN + _PER_DECADE * decades - _DECAY_CREDIT * decay, 0
+    )
+    # Keep a index away from any rate that blew up.
+    lost = [k for each in rounds for k in each.scored if math.isinf(each.loss(k))]
+    choice = min(choice, min(lost, default=math.inf) - 1)
+    first = rounds[0].best_loss
+    with np.errstate(all="ignore"):
+        before, after = (
+            untrained.mean(),
+            last.scored[last.best][: len(untrained)].mean(),
+        )
+        gain = float((before - after) / abs(before))
+    return SearchOutcome(
+        float(f"{_rate(choice):.1e}"),
+        [trial for each in rounds for trial in each.trials()],
+        last.best_loss,
+        gain,
+        is_level=not last.best_loss < first - _LEVEL * abs(first),
+    )
+
+
+def _rate(index: float) -> float:
+    return float(10 ** (index / 2))
+
+
+class _Round:
+    """Trials of one length."""
+
+    def __init__(self, trainer: Trainer, updates: int, untrained: np.ndarray) -> None:
+        self._trainer, self.updates = trainer, updates
+        self._limit = _BLOWN_UP * max(np.abs(untrained).max(), 1e-3)
+        self._untrained = float(untrained.mean())
+        self.scored: dict[int, np.ndarray] = {}
+
+    def loss(self, index: int) -> float:
+        return float(self.scored[index].mean())
+
+    @property
+    def best(self) -> int:
+        return min(self.scored, key=lambda index: (self.loss(index), index))
+
+    @property
+    def best_loss(self) -> float:
+        return self.loss(self.best)
+
+    @property
+    def has_gained_nothing(self) -> bool:
+        return abs(self._untrained - self.best_loss) < _LEVEL * abs(self._untrained)
+
+    @property
+    def highest_harmless(self) -> int:
+        limit = self.best_loss + _LEVEL * abs(self.best_loss)
+        return max(index for index in self.scored if self.loss(index) <= limit)
+
+    def trials(self) -> list[Trial]:
+        return [
+            Trial(float(f"{_rate(k):.2e}"), self.loss(k), self.updates)
+            for k in self.scored
+        ]
+
+    def search(self, start: int, allowance: int, budget: int, is_upward: bool) -> None:
+        """Try indices until the best has a worse one on each side."""
+        index: int | None = start
+        while index is not None:
+            # Nothing else is worth trying before some rate has stayed finite.
+            is_lost = not self.scored or math.isinf(self.best_loss)
+            if self._trainer.spent + self.updates > (budget if is_lost else allowance):
+                return
+            self._run(index)
+            best = self.best
+            # Longer runs favour lower rates, as a rule.
+            near = [best + 1, best - 1] if is_upward else [best - 1, best + 1]
+            near = [best - 2] if math.isinf(self.best_loss) else near
+            untried = (k for k in near if k not in self.scored)
+            index = next(
+                (k for k in untried if _LOWEST_INDEX <= k <= _HIGHEST_INDEX), None
+            )
+
+    def _run(self, index: int) -> None:
+        count = batch_order(self.updates, self._trainer.distinct_updates)[1]
+        losses = []
+        for loss in self._trainer.losses(_rate(index), self.updates):
+            if not loss < self._limit:
+                self.scored[index] = np.full(count, math.inf)
+                return
+            losses.append(loss)
+        self.scored[index] = np.array(losses[-count:])
+
+    def centre(self) -> float:
+        """Return the mean index, weighted by how near each loss is to the best."""
+        best = self.best_loss
+        if not best or math.isinf(best):
+            return self.best
+        spread = _SOFTNESS * min(abs(best), abs(self._untrained - best) or math.inf)
+        weights = [math.exp((best - self.loss(k)) / spread) for k in self.scored]
+        return float(np.average([*self.scored], weights=weights))
