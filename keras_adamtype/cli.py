@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from keras_adamtype.report.formats import as_json, as_text
+from keras_adamtype.report.formats import as_csv, as_json, as_text
 from keras_adamtype.report.runs import find_runs, in_order
 
 
@@ -23,7 +23,9 @@ def main(arguments: list[str] | None = None) -> int:
     report.add_argument(
         "folders", nargs="+", type=Path, metavar="LOGDIR", help="a run, or many"
     )
-    report.add_argument("--json", action="store_true", help="print JSON, not a table")
+    form = report.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print JSON, not a table")
+    form.add_argument("--csv", action="store_true", help="print every logged number")
     report.add_argument(
         "--sort", default="run", metavar="COLUMN", help="best first, such as val_loss"
     )
@@ -49,7 +51,8 @@ def main(arguments: list[str] | None = None) -> int:
     if found:
         # `head` closes the pipe once it has its lines.
         with contextlib.suppress(BrokenPipeError):
-            print(as_json(found) if args.json else as_text(found), flush=True)
+            write = as_json if args.json else as_csv if args.csv else as_text
+            print(write(found), flush=True)
     if found and args.plot:
         from keras_adamtype.report.plots import plot
 

@@ -3,11 +3,11 @@
 import contextlib
 import importlib
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import keras
 
-from keras_adamtype.backend.protocol import Backend
+from keras_adamtype.backend.protocol import Backend, SparseBackend
 
 if TYPE_CHECKING:
     from keras_adamtype.backend import jax, tensorflow, torch
@@ -26,6 +26,7 @@ ops: Backend = (
     if CAN_TRAIN
     else _FOR_LOADING
 )
+sparse_ops = cast(SparseBackend, ops)
 
 
 def require_training() -> None:

@@ -12,8 +12,28 @@ from typing import Any
 
 import keras
 
-from keras_adamtype.backend.protocol import Group, Measure, Summand, Tensor, Variable
+from keras_adamtype.backend.protocol import (
+    Group,
+    Measure,
+    Move,
+    Summand,
+    Tensor,
+    Variable,
+)
 
+# The part of the protocol that is the same for both.
+__all__ = [
+    "call_with",
+    "eager_value",
+    "eager_value_on_cpu",
+    "keeping_modules",
+    "map_blocks",
+    "move_towards",
+    "move_towards_",
+    "private_generator",
+    "random_state",
+    "subtract_product_",
+]
 BLOCK = 2**19
 keeping_modules = private_generator = contextlib.nullcontext
 
@@ -81,3 +101,22 @@ def call_with(
 
 def random_state() -> Callable[[], None]:
     return lambda: None
+
+
+def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
+    return x + (target - x) * share
+
+
+def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    return x - a * b
+
+
+def map_blocks(move: Move, group: Group) -> Group:
+    return move(group)
+
+
+def eager_value(predicate: Tensor) -> bool | None:
+    return None
+
+
+move_towards_, eager_value_on_cpu = move_towards, eager_value

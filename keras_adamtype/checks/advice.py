@@ -19,6 +19,7 @@ _LEAST_CHANGE, DEFAULT_CHANGE = 3, 10
 _OUT_OF_SCALE = 30.0
 # A gradient grows steadily if this many of the first do so by this factor.
 _FIRST_GRADIENTS, _GROWING = 6, 1.5
+_LISTED = 3
 
 
 def harmful_rate(training: Training, step: int) -> float:
@@ -79,6 +80,10 @@ def _steady_growth(training: Training) -> float | None:
     factors = gradients[1:] / gradients[:-1]
     is_steady = len(factors) > 2 and factors.max() < 2 * factors.min()
     return float(np.median(factors)) if is_steady and factors.min() > _GROWING else None
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:_LISTED]) + " and more" * (len(names) > _LISTED)
 
 
 def rounded(x: float) -> float:

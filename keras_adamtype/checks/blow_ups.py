@@ -14,16 +14,17 @@ import numpy as np
 from keras_adamtype.checks import probes, stalls
 from keras_adamtype.checks.advice import part_of
 from keras_adamtype.facts.training import (
+    NO_BETTER,
     Training,
     level,
 )
-from keras_adamtype.facts.updates import LONG_WINDOW, Window
+from keras_adamtype.facts.updates import LONG_WINDOW, SHORT_WINDOW, Window
 
 _CORRUPT = 1e4  # times the largest gradient so far; a rare class's weight stays below
 _GENUINE_OUTLIERS = 5
 _HUGE_STEP = 0.1  # of the weights' size
 # A level is the median of a block of losses. One lasts if it holds for a few blocks.
-_BLOCK, _FEW = 10, 3
+BLOCK, _FEW = 10, 3
 _NEAR_BEST, _LOST = 0.2, 0.6  # shares of the progress that are lost
 _AGREED = 0.5
 # By how many times it must happen before the rate is taken for the cause.
@@ -32,21 +33,15 @@ Blame = enum.IntEnum("Blame", "DATA RATE RATE_IF_AGAIN RATE_IF_REPEATED", start=
 DAMAGING_DISTANCE, DAMAGING_STEP = 3.0, 0.03
 USUAL_STEP = 0.01
 # Of the baseline. Some tasks, such as text, cannot get far below it.
-KEPT_FAR_UP, UNLEARNT = 0.85, 0.95
-# Times the first loss or gradient
+KEPT_FAR_UP = 0.85
+# Times an earlier loss, gradient or step
 EXPLOSION, _FAR_RISEN, CLIMBED, RISEN = 100.0, 10.0, 3.0, 1.5
 # Of the coordinates that got a gradient at first: in any kernel, and in most.
 _STILL_ALIVE, _MOSTLY_ALIVE = 0.2, 2 / 3
-_LAST_GRADIENTS = 10
-NEIGHBOURS = 25  # the updates that one is compared with
 KEPT_UP = 0.25  # of the baseline
 SPIKE = 30.0  # times the largest of the gradients before it
 HARM = 0.3  # of the loss before it
 FROZEN = 0.05  # of the steps before it
-COLLAPSE = 100.0
-_STOOD_OUT = 3.0  # times the losses before it
-# An ordinary step is under this many times the last ones, and this share of the size.
-_ORDINARY_TIMES, _ORDINARY_SHARE = 10, 0.1
 
 
 @dataclass(frozen=True)
@@ -71,7 +66,7 @@ def find(training: Training, since: int = 0, is_steady: bool = True) -> list[Blo
         return []
     if not training.baseline and math.isfinite(training.first_loss):
         # The floor is unknown. The first gradients hint at how far the loss can fall.
-        reach = _HUGE_STEP * training.size * training.gradient[:_BLOCK].min()
+        reach = _HUGE_STEP * training.size * training.gradient[:BLOCK].min()
         floor = np.fmin(training.first_loss - reach, np.nanmin(training.loss))
         training = training.above(training.as_logged(floor))
     found = [_huge_gradient(training, first)]
@@ -96,7 +91,7 @@ def _huge_gradient(training: Training, first: int) -> BlowUp | None:
         return None
     gradient, steps = training.gradient[: training.broken_at], training.step_norm
     # The first batches have nothing before them, so those after must tell.
-    counts = range(1, min(len(gradient), _BLOCK))
+    counts = range(1, min(len(gradient), BLOCK))
     opening = max((gradient[:k].min() / gradient[k:].max() for k in counts), default=0)
     times = np.r_[opening, gradient[1:] / np.maximum.accumulate(gradient)[:-1]]
     has_huge_step = np.r_[steps[1:], 0][: len(times)] > training.size
@@ -109,7 +104,7 @@ def _huge_gradient(training: Training, first: int) -> BlowUp | None:
         # From a start near zero, sound gradients grow as fast, but the loss does not.
         is_isolated = at and has_passed and times[at] > _CORRUPT
         if is_isolated or (is_due and stands_out(training, int(at))):
-            is_early = at < NEIGHBOURS and not training.optimizer.is_adaptive
+            is_early = at < SHORT_WINDOW and not training.optimizer.is_adaptive
             kind, blame = "gradient_spike", Blame.DATA
             if is_early or times[at] < least or steps[at] > _HUGE_STEP * training.size:
                 kind, blame = "loss_spike", Blame.RATE_IF_REPEATED
@@ -135,7 +130,7 @@ def _cause(training: Training, at: int, is_rate: bool) -> tuple[str, Blame]:
     if (is_spike := bool(spikes_near(training, at))) or not is_rate:
         return "gradient_spike" if is_spike else "loss_spike", Blame.RATE_IF_AGAIN
     # A corrupt first batch throws the weights too. Try again if cheap, or far enough.
-    least = (1 if len(training.loss) < NEIGHBOURS else SPIKE) * training.size
+    least = (1 if len(training.loss) < SHORT_WINDOW else SPIKE) * training.size
     has_huge_step = training.step_norm[:2].max() > least
     is_unsure = has_huge_step and not (at or training.optimizer.is_adaptive)
     return "rate_too_high", Blame.RATE_IF_REPEATED if is_unsure else Blame.RATE
@@ -148,7 +143,7 @@ def _lasting(
     if any(stands_out(training, k) for k in spikes_near(training, at)):
         # Learning rare rows raises the loss of the others, and may well be worth it.
         return None
-    now = float(np.median(training.loss[at:][-_FEW * _BLOCK :]))
+    now = float(np.median(training.loss[at:][-_FEW * BLOCK :]))
     old, new, rise = training.as_logged(before), training.as_logged(now), now - before
     sign = f"the loss began to rise from {old:.3g} to {new:.3g}"
     if not now > (before if at else RISEN * before):
@@ -163,14 +158,14 @@ def _exploding_loss(training: Training, first: int) -> BlowUp | None:
     if not loss[-_FEW:].min() > EXPLOSION * before > 0:
         return None
     at = first + int(np.flatnonzero(~(loss > RISEN * before))[-1])
-    return _lasting(training, at if at > NEIGHBOURS else first, before, True, False)
+    return _lasting(training, at if at > SHORT_WINDOW else first, before, True, False)
 
 
 @np.errstate(all="ignore")
 def _levels(training: Training, first: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the first loss and the later levels, and what each lacks of the best."""
     loss = training.loss[min(first, len(training.loss) - 1) :]
-    blocks = loss[len(loss) % _BLOCK :].reshape(-1, _BLOCK)
+    blocks = loss[len(loss) % BLOCK :].reshape(-1, BLOCK)
     levels = np.r_[loss[0], np.median(blocks, 1)]
     best, whole = np.fmin.reduce(levels), training.baseline
     if not (whole and best < KEPT_FAR_UP * whole):
@@ -184,13 +179,13 @@ def _lost_progress(training: Training, first: int) -> BlowUp | None:
     if len(lost) <= _FEW or not _LOST < lost[-_FEW:].min() < math.inf:
         return None
     calm = int(np.flatnonzero(lost < _NEAR_BEST)[-1])
-    at = len(training.loss) - _BLOCK * (len(lost) - calm) if calm else first
-    around = training.loss[max(at - _FEW * _BLOCK, first) :][: _FEW * _BLOCK]
+    at = len(training.loss) - BLOCK * (len(lost) - calm) if calm else first
+    around = training.loss[max(at - _FEW * BLOCK, first) :][: _FEW * BLOCK]
     if not levels[-_FEW:].min() > levels[calm] + _FEW * np.median(abs(np.diff(around))):
         return None
     is_large = largest_step(training, at) > DAMAGING_STEP / 2
     is_rate = is_large or training.rate[at:].max() > training.rate[at]
-    is_lost = bool(training.baseline) and training.loss_left > UNLEARNT
+    is_lost = bool(training.baseline) and training.loss_left > NO_BETTER
     is_old = training.has_had_time and len(training.loss) - at > LONG_WINDOW
     return _lasting(
         training, at, levels[calm], is_rate, is_large and is_lost and is_old
@@ -202,10 +197,10 @@ def _oversized_steps(training: Training) -> BlowUp | None:
     if (at := damage_onset(training)) is not None:
         return _lasting(training, at, training.first_loss, True, True)
     large, levels = first_large_steps(training), _levels(training, 0)[0][1:]
-    if not large or len(training.loss) - large.position < 2 * _FEW * _BLOCK:
+    if not large or len(training.loss) - large.position < 2 * _FEW * BLOCK:
         return None
     levels /= training.baseline or training.first_loss
-    is_unlearnt = levels.min() > KEPT_FAR_UP and levels[-_FEW:].mean() > UNLEARNT
+    is_unlearnt = levels.min() > KEPT_FAR_UP and levels[-_FEW:].mean() > NO_BETTER
     # Steps that all lead the same way are large as there is far to go.
     is_on_its_way = training.typical(training.late.agreement) > _AGREED
     is_harmed = large.moved(training.late) > 1 or has_lost_units(training)
@@ -240,7 +235,7 @@ def first_large_steps(training: Training) -> LargeSteps | None:
         return None
     is_large = windows[i].step_norm > DAMAGING_STEP * training.size
     at = training.position_after(windows[i].start - 1) + int(is_large.argmax())
-    at = at if at > NEIGHBOURS else 0
+    at = at if at > SHORT_WINDOW else 0
     return LargeSteps(training, windows[i], at, sizes[i], distances[i])
 
 
@@ -267,13 +262,13 @@ def damage_onset(training: Training) -> int | None:
 
 def explosion(training: Training) -> int | None:
     """Return where the gradient began the climb that ended in NaN, if it climbed."""
-    gradient, few = training.gradient[: training.broken_at], NEIGHBOURS
+    gradient, few = training.gradient[: training.broken_at], SHORT_WINDOW
     if not len(gradient):
         return None
     usual = gradient[0] if len(gradient) < 2 * few else np.median(gradient[:few])
     if len(gradient) < few and training.first_step > _FAR_RISEN * DAMAGING_STEP:
         return 0
-    if not gradient[-_LAST_GRADIENTS:].max() > EXPLOSION * usual:
+    if not gradient[-BLOCK:].max() > EXPLOSION * usual:
         return None
     damage_onset = int(np.flatnonzero(gradient <= CLIMBED * usual)[-1])
     return 0 if damage_onset < few else damage_onset
@@ -293,9 +288,8 @@ def _is_damaged(training: Training, large: LargeSteps) -> bool:
     has_suffered = (moved > 1 and (has_died or has_risen)) or (is_dead and has_risen)
     if not (moved > DAMAGING_DISTANCE or has_suffered):
         return False
-    is_plain = (
-        has_died or has_lost_units(training) or moved > CLIMBED * DAMAGING_DISTANCE
-    )
+    is_plain = has_died or has_lost_units(training)
+
     is_kept_up = left > (KEPT_UP if is_plain else KEPT_FAR_UP)
     if not training.baseline:
         # The loss may have any floor, so the weights must bear it out.
@@ -331,7 +325,7 @@ def _has_died_off(training: Training) -> bool:
         training.typical(each.dead_share) == 1 for each in (soon, training.late)
     )
     is_large = training.typical(training.relative(first.step)) > USUAL_STEP
-    is_lost = training.baseline and training.loss_left > UNLEARNT
+    is_lost = training.baseline and training.loss_left > NO_BETTER
     is_due = training.count >= LONG_WINDOW
     return bool(has_died and is_large and is_lost and is_due)
 
@@ -345,15 +339,15 @@ def spikes(training: Training) -> Iterator[tuple[int, float]]:
     for at in np.flatnonzero(gradient[3:] > SPIKE * gradient[2:-1]) + 3:
         before = just_before(int(at))
         times = gradient[at] / gradient[before].max()
-        usual = _ORDINARY_TIMES * np.median(steps[before])
-        is_large = steps[at] > min(usual, _ORDINARY_SHARE * training.size)
+        usual = _FAR_RISEN * np.median(steps[before])
+        is_large = steps[at] > min(usual, _HUGE_STEP * training.size)
         if SPIKE < times < math.inf and not is_large:
             yield int(at), float(times)
 
 
 def _is_near(spike: float, onset: int) -> bool:
     # A later onset is known only to within a window or two.
-    return -LONG_WINDOW < spike - onset <= (2 * LONG_WINDOW if onset else NEIGHBOURS)
+    return -LONG_WINDOW < spike - onset <= (2 * LONG_WINDOW if onset else SHORT_WINDOW)
 
 
 def spikes_near(training: Training, onset: int) -> list[int]:
@@ -361,30 +355,30 @@ def spikes_near(training: Training, onset: int) -> list[int]:
 
 
 def just_before(at: int) -> slice:
-    return slice(max(at - NEIGHBOURS, 0), at)
+    return slice(max(at - SHORT_WINDOW, 0), at)
 
 
 def stands_out(training: Training, at: int) -> bool:
     """Whether a spike's loss was high too. Otherwise the model met a cliff."""
     others = np.abs(training.loss[just_before(at) if at else slice(-1, None)])
-    return not abs(training.loss[at]) < _STOOD_OUT * others.max(initial=0)
+    return not abs(training.loss[at]) < CLIMBED * others.max(initial=0)
 
 
 def is_rebound(training: Training, at: int) -> bool:
     """Whether a spike only undoes a collapse of the gradient: no batch is to blame."""
     before = training.gradient[:at]
-    early, late = np.median(before[:LONG_WINDOW]), np.median(before[-NEIGHBOURS:])
+    early, late = np.median(before[:LONG_WINDOW]), np.median(before[-SHORT_WINDOW:])
     is_ordinary = training.gradient[at] < SPIKE * before.max()
-    return bool(training.optimizer.forgets and late < early / COLLAPSE and is_ordinary)
+    return bool(training.optimizer.forgets and late < early / EXPLOSION and is_ordinary)
 
 
 def spike_harm(training: Training, at: int) -> str | None:
     if training.broken_at is not None:
-        is_soon = training.broken_at - at < 4 * NEIGHBOURS
+        is_soon = training.broken_at - at < 4 * SHORT_WINDOW
         return "the run did not recover" if is_soon else None
     loss, steps = training.loss, training.step_norm
-    before, after = just_before(at), slice(at + 2 * NEIGHBOURS, at + 4 * NEIGHBOURS)
-    if len(loss[after]) < NEIGHBOURS:
+    before, after = just_before(at), slice(at + 2 * SHORT_WINDOW, at + 4 * SHORT_WINDOW)
+    if len(loss[after]) < SHORT_WINDOW:
         return None
     old, new = level(loss[before]), level(loss[after])
     if math.isfinite(old) and new - old > max(HARM * abs(old), np.nanstd(loss[before])):

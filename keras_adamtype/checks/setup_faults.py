@@ -16,6 +16,7 @@ from keras_adamtype.facts.training import (
 # Rates that work on data of unit scale, by whether the optimizer is adaptive.
 _USUAL_RATES = {True: (1e-4, 0.02), False: (1e-3, 0.2)}
 _USUAL_FIRST_STEP = 3e-4  # of the kernels' size
+MANY_ROWS = 0.05  # as a share
 
 
 class Fault(NamedTuple):

@@ -132,7 +132,7 @@ def is_falling_steadily(training: Training) -> bool:
     fall = third - last
     # A hard task, such as text, keeps much of its loss, but slows down from the start.
     earlier = max(second - third, (first - third) / 2)
-    is_steady = fall + error > PACE * earlier and first > second > third > last
+    is_steady = fall + error > PACE * earlier
     is_clear = first - last > _NOISE * error and 4 * fall > GAIN * baseline
     return bool(is_steady and is_clear and last > MUCH_LEFT * baseline)
 

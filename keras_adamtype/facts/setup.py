@@ -8,6 +8,9 @@ from keras_adamtype.facts.probes import ProbeScores
 
 # Two means, in spreads; and two spreads, as a factor.
 _APART, _WIDER = 0.7, 1.7
+NOISE = 3.0  # standard errors
+FEWEST_ROWS = 16  # from which to judge data
+_SORTED = 0.5
 _TASKS = {
     "sparse": ("sparse_categorical_crossentropy",),
     "one_hot": (
@@ -87,6 +90,10 @@ class Order:
     unlike: float = 0.0
     unseen: float = 0.0
     has_one_class: bool = False
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.sortedness > _SORTED
 
 
 @dataclass(frozen=True)

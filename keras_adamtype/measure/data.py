@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_adamtype.facts.setup import FEWEST_ROWS
 from keras_adamtype.measure import scanning
 from keras_adamtype.measure.scanning import Fingerprints, Scan
 from keras_adamtype.model import arrays
@@ -19,7 +20,7 @@ PASSING_BATCHES = 100
 _ROWS, _MOST_BATCHES, _INPUT_VALUES = 128, 4, 2**22
 TARGET_VALUES = 200_000
 # Where fewer whole targets fit, as of masks, some lines of many stand in for them.
-FEWEST_WHOLE_TARGETS, _ROWS_OF_LINES = 16, 256
+_ROWS_OF_LINES = 256
 # What probes get: rows, batches and bytes. And how many rows get a fingerprint.
 _PROBED_ROWS, _PROBED_BATCHES, _PROBED_BYTES = 2048, 128, 2**25
 _PRINTED_ROWS, _PRINTED_VALUES = 100_000, 2**27
@@ -216,7 +217,7 @@ def _some(batch: Batch, start: int, count: int) -> Batch:
 
 
 def _has_lines(y: Any) -> bool:
-    is_large = FEWEST_WHOLE_TARGETS * arrays.row_size(y) > TARGET_VALUES
+    is_large = FEWEST_ROWS * arrays.row_size(y) > TARGET_VALUES
     return len(y.shape) > 2 and is_large
 
 

@@ -7,13 +7,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.facts.setup import Entry, Flaw, Inputs, Shift
+from keras_adamtype.facts.setup import FEWEST_ROWS, Entry, Flaw, Inputs, Shift
 from keras_adamtype.measure import scanning
 from keras_adamtype.measure.data import View
 from keras_adamtype.measure.layers import ModelSurvey, PassSummary, is_small, weights_of
 from keras_adamtype.model import arrays
 
-_FEWEST_ROWS = 16  # to tell a constant or a spread by
 _DENSE = 0.9  # of a column's values are not zero
 _REACHED = 0.01  # of a sentinel's size, after any scaling inside the model
 _PROPORTIONAL = keras.activations.linear, keras.activations.relu
@@ -31,7 +30,7 @@ def inputs_of(view: View, survey: ModelSurvey | None) -> Inputs | None:
     is_constant = len(scans) == len(each) and all(s.is_constant for s in scans)
     flaw = next((scan.flaw for scan in scans if scan.flaw), None)
     return Inputs(
-        is_constant and view.rows >= _FEWEST_ROWS,
+        is_constant and view.rows >= FEWEST_ROWS,
         min(scan.low for scan in scans),
         max(scan.high for scan in scans),
         flaw if flaw and survey and _gets_through(flaw, view, survey) else None,
@@ -92,7 +91,7 @@ def _halved(variable: Any, shift: float) -> np.ndarray:
 
 def _entry(layer: Any, middle: np.ndarray, each: np.ndarray, rows: int) -> Entry:
     mean, variance, low, high, used = middle
-    spreads = np.sqrt(variance[(used > _DENSE) & (high > low) & (rows >= _FEWEST_ROWS)])
+    spreads = np.sqrt(variance[(used > _DENSE) & (high > low) & (rows >= FEWEST_ROWS)])
     return Entry(
         layer.path or layer.name,
         float(np.nanmin(each[:, 2])),
@@ -125,7 +124,7 @@ def shift_between(view: View, validation: Any) -> Shift | None:
         if not arrays.is_dense(others[name]):
             continue
         pair = np.concatenate([each[name] for each in batches]), others[name]
-        if min(map(len, pair)) >= _FEWEST_ROWS and pair[1].dtype.kind in "fiu":
+        if min(map(len, pair)) >= FEWEST_ROWS and pair[1].dtype.kind in "fiu":
             means, spreads = (
                 (float(f(pair[0], dtype="float64")), float(f(pair[1], dtype="float64")))
                 for f in (np.mean, np.std)

@@ -50,7 +50,6 @@ from keras_adamtype.model.state import layers_with_statistics
 
 _REPRESENTATIVE_ROWS = 500  # of a stream
 _SETTLED_STATISTICS = 1000  # updates
-_SORTED = 0.5
 
 
 @dataclasses.dataclass
@@ -382,7 +381,7 @@ class Inspector:
         setup, done = self.setup, training.count
         is_late = done >= max(_SETTLED_STATISTICS, 2 * self._compared_at)
         is_due = training.is_over or (is_late and training.is_at_epoch_end)
-        has_reason = setup.has_statistics or setup.order.sortedness > _SORTED
+        has_reason = setup.has_statistics or setup.order.is_sorted
         if not (is_due and has_reason and self._heads) or done == self._compared_at:
             return
         self._compared_at = done

@@ -12,7 +12,8 @@ import numpy as np
 from keras import ops
 
 from keras_adamtype.backend import isolation, keras_private
-from keras_adamtype.measure.data import FEWEST_WHOLE_TARGETS, TARGET_VALUES
+from keras_adamtype.facts.setup import FEWEST_ROWS
+from keras_adamtype.measure.data import TARGET_VALUES
 from keras_adamtype.model.arrays import Batch, is_dense, leaves, mapped
 from keras_adamtype.model.passes import ForwardPass, predict
 
@@ -135,7 +136,7 @@ def _figures(output: Any) -> Any:
 
 def _mean_row(output: Any) -> Any:
     size = math.prod(n or math.inf for n in output.shape[1:])
-    is_small = len(output.shape) and FEWEST_WHOLE_TARGETS * size <= TARGET_VALUES
+    is_small = len(output.shape) and FEWEST_ROWS * size <= TARGET_VALUES
     return ops.mean(ops.cast(output, "float32"), 0) if is_small else None
 
 

@@ -11,18 +11,25 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.facts.setup import Order, Output, Targets, UnfitMetric, task_of
+from keras_adamtype.facts.setup import (
+    FEWEST_ROWS,
+    NOISE,
+    Order,
+    Output,
+    Targets,
+    UnfitMetric,
+    task_of,
+)
 from keras_adamtype.failsafe import NotApplicable, may_not_apply
 from keras_adamtype.measure import baseline, scanning
 from keras_adamtype.measure.baseline import LossRange
-from keras_adamtype.measure.data import FEWEST_WHOLE_TARGETS, TARGET_VALUES, View
+from keras_adamtype.measure.data import TARGET_VALUES, View
 from keras_adamtype.measure.layers import ModelSurvey, PassSummary, Range
 
 _SEARCHED_ROWS = 2048
 _ROUNDING = 0.02  # of a row's sum
 _NO_GAIN = 0.01  # of the baseline
-_FEWEST_ROWS = 30
-_NOISE = 3.0  # standard errors
+_FEWEST_ORDERED = 30
 _MOST_CLASSES = 0.1  # of the rows
 _ALIKE = 3.0  # times the variance between batches that a random order gives
 _COUNTS_CLASSES = re.compile("Accuracy|Precision|Recall|IoU|AUC|F1Score|FBetaScore")
@@ -189,7 +196,7 @@ def by_search(
     count = min(TARGET_VALUES // start.size, _SEARCHED_ROWS, len(rows.y))
     # Other predictions, such as a mean and a variance, may have no lowest loss.
     is_alike = start.size == rows.y[0].size or output.task == "sparse"
-    if count < FEWEST_WHOLE_TARGETS or not is_alike or output.targets.flaw:
+    if count < FEWEST_ROWS or not is_alike or output.targets.flaw:
         return None, output
     picked = np.linspace(0, len(rows.y) - 1, count).astype(int)
     weights = None if rows.weights is None else rows.weights[picked].astype("float32")
@@ -219,7 +226,7 @@ def by_search(
 def order_of(output: Output, y: Any, held_out: Any, sequence: Any, size: int) -> Order:
     """`y` is trained on in batches of `size`, in the `sequence` if there is one."""
     labels, sortedness, unlike, unseen = _labels(output, y), 0.0, 0.0, 0.0
-    if labels is None or len(labels) < _FEWEST_ROWS:
+    if labels is None or len(labels) < _FEWEST_ORDERED:
         return Order()
     is_class = output.task != "regression"
     if is_class and sequence is not None and size < len(labels):
@@ -227,7 +234,7 @@ def order_of(output: Output, y: Any, held_out: Any, sequence: Any, size: int) ->
         assert each is not None
         chance = np.sum(_shares(labels, np.unique(labels)) ** 2)
         changes = np.mean(each[1:] != each[:-1])
-        if (1 - chance) * len(each) > _FEWEST_ROWS:
+        if (1 - chance) * len(each) > _FEWEST_ORDERED:
             sortedness = max(1 - changes / (1 - chance), 0)
     held = None if held_out is None else _labels(output, held_out)
     if held is not None and not is_class:
@@ -235,7 +242,7 @@ def order_of(output: Output, y: Any, held_out: Any, sequence: Any, size: int) ->
     elif held is not None and len(np.unique(labels)) < _MOST_CLASSES * len(labels):
         classes = np.unique(held)
         there, here = _shares(held, classes), _shares(labels, classes)
-        noise = _NOISE * np.sqrt(here * (1 - here) / len(held))
+        noise = NOISE * np.sqrt(here * (1 - here) / len(held))
         unlike = (there - here)[there - here > noise].sum()
         unseen = there[here == 0].sum()
     has_one_class = is_class and bool(np.all(labels == labels[0]))

@@ -22,7 +22,6 @@ from keras_adamtype.measure.probe_layers import FirstWeights, LayerProber
 from keras_adamtype.model import arrays
 
 _CHANGED = 0.1  # of the baseline
-_SORTED = 0.5
 _FEWEST_PROBED_ROWS, _ENOUGH_ROWS, _MOST_OUTPUTS = 48, 384, 3
 
 
@@ -90,7 +89,7 @@ def _is_plain(training: Training) -> bool:
     if not (training.baseline and len(outputs) == 1 and outputs[0].task):
         return False
     # Sorted batches flatter the loss, and the baseline leaves outliers out.
-    return order.sortedness < _SORTED and not outputs[0].targets.outliers
+    return not order.is_sorted and not outputs[0].targets.outliers
 
 
 def _leaves_doubt(training: Training) -> bool:

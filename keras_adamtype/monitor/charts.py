@@ -4,6 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
+import keras
 import numpy as np
 from tabulate import tabulate
 from tensorboard.plugins.custom_scalar import layout_pb2, metadata
@@ -77,6 +78,7 @@ _GUARD = {
     "clipped": "in which the guard scaled down a gradient that dwarfed recent ones",
     "floored": "in which the guard held the stepsize down, as gradients died away",
 }
+_AUTOMATIC_NAME = re.compile(r"(forward_|backward_)?(.+?)(?:_(\d+))?")
 _SAMPLED = "Large variables are sampled."
 
 
@@ -268,14 +270,34 @@ def _add_spread(
         writer.scalar(tag.format(key) + suffix, value, meaning)
 
 
+def tag_names(paths: list[str], layer_names: list[str]) -> dict[str, str]:
+    """Return the paths with Keras' automatic suffixes counted from 0 in this model."""
+    kinds, classes = set(), [keras.Layer]
+    while classes:
+        kinds.add(classes[-1].__name__.replace("_", "").lower())
+        classes += classes.pop().__subclasses__()
+    names = {*layer_names, *(name for path in paths for name in path.split("/"))}
+    automatic = [
+        (x[0], x[1] or "", x[2], int(x[3] or 0))
+        for x in map(_AUTOMATIC_NAME.fullmatch, names)
+        if x and x[2].replace("_", "") in kinds
+    ]
+    new = {}
+    for name, direction, kind, number in automatic:
+        rank = len({n for _, _, k, n in automatic if k == kind and n < number})
+        new[name] = direction + kind + (f"_{rank}" if rank else "")
+    return {path: "/".join(new.get(x, x) for x in path.split("/")) for path in paths}
+
+
 def add_layers(
     writer: EventWriter,
-    names: list[str],
+    tags: dict[str, str],
     means: Means | None,
     spreads: Spreads | None,
     now: dict[str, Terms],
     before: dict[str, Terms],
 ) -> None:
+    names = [*tags.values()]
     for i in np.flatnonzero(means.has_gradient) if means else ():
         for title, (field, meaning) in _BY_VARIABLE.items():
             writer.scalar(f"{title}/{names[i]}", getattr(means, field)[i], meaning)
@@ -290,17 +312,17 @@ def add_layers(
         median = (sample[sample.size // 2] + sample[(sample.size - 1) // 2]) / 2
         # The name goes in last, as it may hold braces.
         _add_spread(
-            writer, "layer_stepsize_{}/", [layer], median, "this variable", name
+            writer, "layer_stepsize_{}/", [layer], median, "this variable", tags[name]
         )
         if (usable := sample[np.isfinite(sample) & (sample > 0)]).size:
             writer.histogram(
-                f"layer_log10_stepsize/{name}",
+                f"layer_log10_stepsize/{tags[name]}",
                 np.log10(usable),
                 round(layer.size * usable.size / sample.size),
                 f"log10 of the effective stepsize e in this variable. {_SAMPLED}",
             )
         writer.scalar(
-            f"layer_oscillation_weighted/{name}",
+            f"layer_oscillation_weighted/{tags[name]}",
             _per_step("oscillation_weighted", now[name], before.get(name)),
             "This variable's part of per_step/oscillation_weighted.",
         )
@@ -309,7 +331,7 @@ def add_layers(
             energy = _per_step("step_energy", now[name], before.get(name))
             update = math.sqrt(max(energy, 0))
         writer.scalar(
-            f"layer_update_to_weight/{name}",
+            f"layer_update_to_weight/{tags[name]}",
             update / layer.weight_norm if layer.weight_norm else math.nan,
             "‖update‖/‖weights‖, without weight decay: of the last update with "
             "momentum, else the root mean square since the previous point.",

@@ -1,8 +1,10 @@
 """What a run writes, and when: records for `report`, and charts for TensorBoard."""
 
 import dataclasses
+import functools
 from typing import Any
 
+from keras_adamtype.backend import keras_private
 from keras_adamtype.monitor import charts
 from keras_adamtype.monitor.charts import RunningMeans
 from keras_adamtype.monitor.watch import Watch
@@ -30,17 +32,23 @@ class RunLog:
     def __init__(
         self,
         watch: Watch,
+        model: Any,
         events: EventLog | None,
         inherited: list[Point],
         has_terms: bool,
     ) -> None:
         self._watch, self._events, self._inherited = watch, events, inherited
-        self._has_terms = has_terms
+        self._model, self._has_terms = model, has_terms
         self._points = self._layers_point = self._lost = 0
         self._state: Any = None
         self._scores: dict[str, float] = {}
         self._told: tuple[Any, int] = None, -1
         self.start_from(no_terms(), {})
+
+    @functools.cached_property
+    def _tags(self) -> dict[str, str]:
+        layers = keras_private.all_layers(self._model) if self._model else []
+        return charts.tag_names(self._watch.names(), [each.name for each in layers])
 
     def start_from(self, terms: Terms, layers: dict[str, Terms]) -> None:
         self._terms, self._layers = terms, layers
@@ -77,7 +85,7 @@ class RunLog:
             self._terms = terms
         if has_layers:
             each = (
-                self._watch.names(),
+                self._tags,
                 tally.take("layers"),
                 spreads,
                 layers,

@@ -138,7 +138,7 @@ class Session:
                 self.failsafe,
                 charts.add_layout,
             )
-        log = RunLog(watch, events, inherited, self.options.terms)
+        log = RunLog(watch, self.model, events, inherited, self.options.terms)
         period = watch.optimizer.gradient_accumulation_steps or 1
         run = self.runs[watched] = Run(watched, state, log, self._mark, self.options)
         run.last_update = at.step + self.batches // period if self.batches else None

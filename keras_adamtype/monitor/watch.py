@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import arithmetic_type, is_kernel
+from keras_adamtype.backend.parts import arithmetic_type, is_kernel, path_of
 from keras_adamtype.backend.protocol import Buffer, Store
 from keras_adamtype.backend.whole_update import HALF_PRECISION, by_position
 from keras_adamtype.facts.training import Optimizer, Skips
@@ -26,7 +26,6 @@ from keras_adamtype.optimizers.conversion import is_convertible
 from keras_adamtype.optimizers.guarded_fit import FROZEN_AFTER
 from keras_adamtype.optimizers.interface import Rule, frozen_copy
 from keras_adamtype.optimizers.programs import Program, without_terms
-from keras_adamtype.optimizers.saving import path_of
 from keras_adamtype.optimizers.stock import is_adaptive, moments_of
 from keras_adamtype.optimizers.trace import Trace
 from keras_adamtype.optimizers.update import Observation

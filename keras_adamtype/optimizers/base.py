@@ -11,7 +11,7 @@ from keras.optimizers.schedules import LearningRateSchedule
 from keras_adamtype import ensure
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import FitParticipant
-from keras_adamtype.backend.parts import arithmetic_type
+from keras_adamtype.backend.parts import arithmetic_type, path_of
 from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.backend.whole_update import WholeUpdateOptimizer
 from keras_adamtype.optimizers import arguments, saving, sums
@@ -20,7 +20,7 @@ from keras_adamtype.optimizers.auto_rate import AutoRate, auto_rate_of, planned_
 from keras_adamtype.optimizers.guarded_fit import SkipWarning, guarded_fit
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.programs import Programs
-from keras_adamtype.optimizers.saving import Exclusions, path_of
+from keras_adamtype.optimizers.saving import Exclusions
 from keras_adamtype.records import format_1
 from keras_adamtype.records.point import Terms, no_terms
 

@@ -16,6 +16,7 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers import arguments
 from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.stock import KerasAdam, KerasRMSprop, average_of_squares
 
 Class = TypeVar("Class", bound=type)
 
@@ -25,13 +26,6 @@ def register(cls: Class) -> Class:
     keras.saving.register_keras_serializable(package="keras_adamtype")(cls)
     arguments.document(cls)
     return cls
-
-
-def average_of_squares(v: Tensor, gradient: Tensor, beta_2: float) -> Tensor:
-    # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
-    if beta_2 < 0.5:
-        return ops.move_towards(gradient * gradient, v, beta_2)
-    return ops.move_towards(v, gradient * gradient, 1 - beta_2)
 
 
 @register
@@ -416,12 +410,12 @@ class ClippedSGD(_ByGradientNorm):
 
 
 @register
-class AdamW(GeneralizedAdam):
+class AdamW(KerasAdam, GeneralizedAdam):
     """Keras' AdamW: Adam or AMSGrad, with weight decay."""
 
     _ranges: ClassVar = {"amsgrad": ensure.flag}
     _fixed_once_built = ("amsgrad",)
-    bias_correction = is_scale_free = True
+    is_scale_free = True
 
     def __init__(
         self,
@@ -438,26 +432,9 @@ class AdamW(GeneralizedAdam):
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.amsgrad = amsgrad
 
-    @property
-    def coordinate_state(self) -> tuple[str, ...]:  # type: ignore[override]
-        return (AMSGrad if self.amsgrad else Adam).coordinate_state
-
-    @property
-    def forgets(self) -> bool:  # type: ignore[override]
-        return not self.amsgrad
-
-    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
-        v = average_of_squares(state["v"], gradient, self.beta_2)
-        if self.amsgrad:
-            return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
-        return {"v": v}
-
-    def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state[self.coordinate_state[-1]]) + self.epsilon
-
 
 @register
-class RMSprop(GeneralizedAdam):
+class RMSprop(KerasRMSprop, GeneralizedAdam):
     """Keras' RMSprop: D = √(v + ε), and its momentum sums g/D.
 
     `RMSProp`, with a capital P, is the paper's.
@@ -493,33 +470,8 @@ class RMSprop(GeneralizedAdam):
         return 1 / (1 - self.momentum)
 
     @property
-    def root_epsilon(self) -> float:
-        return self.epsilon
-
-    @property
-    def coordinate_state(self) -> tuple[str, ...]:  # type: ignore[override]
-        return ("v", "mean") if self.centered else ("v",)
-
-    @property
     def normalizes_first(self) -> bool:
         return bool(self.momentum)
-
-    @property
-    def epsilon_threshold(self) -> float:
-        return float(2 * self.epsilon**0.5 * (1 - self.momentum))
-
-    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
-        new = {"v": average_of_squares(state["v"], gradient, self.rho)}
-        if self.centered:
-            new["mean"] = ops.move_towards(state["mean"], gradient, 1 - self.rho)
-        return new
-
-    def denominator(self, state: Group, t: Tensor) -> Tensor:
-        v = state["v"]
-        if self.centered:
-            v = ops.maximum(v - state["mean"] * state["mean"], 0.0)
-        # Keras' momentum is a decaying sum, where Algorithm 1 has an average.
-        return ops.sqrt(v + self.epsilon) * (1 - self.momentum)
 
     def normalized_gradient(
         self, denominators: Group, gradient: Tensor, t: Tensor

@@ -11,6 +11,7 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import path_of
 from keras_adamtype.backend.protocol import Variable
 from keras_adamtype.optimizers.interface import HOOKS, Rule, is_ours
 from keras_adamtype.records import format_1
@@ -164,10 +165,6 @@ class Exclusions:
         saved = dataclasses.asdict(self)
         del saved["are_loaded"]
         return {"weight_decay_exclusions": saved} if self.names or self.paths else {}
-
-
-def path_of(variable: Variable) -> str:
-    return str(getattr(variable, "path", None) or variable.name)
 
 
 def _is_same_but_for_a_prefix(a: str, b: str) -> bool:

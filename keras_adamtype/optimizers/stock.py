@@ -1,6 +1,7 @@
 """Keras' own optimizers as `Rule`s, so that their updates can be measured.
 
-Each gives the effective stepsize of Keras' formula. None of them takes a step.
+Each gives the effective stepsize of Keras' formula. Our `AdamW` and `RMSprop` step by
+two of them.
 """
 
 import collections
@@ -13,10 +14,10 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.parts import path_of
 from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers.algorithm import seen_share
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.saving import path_of
 
 _SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "amsgrad", "centered")
 _OURS = {
@@ -27,6 +28,68 @@ _OURS = {
     "average_gradient": "mean",
     "norm": "u",
 }
+
+
+def average_of_squares(v: Tensor, gradient: Tensor, beta_2: float) -> Tensor:
+    # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
+    if beta_2 < 0.5:
+        return ops.move_towards(gradient * gradient, v, beta_2)
+    return ops.move_towards(v, gradient * gradient, 1 - beta_2)
+
+
+class KerasAdam(Rule):
+    """D = √v + ε, or with `amsgrad` from the largest v so far."""
+
+    bias_correction, amsgrad = True, False
+
+    @property
+    def coordinate_state(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("v", "v_hat") if self.amsgrad else ("v",)
+
+    @property
+    def forgets(self) -> bool:  # type: ignore[override]
+        return not self.amsgrad
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        v = average_of_squares(state["v"], gradient, self.beta_2)
+        if self.amsgrad:
+            return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
+        return {"v": v}
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        return ops.sqrt(state[self.coordinate_state[-1]]) + self.epsilon
+
+
+class KerasRMSprop(Rule):
+    """D = √(v + ε)·(1 − momentum), as Keras' momentum is a sum and not an average."""
+
+    rho: float
+    momentum: float
+    centered: bool
+
+    @property
+    def coordinate_state(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("v", "mean") if self.centered else ("v",)
+
+    @property
+    def root_epsilon(self) -> float:
+        return self.epsilon
+
+    @property
+    def epsilon_threshold(self) -> float:
+        return float(2 * self.epsilon**0.5 * (1 - self.momentum or 1))
+
+    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
+        new = {"v": average_of_squares(state["v"], gradient, self.rho)}
+        if self.centered:
+            new["mean"] = ops.move_towards(state["mean"], gradient, 1 - self.rho)
+        return new
+
+    def denominator(self, state: Group, t: Tensor) -> Tensor:
+        v = state["v"]
+        if self.centered:
+            v = ops.maximum(v - state["mean"] * state["mean"], 0.0)
+        return ops.sqrt(v + self.epsilon) * (1 - self.momentum or 1)
 
 
 class StockRule(Rule):
@@ -80,54 +143,12 @@ class _Adagrad(StockRule):
         return float(2 * self.epsilon**0.5)
 
 
-class _RMSprop(_Adagrad):
-    rho: float
-    centered: bool
-    forgets = True
-
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
-        self.coordinate_state = ("v", "mean") if self.centered else ("v",)
-
-    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
-        targets = {"v": gradient * gradient, "mean": gradient}
-        return {
-            name: ops.move_towards(state[name], targets[name], 1 - self.rho)
-            for name in self.coordinate_state
-        }
-
-    def denominator(self, state: Group, t: Tensor) -> Tensor:
-        v = state["v"] - state["mean"] * state["mean"] if self.centered else state["v"]
-        # Likewise for its momentum.
-        return ops.sqrt(v + self.epsilon) * self._share
-
-    @property
-    def _share(self) -> float:
-        return float(1 - self.settings["momentum"] or 1)
-
-    @property
-    def epsilon_threshold(self) -> float:
-        return super().epsilon_threshold * self._share
-
-
-class _Adam(StockRule):
+class _RMSprop(KerasRMSprop, StockRule):
     has_stepsize = True
-    bias_correction = True
-    amsgrad = False
 
-    def __init__(self, optimizer: Any) -> None:
-        super().__init__(optimizer)
-        self.coordinate_state = ("v", "v_hat") if self.amsgrad else ("v",)
-        self.forgets = not self.amsgrad
 
-    def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
-        v = ops.move_towards(state["v"], gradient * gradient, 1 - self.beta_2)
-        if self.amsgrad:
-            return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
-        return {"v": v}
-
-    def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state[self.coordinate_state[-1]]) + self.epsilon
+class _Adam(KerasAdam, StockRule):
+    has_stepsize = True
 
 
 class _Nadam(_Adam):

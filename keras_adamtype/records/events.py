@@ -137,29 +137,44 @@ def read_records(
                     while records and record.get("lost") and records[-1][0] > step:
                         records.pop()
                     records.append((step, record))
-        except OSError as error:
-            notify(f"cannot read {path}: {error.strerror}.")
+        except (ValueError, IndexError) as error:
+            notify(f"cannot read {path}: {error}.")
     return records
 
 
+def read_scalars(
+    files: Iterable[Folder], notify: Callable[[str], Any], prefix: str = ""
+) -> dict[tuple[int, str], float]:
+    """Return the charted numbers by step and tag."""
+    return {
+        (event.step, each.tag): each.simple_value
+        for path in files
+        for event in _events(path, prefix, notify)
+        for each in event.summary.value
+        if each.HasField("simple_value") and each.tag.startswith(prefix)
+    }
+
+
 def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
-    damaged, name = 0, tag.encode()
-    with path.open("rb") as file:
-        for data in unframed(file):
-            damaged += data is None
-            # Most events are only charts.
-            if data is None or (len(data) >= _LONGEST_START and name not in data):
-                continue
-            try:
-                event = event_pb2.Event.FromString(data)
-                values = [each for each in event.summary.value if each.tag == tag]
-                found = [json.loads(each.tensor.string_val[0]) for each in values]
-            except (DecodeError, ValueError, IndexError):
-                damaged += 1
-                continue
-            if event.session_log.status == event_pb2.SessionLog.START:
-                yield event.step, None
-            yield from ((event.step, record) for record in found)
+    for event in _events(path, tag, notify):
+        if event.session_log.status == event_pb2.SessionLog.START:
+            yield event.step, None
+        for each in event.summary.value:
+            if each.tag == tag:
+                yield event.step, json.loads(each.tensor.string_val[0])
+
+
+def _events(path: Folder, tag: str, notify: Any) -> Iterator[Any]:
+    """Yield those that may hold this tag. Parsing all would be slow."""
+    damaged = 0
+    try:
+        with path.open("rb") as file:
+            for data in unframed(file):
+                damaged += data is None
+                if data and (len(data) < _LONGEST_START or tag.encode() in data):
+                    yield event_pb2.Event.FromString(data)
+    except (OSError, DecodeError) as error:
+        notify(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
     if damaged:
         places = f"{damaged} place{'s' * (damaged > 1)}"
         notify(f"{path} is damaged in {places}. The rest of it was read.")

@@ -126,17 +126,42 @@ class Recovery:
         return f"{self.message} {self.advice}"
 
 
+@dataclass(frozen=True, kw_only=True)
+class Summary:
+    """What a logged point and a `Diagnosis` both say of a run.
+
+    Attributes:
+        layers: The variables most responsible for the status, each with its share.
+        examined: The number of updates searched for findings.
+        guard: The updates that the guard has `skipped`, `clipped` and `floored`.
+        recoveries: The latest rollbacks, and each that lowered a rate.
+        lost: The updates that all of them have undone. An event's step includes them.
+        is_near_baseline: Whether the loss is hardly below a constant prediction's.
+        scores: For the inputs, each layer and the model, how much of the targets a
+            linear probe can read, from 0 to 1. Only for a run that does poorly.
+        first_scores: The same, with the weights that the `fit` began with.
+        unchecked: What the checks could not look at.
+    """
+
+    layers: dict[str, float] = field(default_factory=dict)
+    examined: int = 0
+    guard: dict[str, int] = field(default_factory=dict)
+    recoveries: list[Recovery] = field(default_factory=list)
+    lost: int = 0
+    is_near_baseline: bool = False
+    scores: dict[str, float] = field(default_factory=dict)
+    first_scores: dict[str, float] = field(default_factory=dict)
+    unchecked: list[str] = field(default_factory=list)
+
+
 @dataclass(frozen=True)
-class Point:
+class Point(Summary):
     """The names are stored. A log that lacks one gets its default."""
 
     step: int
     optimizer: str
     terms: Terms | None  # None for an optimizer without a known stepsize
-    layers: dict[str, float] = field(default_factory=dict)  # behind the status
     findings: list[Finding] = field(default_factory=list)  # hints too
-    examined: int = 0
-    guard: dict[str, int] = field(default_factory=dict)
     rate: float = -1.0  # α·c of the last update
     mark: str | None = None  # a digest of the weights, by which a resumed run is known
     is_charted: bool = True  # only these count towards the status
@@ -146,19 +171,11 @@ class Point:
     baseline_loss: float | None = None
     logs: dict[str, float] = field(default_factory=dict)  # of the last epoch
     checked: list[str] = field(default_factory=list)
-    unchecked: list[str] = field(default_factory=list)
     is_keras: bool = False  # the optimizer is Keras' own
-    lost: int = 0  # the updates that recovery has undone, which an event's step has
-    # The latest, and each that lowered the rate.
-    recoveries: list[Recovery] = field(default_factory=list)
 
     best_by: str = ""  # the metric by which a callback keeps the best epoch's weights
     # Those of `theory/diagnosis.py` that are in use or of no use. None in earlier logs.
     remedies: list[str] | None = None
-    is_near_baseline: bool = False
-    # The probes' scores by layer, with the latest weights and with the first.
-    scores: dict[str, float] = field(default_factory=dict)
-    first_scores: dict[str, float] = field(default_factory=dict)
 
     @property
     def problems(self) -> list[Finding]:

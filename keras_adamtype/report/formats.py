@@ -1,7 +1,10 @@
-"""Runs as a table with notes, or as JSON."""
+"""Runs as a table with notes, as JSON, or as CSV."""
 
+import csv
 import dataclasses
+import io
 import json
+import re
 import textwrap
 from typing import Any
 
@@ -10,6 +13,11 @@ from tabulate import tabulate
 from keras_adamtype.report.runs import LoggedRun
 
 _TRENDS = ("oscillation_trend", "energy_trend")
+_TERMS = {
+    "stepsize": "effective_stepsize/median",
+    "oscillation": "per_step/oscillation_weighted",
+}
+_BY_VARIABLE = re.compile(r"([1-3] [^/]+|layer_[^/]+)/(.+)", re.DOTALL)
 
 
 def as_table(runs: list[LoggedRun]) -> str:
@@ -20,6 +28,7 @@ def as_table(runs: list[LoggedRun]) -> str:
         "learning_rate",
         "loss",
         *sorted(validated, key=lambda k: k != "val_loss"),
+        *_TERMS,
         *_TRENDS,
     ]
     # Shown only where some run has something to put there.
@@ -33,20 +42,23 @@ def as_table(runs: list[LoggedRun]) -> str:
     rows = []
     for i, run in enumerate(runs):
         figures = (run.diagnosis.figures if run.diagnosis else {}) | run.figures
+        for name, tag in _TERMS.items():
+            if values := [*run.scalars(tag).values()]:
+                figures[name] = values[-1]
         status = run.diagnosis and run.diagnosis.status
         cells = [_number(figures.get(name), name) for name in names]
         cells += [each[i] for each in rare.values()]
         optimizer = f"keras.{run.optimizer}" if run.is_keras else run.optimizer
-        rows.append([run.name, optimizer, run.step, status, *cells, _kinds(run)])
+        rows.append([run.name, optimizer, run.step, _kinds(run), *cells, status])
     header = [
         "run",
         "optimizer",
         "step",
-        "status",
+        "findings",
         "rate",
         *names[1:],
         *rare,
-        "findings",
+        "guarantee",
     ]
     return tabulate(rows, header, "plain", missingval="-", disable_numparse=True)
 
@@ -76,7 +88,11 @@ def _has_nothing_to_tell(run: LoggedRun) -> bool:
 
 
 def _number(value: float | None, name: str) -> str | None:
-    return None if value is None else f"{value:.{3 if name in _TRENDS else 4}g}"
+    return (
+        None
+        if value is None
+        else f"{value:.{3 if name in (*_TERMS, *_TRENDS) else 4}g}"
+    )
 
 
 def _kinds(run: LoggedRun) -> str | None:
@@ -111,3 +127,23 @@ def as_json(runs: list[LoggedRun]) -> str:
     # JSON has no NaN or infinity, so they become null.
     text = json.dumps([describe(run) for run in runs])
     return json.dumps(json.loads(text, parse_constant=lambda _: None), indent=2)
+
+
+def as_csv(runs: list[LoggedRun]) -> str:
+    file = io.StringIO()
+    writer = csv.writer(file, lineterminator="\n")
+    writer.writerow(["run", "step", "variable", "name", "value"])
+    for run in runs:
+        numbers = run.scalars()
+        for step, logs in run.epochs.items():
+            numbers |= {(step, f"epoch/{name}"): x for name, x in logs.items()}
+        for (step, tag), value in sorted(numbers.items()):
+            match = _BY_VARIABLE.fullmatch(tag)
+            name, variable = match.groups() if match else (tag, "")
+            writer.writerow([_text(run.name), step, _text(variable), name, value])
+    return file.getvalue().removesuffix("\n")
+
+
+def _text(name: str) -> str:
+    """A spreadsheet would take some names for formulas."""
+    return f"'{name}" if name.startswith(tuple("=+-@\t\r")) else name

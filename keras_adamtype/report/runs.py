@@ -1,6 +1,7 @@
 """Finds the runs under a folder, and judges each from its records."""
 
 import dataclasses
+import itertools
 import math
 import os
 import re
@@ -34,6 +35,13 @@ class LoggedRun:
     diagnosis: Diagnosis | None
     measurements: list[Measurement]
     estimate: Estimate | None
+    epochs: dict[int, dict[str, float]]  # the logs of each, by its last event's step
+
+    def scalars(self, prefix: str = "") -> dict[tuple[int, str], float]:
+        """Return the charted numbers by step and tag. Damage was reported before."""
+        folder = Path(self.name)
+        files = event_files(folder) + event_files(folder / events.PROBE_FOLDER)
+        return events.read_scalars(files, lambda _: None, prefix)
 
 
 def find_runs(root: Path, notify: Notify) -> list[LoggedRun]:
@@ -136,7 +144,16 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
         diagnosis=diagnosis,
         measurements=measurements,
         estimate=estimate(measurements),
+        epochs=_epochs(records),
     )
+
+
+def _epochs(records: events.Records) -> dict[int, dict[str, float]]:
+    """Each point repeats the logs of the last epoch."""
+    logs = [
+        (step + x.get("lost", 0), x["logs"]) for step, x in records if x.get("logs")
+    ]
+    return dict(next(same) for _, same in itertools.groupby(logs, lambda x: str(x[1])))
 
 
 def _first_rate(point: Point) -> float:

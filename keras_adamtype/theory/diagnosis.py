@@ -13,7 +13,7 @@ from keras_adamtype.records.point import (
     KEYS,
     Finding,
     Point,
-    Recovery,
+    Summary,
     Terms,
     not_checked,
 )
@@ -64,13 +64,12 @@ STATUSES = tuple(_NOTES)
 
 
 @dataclass(frozen=True)
-class Diagnosis:
+class Diagnosis(Summary):
     """What is wrong with a run, and whether its convergence is guaranteed.
 
-    Attributes:
+    Attributes, beside those of `Summary`:
         findings: The problems, a cause before its effects. Empty if there are none.
         hints: What is suspect, but has done no harm.
-        examined: The number of updates searched for findings. Only a monitor does so.
         status: Which of Chen et al.'s conditions the run breaks: `diverged`,
             `too_early`, `stalled`, `oscillating`, `needs_decay` or `converging`. With a
             problem, `failing` takes the place of the last. It is `not_applicable` for
@@ -79,35 +78,16 @@ class Diagnosis:
         advice: That of the first problem, or else what would restore the guarantee.
         figures: The numbers behind it. Each `…_trend` is a factor per doubling of
             the run's length: 1 means that a term keeps pace with the stepsize.
-        layers: The variables most responsible, each with its share. Only a monitor
-            knows them.
-        guard: The updates that the guard has `skipped`, `clipped` and `floored`.
         progress: What was checked, and how far the loss has come.
-        recoveries: The latest times that it went back, and each that lowered a rate.
-        lost: The updates that all of them have undone.
-        is_near_baseline: Whether the loss is hardly below a constant prediction's.
-        scores: For the inputs, each layer and the model, how much of the targets a
-            linear probe can read, from 0 to 1. Only for a run that does poorly.
-        first_scores: The same, with the weights that the `fit` began with.
-        unchecked: What the checks could not look at.
     """
 
     status: str
     message: str
     advice: str
     figures: dict[str, float]
-    layers: dict[str, float] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
-    examined: int = 0
-    guard: dict[str, int] = field(default_factory=dict)
     hints: list[Finding] = field(default_factory=list)
     progress: str = ""
-    recoveries: list[Recovery] = field(default_factory=list)
-    lost: int = 0
-    is_near_baseline: bool = False
-    scores: dict[str, float] = field(default_factory=dict)
-    first_scores: dict[str, float] = field(default_factory=dict)
-    unchecked: list[str] = field(default_factory=list)
 
     @property
     def picture(self) -> bytes | None:
@@ -250,18 +230,10 @@ def with_findings(status: Diagnosis, point: Point) -> Diagnosis:
     return dataclasses.replace(
         status,
         advice=problems[0].advice if problems else status.advice,
-        layers=point.layers,
         findings=problems,
         hints=[each for each in point.findings if each.is_hint],
-        examined=point.examined,
-        guard=point.guard,
         progress=_progress(point),
-        recoveries=point.recoveries,
-        lost=point.lost,
-        is_near_baseline=point.is_near_baseline,
-        scores=point.scores,
-        first_scores=point.first_scores,
-        unchecked=point.unchecked,
+        **{x.name: getattr(point, x.name) for x in dataclasses.fields(Summary)},
     )
 
 

@@ -66,7 +66,7 @@ def test_on_a_cpu_xla_takes_what_is_large_enough(least, calls, reduces, monkeypa
 
 
 def test_stacked_variables_are_one_xla_call_too():
-    weights = h.variables([(3,)] * 4 + [(2,)])
+    weights = h.variables([(3,)] * 3 + [(2,), (2, 2)])
     optimizer = AMSGrad(bias_correction=False)
     optimizer.build(weights)
     step = tf.function(lambda: optimizer.apply([tf.ones(v.shape) for v in weights]))

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keras_adamtype.checks.blow_ups import Blame, find, is_calm
+from keras_adamtype.checks.blow_ups import Blame, find, is_near_best
 from keras_adamtype.facts.setup import Flaw
 from tests.checks.made_up import ONES, after, at, examine, output, training
 
@@ -155,7 +155,7 @@ def test_a_constant_or_a_factor_changes_nothing(name, shift, power, has_baseline
         found = find(made)
         rises = pytest.approx([(x.rise or 0) / scale for x in found], rel=1e-4)
         facts = [(x.kind, x.step, x.blame, x.is_certain) for x in found]
-        return facts, rises, is_calm(made, 0)
+        return facts, rises, is_near_best(made, 0)
 
     (facts, rises, calm), other = decisions(0, 1), decisions(shift, 10**power)
     assert (facts, rises, calm) == (other[0], other[1].expected, other[2])

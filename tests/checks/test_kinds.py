@@ -1,10 +1,13 @@
 """Each kind on made-up facts: a case that has it, and the nearest that is healthy."""
 
+import pkgutil
+
 import numpy as np
 import pytest
 
 from docs import list_kinds
-from keras_adamtype.checks.engine import Engine, built_in
+from keras_adamtype.checks import kinds, order
+from keras_adamtype.checks.engine import Engine, built_in, check
 from keras_adamtype.facts.probes import Ignored
 from keras_adamtype.facts.setup import (
     Flaw,
@@ -153,9 +156,8 @@ def test_a_runaway_that_has_done_no_harm_is_a_hint_and_silences_nothing():
     (hint,) = examine(**MEMORIZING)
     assert (hint.kind, hint.severity) == ("runaway_stepsize", "hint")
     assert examine([hint]) == []
-    for before in (hint, *examine(**SPIKING)):
-        for kind in ("not_learning", "gradient_spike", "rate_too_high"):
-            assert kind in [each.kind for each in examine([before], **CASES[kind][0])]
+    for kind in ("not_learning", "gradient_spike", "rate_too_high"):
+        assert kind in [each.kind for each in examine([hint], **CASES[kind][0])]
 
 
 def test_an_event_lasts_and_a_stall_is_withdrawn():
@@ -254,3 +256,28 @@ def test_a_run_that_a_callback_ended_is_not_told_to_train_for_longer():
     falling = {"loss": lambda t: 1 - t / 1000, "is_over": True}
     assert [x.kind for x in examine(**falling)] == ["stopped_early"]
     assert examine(**falling, setup={"is_stopped": True}) == []
+
+
+def test_a_fatal_problem_comes_before_an_earlier_one_of_the_metric():
+    found = examine(**CASES["non_finite"][0], **CASES["metric_mismatch"][0])
+    assert [(x.kind, x.place) for x in found] == [
+        ("non_finite", "data"),
+        ("metric_mismatch", "evaluation"),
+    ]
+
+
+def test_a_users_check_is_never_the_cause_of_ours():
+    engine = Engine(
+        [check("too_long", "Over budget", lasts=True)(lambda training: "!")]
+    )
+    before = engine.examine([], training=training(100), setup=training().setup)
+    made = training(**CASES["non_finite"][0])
+    ours, own = engine.examine(before, training=made, setup=made.setup)
+    assert [ours] == examine(**CASES["non_finite"][0])
+    assert [own] == before
+
+
+def test_a_cause_explains_only_kinds_that_exist():
+    effects = {kind for each in order.EFFECTS.values() for kind in each}
+    assert effects | order.EFFECTS.keys() <= {*order.KINDS}
+    assert {*order.KINDS} == {x.name for x in pkgutil.iter_modules(kinds.__path__)}

@@ -11,7 +11,7 @@ from keras import layers
 from PIL import Image
 
 from keras_adamtype import ConvergenceMonitor
-from keras_adamtype.measure import linear_probe, probe_layers, probing
+from keras_adamtype.measure import linear_probe, probe_layers
 from keras_adamtype.measure.linear_probe import Sample
 from keras_adamtype.records.events import TERMS_RECORD, read_records
 from keras_adamtype.records.point import Finding
@@ -129,9 +129,9 @@ def test_a_good_run_is_not_probed_and_a_loop_of_fits_ever_more_seldom(
 
 @h.once
 def test_first_weights_that_are_too_many_for_memory_come_back_from_disk(monkeypatch):
-    monkeypatch.setattr(probing, "_IN_MEMORY", 8)
+    monkeypatch.setattr(probe_layers, "_IN_MEMORY", 8)
     model = h.small_model("sgd")
-    before, kept = h.flat(model.weights), probing.FirstWeights(model)
+    before, kept = h.flat(model.weights), probe_layers.FirstWeights(model)
     model.set_weights([0 * each for each in model.get_weights()])
     assert (h.flat(kept.read().values()) == before).all()
     kept.close()

@@ -356,3 +356,17 @@ def test_a_layer_off_the_path_to_the_loss_is_only_unused(watch, is_rounded):
     findings = watch(WithPooler(is_rounded), adam(1e-2), "mse", *table(200 * 32))
     assert kinds(findings) == ["no_gradient"] * is_rounded
     assert all("pooler" in name for each in findings for name in each.layers)
+
+
+def test_validating_on_training_rows_does_not_hide_stale_statistics(tmp_path):
+    x, y = table()
+    keras.utils.set_random_seed(0)
+    stack = [keras.layers.BatchNormalization(momentum=0.9999), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input(x.shape[1:]), *stack])
+    model.compile(adam(0.03), "mse")
+    x, y = 5 + x[:3200], y[:3200]
+    monitor = ConvergenceMonitor(tmp_path, verbose=False)
+    model.fit(x, y, epochs=3, validation_data=(x, y), verbose=0, callbacks=[monitor])
+    leak, statistics = monitor.diagnosis.findings
+    assert (leak.kind, statistics.kind) == ("leakage", "evaluation_mismatch")
+    assert "BatchNormalization(momentum=" in statistics.advice

@@ -1,15 +1,20 @@
 import dataclasses
+import io
 import json
 import math
 import shutil
 
+import keras
+import pandas as pd
 import pytest
 from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from keras_adamtype import Adam, AMSGrad, AssumptionProbe, ConvergenceMonitor
 from keras_adamtype.cli import main
+from keras_adamtype.monitor.charts import tag_names
 from keras_adamtype.records.events import EventWriter, framed
 from tests import helpers as h
+from tests.logs import Logs
 
 pytestmark = h.once
 
@@ -53,7 +58,11 @@ def test_report_agrees_with_the_callbacks(trained, capsys):
     assert vars(probe.estimate).items() <= run["estimate"].items()
     assert run["learning_rate"] == pytest.approx(0.05)
     text = " ".join(report(capsys, folder).out.split())
-    assert f"AMSGrad 64 {monitor.diagnosis.status}" in text
+    oscillation = Logs(folder).last("per_step/oscillation_weighted")
+    stepsize = Logs(folder).last("effective_stepsize/median")
+    assert "AMSGrad 64 none 0.05" in text
+    assert f" {stepsize:.3g} {oscillation:.3g} " in text
+    assert monitor.diagnosis.status in text
     assert probe.estimate.advice in text
 
 
@@ -192,3 +201,49 @@ def test_our_adam_and_keras_are_told_apart(tmp_path, capsys):
     rows = report(capsys, tmp_path).out.splitlines()[1:3]
     assert [row.split()[1] for row in rows] == ["Adam", "keras.Adam"]
     assert [run["is_keras"] for run in as_json(capsys, tmp_path)] == [False, True]
+
+
+def test_csv_holds_every_number_under_names_that_match_between_runs(
+    tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    runs = "first", '=sum(1,"é")'
+    for run in runs:
+        layers = [
+            keras.layers.Dense(4, trainable=False),
+            keras.layers.Dense(4, name="block_7"),
+            keras.layers.Dense(2),
+        ]
+        model = keras.Sequential([keras.Input((3,)), *layers])
+        model.compile("adam", "mse")
+        history = h.fit(model, ConvergenceMonitor(run, 4, verbose=False), epochs=2)
+    capsys.readouterr()
+    assert main(["report", *runs, "--csv"]) == 0
+    table = pd.read_csv(io.StringIO(capsys.readouterr().out))
+    assert [*table] == ["run", "step", "variable", "name", "value"]
+    assert {*table.run} == {"first", "'" + runs[1]}
+    curves = table[table.name == "layer_oscillation_weighted"]
+    curves = curves.pivot(index="step", columns=["variable", "run"], values="value")
+    assert curves.shape == (4, 8)
+    assert {x for x, _ in curves} == {
+        f"sequential/{layer}/{x}"
+        for layer in ("block_7", "dense_1")
+        for x in ("kernel", "bias")
+    }
+    last = table[(table.run != "first") & table.variable.isna()].set_index("name")
+    assert [*last.value["epoch/loss"]] == pytest.approx(history.history["loss"])
+    logged = Logs(tmp_path / runs[1]).last("sum/oscillation")
+    assert last.value["sum/oscillation"].iloc[-1] == pytest.approx(logged)
+
+
+def test_tags_count_the_suffixes_of_wrapped_and_nested_layers_afresh():
+    paths = [
+        "bidirectional_4/forward_lstm_9/lstm_cell/kernel",
+        "lstm_10/lstm_cell/bias",
+        "conv2d_12/bias",
+    ]
+    assert [*tag_names(paths, ["conv2d_9"]).values()] == [
+        "bidirectional/forward_lstm/lstm_cell/kernel",
+        "lstm_1/lstm_cell/bias",
+        "conv2d_1/bias",
+    ]

@@ -52,7 +52,11 @@ def test_a_run_goes_on_from_half_way(name, file, tmp_path):
 def test_logged_findings_and_scores_are_reported(name, capsys):
     assert main(["report", str(DATA / name / "logs"), "--json"]) == 0
     (report,), wanted = json.loads(capsys.readouterr().out), expected(name)
-    for key in "findings", "scores":
-        assert report["diagnosis"][key] == wanted[key]
+    found = report["diagnosis"]
+    assert all(each.pop("place") for each in found["findings"])
+    assert (found["findings"], found["scores"]) == (
+        wanted["findings"],
+        wanted["scores"],
+    )
     assert wanted["scores"] or name != "scores"
     assert report["terms"] == wanted["terms"]

@@ -1,12 +1,7 @@
 """The JAX back end."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 from keras_adamtype.backend.jax.arithmetic import *
 from keras_adamtype.backend.jax.running import *
 from keras_adamtype.backend.jax.stepping import *
-from keras_adamtype.backend.xla import (
-    call_with,
-    keeping_modules,
-    private_generator,
-    random_state,
-)
+from keras_adamtype.backend.xla import *

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.sparse import JAXSparse
 
 from keras_adamtype.backend import xla
-from keras_adamtype.backend.protocol import Group, Measure, Move, Tensor
+from keras_adamtype.backend.protocol import Group, Measure, Tensor
 
 _ops = sys.modules[__name__]
 
@@ -102,34 +102,12 @@ def squared_norm(x: Tensor) -> Tensor:
     return xla.squared_norm(_ops, x)
 
 
-def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
-    return x + (target - x) * share
-
-
-move_towards_ = move_towards
-
-
-def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return x - a * b
-
-
 def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
     return jax.lax.fori_loop(0, turns, body, start)
 
 
 def fused(step: Callable[[], Any]) -> Any:
     return step()
-
-
-def map_blocks(move: Move, group: Group) -> Group:
-    return move(group)
-
-
-def map_rows(*arguments: Any) -> Any:
-    raise NotImplementedError("Keras gives this back end no gradients by rows.")
-
-
-take_from_rows = map_rows
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
@@ -153,13 +131,6 @@ def materialize(scalars: list[Tensor]) -> list[Tensor]:
 
 def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return cond(predicate, rare, lambda: usual)
-
-
-def eager_value(predicate: Tensor) -> bool | None:
-    return None
-
-
-eager_value_on_cpu = eager_value
 
 
 def print_if(predicate: Tensor, message: str) -> None:

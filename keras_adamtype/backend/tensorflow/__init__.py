@@ -1,12 +1,7 @@
 """The TensorFlow back end."""
 
-# ruff: noqa: F401, F403
+# ruff: noqa: F403
 from keras_adamtype.backend.tensorflow.arithmetic import *
 from keras_adamtype.backend.tensorflow.running import *
 from keras_adamtype.backend.tensorflow.stepping import *
-from keras_adamtype.backend.xla import (
-    call_with,
-    keeping_modules,
-    private_generator,
-    random_state,
-)
+from keras_adamtype.backend.xla import *

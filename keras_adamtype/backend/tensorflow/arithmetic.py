@@ -102,17 +102,6 @@ def squared_norm(x: Tensor) -> Tensor:
     return xla.squared_norm(_ops, x)
 
 
-def move_towards(x: Tensor, target: Tensor, share: Any) -> Tensor:
-    return x + (target - x) * share
-
-
-move_towards_ = move_towards
-
-
-def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
-    return x - a * b
-
-
 def window(x: Tensor, start: Tensor, length: int) -> Tensor:
     return tf.slice(x, [start], [length])
 
@@ -133,10 +122,6 @@ def fused(step: Callable[[], Any]) -> Any:
         return step()
 
     return tf.function(adamtype_step, jit_compile=True, autograph=False)()
-
-
-def map_blocks(move: Move, group: Group) -> Group:
-    return move(group)
 
 
 def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
@@ -166,13 +151,6 @@ def materialize(scalars: list[Tensor]) -> list[Tensor]:
 
 def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) -> Tensor:
     return tf.cond(predicate, rare, lambda: usual)
-
-
-def eager_value(predicate: Tensor) -> bool | None:
-    return None
-
-
-eager_value_on_cpu = eager_value
 
 
 def print_if(predicate: Tensor, message: str) -> None:

@@ -204,13 +204,6 @@ def map_blocks(move: Move, group: Group) -> Group:
     return {}
 
 
-def map_rows(*arguments: Any) -> Any:
-    raise NotImplementedError("Keras gives this back end no gradients by rows.")
-
-
-take_from_rows = map_rows
-
-
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     sums, minima = [], []
     for block in _blocks(group):
@@ -245,4 +238,4 @@ def eager_value_on_cpu(predicate: Tensor) -> bool | None:
 
 
 def print_if(predicate: Tensor, message: str) -> None:
-    raise NotImplementedError("No step on this back end is traced.")
+    """Nothing: no step on this back end is traced."""

@@ -4,18 +4,17 @@ import numpy as np
 
 from keras_adamtype.checks import setup_faults
 from keras_adamtype.checks.advice import place_of
+from keras_adamtype.checks.blow_ups import RISEN
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import Fault, certain, suspect
-from keras_adamtype.facts.setup import Output, Setup
+from keras_adamtype.facts.setup import FEWEST_ROWS, Output, Setup
 from keras_adamtype.facts.training import (
+    SOLVED,
     Training,
 )
 
-SPOILT_ROWS = 0.05
 _OVERSHOOT = 0.05  # as resizing an image gives
-_FEWEST_ROWS = 16
 _STRAY = 50  # spreads
-_FLAT, _RISEN = 0.05, 1.5  # times the first loss
 
 
 @check("bad_labels", "Bad targets", "data")
@@ -56,7 +55,7 @@ def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | N
     seen = f"The targets{output.of} run from {targets.low:g} to {targets.high:g}"
     is_paired = task is None and output.is_probability and output.shape == targets.shape
     if is_paired and len(targets.shape) > 1 and (fault := _of_bits(output, seen)):
-        return fault._replace(is_certain=False)
+        return Fault(fault.message, fault.advice, is_certain=False)
     if task in (None, "regression") and not is_mask:
         return None
     by_task = {"sparse": _of_numbers, "one_hot": _of_rows, "binary": _of_bits}
@@ -66,12 +65,7 @@ def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | N
         task == "one_hot" and output is setup.outputs[0] and setup.order.has_one_class
     )
     is_whole = targets.is_complete or (training and _has_met_no_others(training))
-    if (
-        is_alike
-        and is_whole
-        and targets.rows >= _FEWEST_ROWS
-        and not setup.order.unseen
-    ):
+    if is_alike and is_whole and targets.rows >= FEWEST_ROWS and not setup.order.unseen:
         message = (
             f"All targets{output.of} are the same, so there is nothing to tell apart."
         )
@@ -82,8 +76,8 @@ def _fault(output: Output, setup: Setup, training: Training | None) -> Fault | N
 def _has_met_no_others(training: Training) -> bool:
     """Only a stream's start is read. Any other target would have shown in the loss."""
     later = training.loss[len(training.loss) // 2 :]
-    is_flat = np.ptp(later) < _FLAT * training.first_loss
-    is_below = training.loss.max() < _RISEN * training.first_loss
+    is_flat = np.ptp(later) < SOLVED * training.first_loss
+    is_below = training.loss.max() < RISEN * training.first_loss
     return bool(training.epochs and is_flat and is_below)
 
 
@@ -135,11 +129,11 @@ def _of_rows(output: Output, seen: str) -> Fault | None:
     todo = f"Make them with `keras.utils.to_categorical(labels, {output.units})`."
     # In a sequence or an image, an empty row is padding.
     empty = targets.empty * (len(targets.shape) == 1)
-    if empty > SPOILT_ROWS:
+    if empty > setup_faults.MANY_ROWS:
         return Fault(
             f"{empty:.0%} of the one-hot targets{output.of} are all zero.", todo
         )
-    if (share := targets.unnormalized - targets.empty) > SPOILT_ROWS:
+    if (share := targets.unnormalized - targets.empty) > setup_faults.MANY_ROWS:
         return Fault(
             f"{seen}, and {share:.0%} of their rows do not sum to 1.",
             todo,

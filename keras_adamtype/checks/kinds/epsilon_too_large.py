@@ -1,11 +1,11 @@
 from keras_adamtype.checks import advice, stalls
+from keras_adamtype.checks.blow_ups import USUAL_STEP
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.training import (
     Training,
 )
 
 UNDER_EPSILON = 10.0
-_USUAL_RATE = 0.01  # of the weights' size
 _MARGIN = 100  # of the gradient over the suggested ε
 _TINY_GRADIENT = 1e-8
 
@@ -22,7 +22,7 @@ def epsilon_too_large(training: Training) -> Evidence | None:
         return None
     power = 2 if optimizer.is_epsilon_squared else 1
     times = epsilon ** (1 / power) / gradient
-    usual = _USUAL_RATE * training.typical(training.first.first_weight)
+    usual = USUAL_STEP * training.typical(training.first.first_weight)
     is_the_cause = not times < max(UNDER_EPSILON, usual / training.rate.max())
     if not (is_the_cause and stalls.is_too_slow(training)):
         return None

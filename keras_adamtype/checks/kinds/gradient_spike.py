@@ -5,7 +5,6 @@ from keras_adamtype.facts.training import (
 )
 
 _GUARDED = 1e5  # times the largest gradient so far, which the guard is sure to clip
-_CLIP = 3.0  # times the gradients before it
 
 
 @check("gradient_spike", "Gradient spike", "data", lasts=True)
@@ -25,7 +24,7 @@ def gradient_spike(training: Training) -> Evidence | None:
             f"The gradient of update {step:,} was {times:,.0f} times the largest of "
             f"those before it, most of all in {layers[0]}, and {harm}."
         )
-        limit = advice.rounded(_CLIP * training.gradient[at] / times)
+        limit = advice.rounded(blow_ups.CLIMBED * training.gradient[at] / times)
         cure = f"`global_clipnorm={limit:g}`"
         is_corrupt = training.gradient[at] > _GUARDED * training.gradient[:at].max()
         if is_corrupt and not training.optimizer.is_guarded:

@@ -1,11 +1,11 @@
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.setup import Setup
+from keras_adamtype.facts.setup import NOISE, Setup
 from keras_adamtype.facts.training import (
     Training,
 )
 
 SHARE = 0.2
-_FEWEST, _NOISE = 5, 3.0
+_FEWEST = 5
 
 
 @check("leakage", "Validation rows are trained on", "pipeline")
@@ -18,7 +18,7 @@ def leakage(setup: Setup, training: Training | None = None) -> Evidence | None:
         return None
     expected = seen.chance * seen.rows
     excess = seen.found - expected
-    if excess < max(_FEWEST, _NOISE * expected**0.5):
+    if excess < max(_FEWEST, NOISE * expected**0.5):
         return None
     total = seen.total or seen.searched
     if not seen.total and training and training.epochs:

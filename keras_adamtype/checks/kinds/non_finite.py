@@ -2,6 +2,7 @@ import math
 
 import numpy as np
 
+from keras_adamtype.checks.advice import listed
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.training import (
     Skips,
@@ -9,7 +10,6 @@ from keras_adamtype.facts.training import (
 )
 
 FEWEST_SKIPS, SKIPPED_SHARE = 20, 0.2
-_NAMED = 3
 _CHECK_THE_DATA = "Check the inputs and targets with `np.isfinite`."
 
 
@@ -36,7 +36,7 @@ def _in_an_update(training: Training, at: int) -> Evidence:
     layers, message = [], f"The loss was first NaN or infinite at step {step}."
     if not math.isfinite(training.gradient[at]):
         layers = training.ranked(np.zeros(len(gradients)), ~np.isfinite(gradients))
-        where = ", ".join(layers[:_NAMED]) + " and more" * (len(layers) > _NAMED)
+        where = listed(layers)
         message = f"The gradient was first NaN or infinite at step {step}, in {where}."
     was_finite = math.isfinite(training.loss[at])
     if was_finite:

@@ -1,7 +1,7 @@
 import math
 
 from keras_adamtype.checks import advice, probes, stalls
-from keras_adamtype.checks.advice import part_of
+from keras_adamtype.checks.advice import listed, part_of
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.probes import ProbeScores
 from keras_adamtype.facts.training import (
@@ -11,7 +11,6 @@ from keras_adamtype.facts.training import (
     Training,
 )
 
-_NAMED = 3
 _WEAKER_DECAY = 100
 _PAIRING = (
     "Look at a few rows beside their targets, as `fit` gets them: shuffling, sorting "
@@ -75,7 +74,7 @@ def _crushed(
     shrunk, decay = stalls.shrunk(training), training.optimizer.weight_decay
     layers = training.ranked(-size, shrunk)
     message += (
-        f", and {', '.join(layers[:_NAMED])} shrank to "
+        f", and {listed(layers)} shrank to "
         f"{part_of(float(size[shrunk].max()))} the first size or less."
     )
     todo = f"Lower `weight_decay` to {decay / _WEAKER_DECAY:.1g} (now {decay:g})."

@@ -1,4 +1,5 @@
 from keras_adamtype.checks import probes, setup_faults
+from keras_adamtype.checks.blow_ups import RISEN
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import suspect
 from keras_adamtype.facts.setup import Setup
@@ -7,7 +8,6 @@ from keras_adamtype.facts.training import (
 )
 
 UNSEEN, UNLIKE, SORTED = 0.2, 0.3, 0.9
-_WORSE = 1.5  # times the training loss
 _FEWEST_PASSING = 1000
 _SHUFFLE = "`rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]`"
 _SHUFFLE_BATCHES = (
@@ -24,7 +24,7 @@ def ordered_data(setup: Setup, training: Training | None = None) -> Evidence | N
     """
     order, epochs = setup.order, training.validated if training else []
     is_worse = bool(epochs) and all(
-        each["val_loss"] > _WORSE * each["loss"] > 0 for each in epochs[-2:]
+        each["val_loss"] > RISEN * each["loss"] > 0 for each in epochs[-2:]
     )
     if order.unseen > UNSEEN or order.unlike > UNLIKE:
         how = f"{order.unlike:.0%} of them have targets unlike those of training"

@@ -11,7 +11,6 @@ from keras_adamtype.facts.training import (
 
 OUT_OF_REACH = 0.1  # of the targets' variance
 FLOOR = 0.3  # of the baseline
-_SEVERAL = 0.05  # of the rows
 _SLACK = 0.01
 _WITH_LOGITS: dict[str | None, str] = {
     "sparse_categorical_crossentropy": "SparseCategoricalCrossentropy",
@@ -81,7 +80,7 @@ def _of_task(output: Output) -> Fault | None:
         return Fault(f"{message}, but the loss is for two.", by_classes)
     chooses_one = task == "one_hot" or (task == "binary" and output.is_distribution)
     are_bits = targets.is_whole and targets.high == 1 and not is_single
-    if chooses_one and are_bits and targets.several > _SEVERAL:
+    if chooses_one and are_bits and targets.several > setup_faults.MANY_ROWS:
         return Fault(
             f"{targets.several:.0%} of the targets{output.of} have several classes, "
             "but a softmax or a categorical loss can only choose one.",

@@ -3,16 +3,15 @@ import math
 import numpy as np
 
 from keras_adamtype.checks import advice, blow_ups
+from keras_adamtype.checks.blow_ups import BLOCK, EXPLOSION, KEPT_UP
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.training import (
     Training,
 )
 
 RUNAWAY = 1000.0
-# A spike takes the mean of some losses this far above its lowest, and to this share of
-# the first.
-_AVERAGED, SOARED, _VISIBLE = 10, 100.0, 0.01
-_EARLY_WINDOWS, _ONSET, _LEARNT = 8, 10.0, 0.25
+_VISIBLE = 0.01  # of the first loss: the least that a spike reaches
+_EARLY_WINDOWS, _ONSET = 8, 10.0
 
 
 @check("runaway_stepsize", "Runaway stepsize", "optimizer", lasts=True)
@@ -25,7 +24,7 @@ def runaway_stepsize(training: Training) -> Evidence | None:
     is_exposed = optimizer.forgets and not optimizer.is_guarded
     # Gradients also die when the weights are wrecked, but then the loss stays up.
     first, lowest = training.first_loss, min(map(training.loss_in, windows))
-    is_exposed &= math.isnan(first) or 0 <= lowest < _LEARNT * first
+    is_exposed &= math.isnan(first) or 0 <= lowest < KEPT_UP * first
     if (
         not is_exposed
         or len(windows) < _EARLY_WINDOWS
@@ -44,9 +43,7 @@ def runaway_stepsize(training: Training) -> Evidence | None:
         growth = np.nanmax(stepsize[stepsize < math.inf], initial=0) / stepsize[calm]
         fall, step = gradient[calm] / gradient[gradient > 0].min(), training.updates[at]
         figures, outcome = {"spike": step}, f"The loss then spiked at update {step:,}."
-    elif not (
-        RUNAWAY < growth < math.inf and fall > RUNAWAY and stepsize[-1] > stepsize[-3]
-    ):
+    elif not RUNAWAY < growth < math.inf:
         return None
     floor = gradient[calm] / RUNAWAY / math.sqrt(optimizer.sizes.sum())
     epsilon = advice.rounded(floor**2 if optimizer.is_epsilon_squared else floor)
@@ -64,12 +61,14 @@ def runaway_stepsize(training: Training) -> Evidence | None:
 
 def _spike(training: Training) -> int | None:
     loss = training.loss
-    means = loss[: len(loss) // _AVERAGED * _AVERAGED].reshape(-1, _AVERAGED).mean(1)
+    means = loss[: len(loss) // BLOCK * BLOCK].reshape(-1, BLOCK).mean(1)
     lowest = np.fmin.accumulate(means)
-    is_high = (lowest > 0) & (means > SOARED * lowest) & (means > _VISIBLE * means[0])
-    for at in _AVERAGED * (np.flatnonzero(is_high[1:] & ~is_high[:-1]) + 1):
+    is_high = (
+        (lowest > 0) & (means > EXPLOSION * lowest) & (means > _VISIBLE * means[0])
+    )
+    for at in BLOCK * (np.flatnonzero(is_high[1:] & ~is_high[:-1]) + 1):
         peak, largest = (
-            training.gradient[at:][:_AVERAGED].max(),
+            training.gradient[at:][:BLOCK].max(),
             training.gradient[:at].max(),
         )
         if blow_ups.is_rebound(training, int(at)) and peak < blow_ups.SPIKE * largest:

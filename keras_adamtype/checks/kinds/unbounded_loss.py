@@ -5,10 +5,11 @@ from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.training import (
     Training,
 )
+from keras_adamtype.facts.updates import SHORT_WINDOW
 
 FAR_BELOW = 30.0  # times the size and the noise of the first losses
-_OPENING, _NEGATIVE = 10, -1e-3
-_UNSLOWED, _GROWN = 0.8, 1.5  # of the fall in the third before; of the first size
+_NEGATIVE = -1e-3
+_UNSLOWED = 0.8  # of the fall in the third before
 
 
 @check("unbounded_loss", "The loss has no lower limit", "loss", lasts=True)
@@ -22,12 +23,12 @@ def unbounded_loss(training: Training) -> Evidence | None:
     known = loss[np.isfinite(loss)]
     if len(known) < 3:
         return None
-    recent = float(np.median(known[-min(blow_ups.NEIGHBOURS, len(known) // 3 + 1) :]))
+    recent = float(np.median(known[-min(SHORT_WINDOW, len(known) // 3 + 1) :]))
     growth = training.relative(training.late.weight)
     if (
         training.setup.is_cross_entropy
         and recent < _NEGATIVE
-        and len(known) >= _OPENING
+        and len(known) >= blow_ups.BLOCK
     ):
         message = f"A cross-entropy cannot be negative, but this one is {recent:.3g}."
         todo = (
@@ -36,12 +37,12 @@ def unbounded_loss(training: Training) -> Evidence | None:
         )
         scale = 0.0
     else:
-        opening = known[: min(_OPENING, len(known) // 4 + 1)]
+        opening = known[: min(blow_ups.BLOCK, len(known) // 4 + 1)]
         noise = np.median(np.abs(np.diff(opening, append=opening[-1])))
         scale = abs(opening[0]) + noise
         first, second, third = map(np.median, np.array_split(known, 3))
         is_speeding = second - third > _UNSLOWED * (first - second) > 0
-        has_grown = not growth[training.kernels].max(initial=1) < _GROWN
+        has_grown = not growth[training.kernels].max(initial=1) < blow_ups.RISEN
         if not (recent < -FAR_BELOW * scale and is_speeding and has_grown):
             return None
         message = (

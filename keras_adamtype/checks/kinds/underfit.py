@@ -2,7 +2,6 @@ import math
 
 from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.probes import FAR_BEHIND
 from keras_adamtype.facts.setup import Output
 from keras_adamtype.facts.training import (
     Training,
@@ -22,8 +21,6 @@ def underfit(training: Training) -> Evidence | None:
         return None
     last = probes.last_features(found)
     has_features = last is not None and found.is_behind(last.score)
-    if last and found.inputs and found.inputs.skill > last.score.skill + FAR_BEHIND:
-        has_features = False
     message = f"{probes.compared(training)} So the data is not at fault"
     message += ", nor the layers up to there." if has_features else "."
     figures = {"linear": better[1].skill, "model": found.model.skill}

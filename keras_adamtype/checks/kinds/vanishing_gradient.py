@@ -1,5 +1,3 @@
-import numpy as np
-
 from keras_adamtype.checks import stalls
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.training import (
@@ -16,15 +14,12 @@ def vanishing_gradient(training: Training) -> Evidence | None:
     Why: Each sigmoid or tanh shrinks the gradient on its way back.
     Fix: layers.Dense(64, "relu", kernel_initializer="he_normal")
     """
-    faint, kernels = stalls.faint_kernels(training), np.flatnonzero(training.kernels)
+    faint = stalls.faint_kernels(training)
     is_due = training.has_had_time and not training.loss_left < MUCH_LEFT
     if not (is_due and faint.any()):
         return None
-    stands_still = training.relative(training.late.distance)[kernels[0]] < stalls.STILL
     whole = training.baseline or training.first_loss
-    if not (
-        stands_still or training.loss_in(training.half_way) > _UNIMPROVED * whole > 0
-    ):
+    if not training.loss_in(training.half_way) > _UNIMPROVED * whole > 0:
         return None
     shares = stalls.gradient_shares(training)
     layers, share = training.ranked(-shares, faint), float(shares[faint].min())
