@@ -15,8 +15,9 @@ PYTEST := $(ONE_THREAD) $(BIN)/pytest $(PYTEST_OPTIONS)
 QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1 \
 	--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters
 OLD_KERAS := 3.13.2
+STUDIES := seeded reports reports-by-domain guard recovery auto finder state frozen
 
-.PHONY: docs bench suite reports pretrained programs recipes guard-study state-study rate-study demo lint
+.PHONY: docs bench suite reports pretrained programs recipes demo lint
 .PHONY: reports-by-domain frozen test test-backends test-all test-floors test-old-keras
 
 # With FULL=1, the paper's four runs on all of MNIST.
@@ -26,14 +27,13 @@ demo: $(VENV)/.installed$(if $(FULL),-dev)
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)
 
-suite: $(VENV)/.installed-dev
-	$(BIN)/python -m suite $(ARGS)
+$(STUDIES:%=%-study): %-study: $(VENV)/.installed-dev
+	$(BIN)/python -m suite $* $(ARGS)
 
-reports: $(VENV)/.installed-dev
-	KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m suite.reports $(ARGS)
-
-reports-by-domain: $(VENV)/.installed-dev
-	KERAS_BACKEND=$${KERAS_BACKEND:-jax} $(BIN)/python -m suite.reports.by_domain $(ARGS)
+suite: seeded-study
+reports: reports-study
+reports-by-domain: reports-by-domain-study
+frozen: frozen-study
 
 # KerasHub needs an older Keras, and so an environment of its own.
 .venv-hub/.installed: pyproject.toml
@@ -45,29 +45,17 @@ reports-by-domain: $(VENV)/.installed-dev
 	touch $@
 
 pretrained: .venv-hub/.installed
-	KERAS_BACKEND=jax .venv-hub/bin/python -m suite.reports.pretrained $(ARGS)
+	.venv-hub/bin/python -m suite pretrained $(ARGS)
 
 programs: .venv-hub/.installed
-	KERAS_BACKEND=tensorflow .venv-hub/bin/python -m suite.programs $(ARGS)
+	KERAS_BACKEND=tensorflow .venv-hub/bin/python -m suite programs $(ARGS)
 
 recipes: .venv-hub/.installed
 	.venv-hub/bin/python examples/with_keras_tuner.py
 	.venv-hub/bin/python examples/with_wandb.py
 
-guard-study: $(VENV)/.installed-dev
-	$(BIN)/python -m suite.guard $(ARGS)
-
-state-study: $(VENV)/.installed-dev
-	KERAS_BACKEND=jax $(BIN)/python -m suite.small_state
-
-rate-study: $(VENV)/.installed-dev
-	KERAS_BACKEND=jax $(BIN)/python -m suite.rates $(ARGS)
-
 docs: $(VENV)/.installed
 	$(BIN)/python docs/list_kinds.py
-
-frozen: $(VENV)/.installed
-	$(BIN)/python -m suite.frozen $(ARGS)
 
 QUICKLY := XLA_FLAGS="$(QUICK_XLA)" $(PYTEST)
 BY_BACKEND := tests/backend tests/model

@@ -1,1 +1,1 @@
-"""Times the optimizers beside their peers. `docs/performance.md` has the method."""
+"""Times the optimizers beside their peers. `docs/evidence.md` has the method."""

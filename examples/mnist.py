@@ -23,7 +23,7 @@ OPTIMIZERS = {
 
 
 def build_model(optimizer: keras.Optimizer) -> keras.Model:
-    """Return the compiled CNN. `docs/experiments.md` says which sizes are ours."""
+    """Return the compiled CNN. `docs/papers.md` says which sizes are ours."""
     options = {"padding": "same", "activation": "relu"}
     convolutions = [
         keras.layers.Conv2D(6, 6, strides=1, name="conv1", **options),

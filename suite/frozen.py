@@ -3,7 +3,6 @@
 `git diff` then shows what a change to the checks has changed.
 """
 
-import argparse
 from pathlib import Path
 
 from suite import recording
@@ -37,18 +36,8 @@ def _record(cache: Path) -> None:
         recording.save(runs, FOLDER / f"{name}.npz")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser("python -m suite.frozen", None, __doc__)
-    parser.add_argument(
-        "--record",
-        action="store_true",
-        help="first take the runs that the suite and the reports have left in .suite",
-    )
-    if parser.parse_args().record:
+def main(args):
+    if args.record:
         _record(Path(".suite"))
     for path in FOLDER.glob("*.npz"):
         path.with_suffix(".txt").write_text(findings_in(path), "utf-8")
-
-
-if __name__ == "__main__":
-    main()

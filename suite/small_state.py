@@ -19,14 +19,10 @@ def share_of_progress(name, rule, rate, updates):
     return (first - small.final.mean()) / (first - full.final.mean())
 
 
-def main():
+def main(args):
     runs = [(k, AMSGrad, 3e-3, f.updates) for k, f in FAMILIES.items() if not f.score]
     for name in ("long_run", "margin"):
         runs += [(name, Adam, 1e-3, LONG), (name, AdaGrad, 0.05, LONG)]
     for name, rule, rate, updates in runs:
         share = share_of_progress(name, rule, rate, updates)
         print(f"{name}, {rule.__name__}, {updates:,} updates: {share:.2%}", flush=True)
-
-
-if __name__ == "__main__":
-    main()

@@ -23,7 +23,7 @@ _VALUES = np.ndarray, np.generic, numbers.Number, str, bytes, type(None)
 
 @contextlib.contextmanager
 def around_layer_calls(model: Any, layers: list[Any], around: Around) -> Iterator[None]:
-    """Have `around` stand in for the layers' calls in this thread's forward pass.
+    """Route the layers' calls in this thread's forward pass through `around`.
 
     Calls inside a traced loop or branch pass it by, as no tensor can leave those.
     """

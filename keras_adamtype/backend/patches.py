@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 Context = contextlib.AbstractContextManager[None]
-# Stands in for a method: `around(owner, method, *arguments, **keywords)`.
+# Replaces a method: `around(owner, method, *arguments, **keywords)`.
 Around = Callable[..., Any]
 _ABSENT = object()
 _lock = threading.RLock()
@@ -50,7 +50,7 @@ def _remove(patch: object, owner: Any, name: str) -> None:
 def intercepted(
     owners: Iterable[Any], name: str, around: Around, in_all_threads: bool = True
 ) -> Iterator[None]:
-    """Have `around` stand in for a method of each owner."""
+    """Replace a method of each owner by `around`."""
     thread, is_active = threading.get_ident(), True
 
     def replacement(
@@ -125,7 +125,7 @@ def model_cache(model: Any, kind: Callable[[], T]) -> T:
 def observing_gradients(
     optimizer: Any, observe: Callable[[list[Any], Any], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Call `observe` before each step with the rate and the (gradient, variable) pairs."""
+    """Before each step, give `observe` the (gradient, variable) pairs and the rate."""
     step = optimizer._backend_update_step
 
     def observed_step(grads: Any, variables: Any, learning_rate: Any) -> Any:

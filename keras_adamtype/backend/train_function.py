@@ -21,12 +21,12 @@ _USUAL_NAMES = ("loss", "total_loss")
 
 
 class StepLeftAlone(Exception):
-    """A new trace would not do what the user's does."""
+    """Tracing the step again would change what it does."""
 
 
 @dataclass(frozen=True)
 class StepWrapper:
-    """Two of one `key` do the same."""
+    """Code around each step. Wrappers with the same `key` are interchangeable."""
 
     key: Hashable
     around: Callable[..., Any]  # (model, step, *its arguments) -> what the step returns
@@ -37,7 +37,7 @@ class StepWrapper:
 class _Wrapping:
     wrappers: list[StepWrapper] = field(default_factory=list)
     batch_observers: list[Callable[[Any], bool]] = field(default_factory=list)
-    installed: Any = None  # our function, while it stands in
+    installed: Any = None  # our function, while it replaces the model's
     plain: Any = None  # the model's own, to which the rest belongs
     # The ids of the variables that it trains, if it may have been traced.
     trained: set[int] = field(default_factory=set)
@@ -60,7 +60,7 @@ def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
 
 @contextlib.contextmanager
 def peeking(model: Any, observe: Callable[[Any], bool]) -> Iterator[None]:
-    """Show `observe` an wrapping_the_step model's batches, for as long as it returns True."""
+    """Show `observe` a wrapped step's batches, for as long as it returns True."""
     batch_observers = model_cache(model, _Wrapping).batch_observers
     batch_observers.append(observe)
     try:
@@ -210,9 +210,9 @@ def loss_name(model: Any, logged: Iterable[str], wanted: str | None) -> str | No
 
 
 class LossObserver:
-    """Hears the loss of each training step. Evaluation is not observed.
+    """Reports the loss of each training step, and not that of evaluation.
 
-    It listens to what the loss's metric is given, since the logs hold a running mean.
+    It reads what the loss's metric is given, since the logs hold a running mean.
     """
 
     def __init__(self, model: Any, listener: LossListener, wanted: str | None) -> None:

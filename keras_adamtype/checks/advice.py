@@ -5,9 +5,7 @@ import math
 import numpy as np
 
 from keras_adamtype.facts.setup import Flaw
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 # An adaptive step is about the rate itself. This share of the weights' size is safe.
 _ADAPTIVE_RATE, _FINE_TUNING_RATE = 0.03, 0.002
@@ -46,7 +44,7 @@ def lower_rate(training: Training, rate: float) -> float | None:
 
 
 def fine_tuning_rate(training: Training) -> float:
-    """Return the most that pretrained weights bear, or infinity if none is known."""
+    """Return the highest safe rate for pretrained weights, or infinity."""
     if not (training.is_pretrained and training.optimizer.is_adaptive):
         return math.inf
     return _FINE_TUNING_RATE * training.typical(training.first.first_weight)

@@ -1,7 +1,7 @@
 """Whether a run has blown up, since when, and whether its rate is to blame.
 
-Findings take what is certain, and recovery the first sign. Losses are compared above
-their floor, so that adding a constant to them, or scaling them, changes nothing.
+Findings report only certain blow-ups. Recovery acts on the first sign.
+Losses count from their lowest value, so an added constant or a factor changes nothing.
 """
 
 import enum
@@ -13,11 +13,7 @@ import numpy as np
 
 from keras_adamtype.checks import probes, stalls
 from keras_adamtype.checks.advice import part_of
-from keras_adamtype.facts.training import (
-    NO_BETTER,
-    Training,
-    level,
-)
+from keras_adamtype.facts.training import NO_BETTER, Training, level
 from keras_adamtype.facts.updates import LONG_WINDOW, SHORT_WINDOW, Window
 
 _CORRUPT = 1e4  # times the largest gradient so far; a rare class's weight stays below
@@ -58,7 +54,7 @@ class BlowUp:
 
 @np.errstate(all="ignore")
 def find(training: Training, since: int = 0, is_steady: bool = True) -> list[BlowUp]:
-    """Return the signs after update `since`, the plainest first.
+    """Return the signs after update `since`, the clearest first.
 
     Unless the task `is_steady`, its first loss and its baseline tell nothing.
     """
@@ -90,7 +86,7 @@ def _huge_gradient(training: Training, first: int) -> BlowUp | None:
     if any(each.outliers >= _GENUINE_OUTLIERS for each in targets):
         return None
     gradient, steps = training.gradient[: training.broken_at], training.step_norm
-    # The first batches have nothing before them, so those after must tell.
+    # The first batches have nothing before them, so compare them with later ones.
     counts = range(1, min(len(gradient), BLOCK))
     opening = max((gradient[:k].min() / gradient[k:].max() for k in counts), default=0)
     times = np.r_[opening, gradient[1:] / np.maximum.accumulate(gradient)[:-1]]
@@ -101,7 +97,7 @@ def _huge_gradient(training: Training, first: int) -> BlowUp | None:
         # Only time tells a stretch of corrupt batches from a loss of another scale.
         has_passed = gradient[-1] < gradient[at] / math.sqrt(times[at])
         is_due = is_fatal or has_passed or at + 1 == len(gradient)
-        # From a start near zero, sound gradients grow as fast, but the loss does not.
+        # From a start near zero, healthy gradients grow as fast, but the loss does not.
         is_isolated = at and has_passed and times[at] > _CORRUPT
         if is_isolated or (is_due and stands_out(training, int(at))):
             is_early = at < SHORT_WINDOW and not training.optimizer.is_adaptive
@@ -129,7 +125,7 @@ def _cause(training: Training, at: int, is_rate: bool) -> tuple[str, Blame]:
     """Return the kind and the blame of harm that began at this position."""
     if (is_spike := bool(spikes_near(training, at))) or not is_rate:
         return "gradient_spike" if is_spike else "loss_spike", Blame.RATE_IF_AGAIN
-    # A corrupt first batch throws the weights too. Try again if cheap, or far enough.
+    # A corrupt first batch gives a huge step too, so try again before a cut.
     least = (1 if len(training.loss) < SHORT_WINDOW else SPIKE) * training.size
     has_huge_step = training.step_norm[:2].max() > least
     is_unsure = has_huge_step and not (at or training.optimizer.is_adaptive)
@@ -193,7 +189,7 @@ def _lost_progress(training: Training, first: int) -> BlowUp | None:
 
 
 def _oversized_steps(training: Training) -> BlowUp | None:
-    """Before a wreck is certain, find large steps that have taught nothing so far."""
+    """Detect oversized steps with no fall in the loss."""
     if (at := damage_onset(training)) is not None:
         return _lasting(training, at, training.first_loss, True, True)
     large, levels = first_large_steps(training), _levels(training, 0)[0][1:]
@@ -211,7 +207,7 @@ def _oversized_steps(training: Training) -> BlowUp | None:
 
 @dataclass(frozen=True)
 class LargeSteps:
-    """The first window of violent steps, and the sizes and distances before it."""
+    """The first window of oversized steps, and the sizes and distances before it."""
 
     training: Training
     window: Window
@@ -292,7 +288,7 @@ def _is_damaged(training: Training, large: LargeSteps) -> bool:
 
     is_kept_up = left > (KEPT_UP if is_plain else KEPT_FAR_UP)
     if not training.baseline:
-        # The loss may have any floor, so the weights must bear it out.
+        # The loss may have any floor, so go by the weights.
         has_exploded = peak > _FAR_RISEN * abs(training.first_loss)
         is_kept_up |= moved > DAMAGING_DISTANCE and has_died
         is_kept_up |= has_lost_units(training) and has_exploded
@@ -309,7 +305,7 @@ def _is_set_back(training: Training) -> bool:
 
 
 def _has_destroyed(training: Training) -> bool:
-    """Whether probes lay the blame on the steps, and no one batch can have done it."""
+    """Whether linear probes show that the steps, and no one batch, did the damage."""
     has_huge_step = (
         training.first_step > DAMAGING_STEP and probes.is_stuck_by_its_steps(training)
     )
@@ -333,7 +329,7 @@ def _has_died_off(training: Training) -> bool:
 def spikes(training: Training) -> Iterator[tuple[int, float]]:
     """Yield the position of each spike after an ordinary step, and its factor."""
     if training.first_step > 1:
-        # The first step has wrecked the weights, and any gradient may follow.
+        # The first step has ruined the weights, and any gradient may follow.
         return
     gradient, steps = training.gradient[: training.broken_at], training.step_norm
     for at in np.flatnonzero(gradient[3:] > SPIKE * gradient[2:-1]) + 3:
@@ -359,7 +355,7 @@ def just_before(at: int) -> slice:
 
 
 def stands_out(training: Training, at: int) -> bool:
-    """Whether a spike's loss was high too. Otherwise the model met a cliff."""
+    """Whether a spike's loss was high too. If not, the loss is steep there."""
     others = np.abs(training.loss[just_before(at) if at else slice(-1, None)])
     return not abs(training.loss[at]) < CLIMBED * others.max(initial=0)
 

@@ -55,7 +55,7 @@ EFFECTS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(GENERALIZATION[1:], _POOR_RESULTS),
 }
 # These happen at an update, so only an earlier cause explains them. They stay listed
-# after it. Any other effect is just another reading of the same symptom, and is dropped.
+# after it. Any other effect is another reading of the same symptom, and is dropped.
 _EVENTS = *BLOW_UPS, "no_gradient"
 
 

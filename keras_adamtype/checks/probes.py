@@ -6,9 +6,7 @@ import numpy as np
 
 from keras_adamtype.checks import stalls
 from keras_adamtype.facts.probes import REAL, LayerScore, ProbeScores, Score
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 KEPT = 0.35  # of the best score so far
 CLEAR = 0.1  # the least skill whose loss can be told from noise
@@ -147,7 +145,7 @@ def loss_of_signal(training: Training) -> SignalLoss | None:
 
 
 def destroyed(training: Training) -> LayerScore | None:
-    """Return the last features, if steps under a sound loss have ruined them."""
+    """Return the last features, if the steps have ruined them."""
     if not ((signal := of(training)) and (last := last_features(signal))):
         return None
     if not last.first or last.score.skill > KEPT * last.first.skill:
@@ -162,9 +160,9 @@ def is_stuck_by_its_steps(training: Training) -> bool:
         return False
     lost = loss_of_signal(training)
     first = lost and lost.stage.first
-    is_from_birth = lost and first and first.skill < KEPT * lost.score.skill
+    is_from_start = lost and first and first.skill < KEPT * lost.score.skill
     has_stopped = stalls.has_schedule_ended(training)
-    return not (is_from_birth or has_stopped or _has_other_cause(training))
+    return not (is_from_start or has_stopped or _has_other_cause(training))
 
 
 def _has_other_cause(training: Training) -> bool:

@@ -7,11 +7,7 @@ from typing import Any, NamedTuple
 from keras_adamtype.checks import order, stalls
 from keras_adamtype.checks.engine import Evidence
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    FAR_TIMES,
-    SHORTEST_RUN,
-    Training,
-)
+from keras_adamtype.facts.training import FAR_TIMES, SHORTEST_RUN, Training
 
 # Rates that work on data of unit scale, by whether the optimizer is adaptive.
 _USUAL_RATES = {True: (1e-4, 0.02), False: (1e-3, 0.2)}
@@ -26,7 +22,7 @@ class Fault(NamedTuple):
 
 
 def certain(setup: Setup, message: str, advice: str, **more: Any) -> Evidence:
-    """A custom step may put the data right, so with one only a failure tells."""
+    """A custom step may put the data right, so then it waits for a failure."""
     return suspect(message, advice, order.FAILURES, not setup.has_own_step, **more)
 
 

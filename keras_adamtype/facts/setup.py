@@ -218,7 +218,7 @@ class Modes:
 
 @dataclass(frozen=True)
 class Setup:
-    """A custom loop tells nothing of it, and leaves the defaults.
+    """The facts of a model, its loss and its data. A custom loop has the defaults.
 
     Attributes:
         baseline_loss: That of the best prediction that ignores the inputs, or a little

@@ -62,7 +62,7 @@ class Skips:
 
 
 class Training:
-    """The facts that a check gets. `docs/custom-checks.md` shows those for users.
+    """The facts that a check gets. `docs/extending.md` shows those for users.
 
     Attributes:
         step: The optimizer's count of updates.

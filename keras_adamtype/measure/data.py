@@ -29,14 +29,16 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 class View:
-    """Attributes:
-    batches: A few, for forward passes.
-    labelled: More rows, of the targets and weights alone, in their order.
-    held_out: The same, of the rows that `validation_split` cuts off.
-    scans: By the name of each array, such as `x[0]` or `y`.
-    flawed: A batch with the first flaw of the inputs.
-    sequence: Targets as they follow each other in training, unless that is random.
-        prints: Those of the first epoch's first rows.
+    """A bounded sample of the training data.
+
+    Attributes:
+        batches: A few, for forward passes.
+        labelled: More rows, of the targets and weights alone, in their order.
+        held_out: The same, of the rows that `validation_split` cuts off.
+        scans: By the name of each array, such as `x[0]` or `y`.
+        flawed: A batch with the first flaw of the inputs.
+        sequence: The targets in training order, unless that is random.
+        prints: Hashes of the first epoch's first rows.
     """
 
     def __init__(self, has_fixed_batch: bool) -> None:

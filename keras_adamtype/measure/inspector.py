@@ -69,9 +69,11 @@ class _Cache:
 
 
 class Inspector:
-    """Attributes:
-    setup: What is cache so far.
-    fault: The first error that kept something from being checked.
+    """Measures the model and the data, before and during `fit`.
+
+    Attributes:
+        setup: What is known so far.
+        fault: The first error that kept something from being checked.
     """
 
     def __init__(
@@ -150,7 +152,7 @@ class Inspector:
         return 0 < len(self._validation_prints) < VALIDATION_ROWS
 
     def check_leakage_and_metrics(self) -> None:
-        """Look for what does not harm the training, and so need not delay its start."""
+        """These do not harm the training, so they need not delay its start."""
         self._has_checked_leakage, view, data = True, self._view, self._data
         with self._trying("leakage"):
             validation = self._validation_prints or validation_prints(data)
@@ -179,7 +181,7 @@ class Inspector:
         self._cache.has_sound_metrics = not self.setup.unfit_metric
 
     def measure(self, training: Training, variables: list[Any]) -> None:
-        """Find out what the run so far has made worth knowing."""
+        """Take the measurements that the run so far calls for."""
         if self._is_cached and training.broken_at is not None:
             # A row may have been changed in place.
             self._read_arrays()
@@ -202,7 +204,7 @@ class Inspector:
                 self._probe(training)
 
     def finish(self, is_sound: bool) -> None:
-        """Spare the next `fit` on the same arrays a pass over them, if they are."""
+        """Cache the scan if it found no problem."""
         self._cache.sound = None
         if self._probes:
             self._probes.close()
@@ -261,7 +263,7 @@ class Inspector:
         self.setup = dataclasses.replace(self.setup, **facts)
 
     def _survey(self) -> None:
-        """Learn what the model computes, while it has its first weights."""
+        """Measure what the model computes, while it has its first weights."""
         model, view = self._model, self._view
         first = view.batches[0]
         if not has_own_step(model):

@@ -1,4 +1,4 @@
-"""Forward passes that show the layers' inputs, the outputs' ranges, and unused weights."""
+"""Forward passes that show layers' inputs, outputs' ranges and unused weights."""
 
 import collections
 import functools
@@ -53,11 +53,13 @@ class PassSummary:
 
 
 class ModelSurvey:
-    """Attributes:
-    called: The layers with weights, in the order of their first calls.
-    inputs: Those of them whose inputs a `PassSummary` describes.
-    keeps_logits: For each output, whether a loss can see through its activation.
-    outputs: Their structure, shapes and types.
+    """A forward pass that also records the layers that it calls.
+
+    Attributes:
+        called: The layers with weights, in the order of their first calls.
+        inputs: Those of them whose inputs a `PassSummary` describes.
+        keeps_logits: For each output, whether a loss can see through its activation.
+        outputs: Their structure, shapes and types.
     """
 
     def __init__(self, model: Any) -> None:
@@ -219,7 +221,7 @@ def _range(shape: tuple[int, ...], plain: Figures, extremes: list[Figures]) -> R
 
 
 def _top(highs: np.ndarray) -> float:
-    """`highs` are of the plain pass, then two weak shoves and two strong ones."""
+    """`highs` are of the plain pass, two with huge weights, and two with larger."""
     plain, first, second = highs[0], float(highs[1:3].max()), float(highs[3:].max())
     if second == math.inf or second > max(3 * first, plain, _HUGE_WEIGHTS[0]):
         return math.inf

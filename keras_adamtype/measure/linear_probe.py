@@ -40,7 +40,7 @@ def at_places(xp: Any, x: Any, places: Any) -> Any:
 
 
 def views(xp: Any, x: Any, places: Any, width: int = WIDTH) -> list[Any]:
-    """Return ways to look at it. A word counts anywhere, and a stroke where it is."""
+    """Return feature sets: its mean over positions, a coarse grid, the last step."""
     x = xp.expand_dims(x, -1) if len(x.shape) == 1 else x
     sizes = tuple(x.shape[1:-1])
     if axes := places.shape[-1]:
@@ -91,7 +91,7 @@ def _bag(ids: np.ndarray, places: np.ndarray, salt: int) -> np.ndarray:
     ids = at_places(np, ids[..., None], places) if places.shape[-1] else ids
     bag = np.zeros((len(ids), 2 * WIDTH), "float32")
     if not (ids % 1).any():
-        # Filler would swamp a count.
+        # Presence, since padding would dominate a count.
         columns = (ids.astype("int64") + 37 * salt) % bag.shape[1]
         np.put_along_axis(bag, columns, 1, 1)
     return bag
@@ -234,9 +234,11 @@ class Reading:
 
 
 class Task:
-    """Attributes:
-    places: For each batch, where its sequences or masks are sampled.
-    columns: The classes, or the targets' columns, that are compared.
+    """One output and its targets, as columns that can be compared.
+
+    Attributes:
+        places: For each batch, where its sequences or masks are sampled.
+        columns: The classes, or the targets' columns, that are compared.
     """
 
     def __init__(

@@ -39,7 +39,7 @@ class Readings:
 
 
 class LayerReader:
-    """With `is_deep` it taps the layers too, and with `training` in that mode.
+    """Reads features of the output, and with `is_deep` of each layer too.
 
     Attributes:
         layers_read: Those layers, and the widths of their outputs.

@@ -10,11 +10,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.facts.probes import FAR_BEHIND, ProbeScores
-from keras_adamtype.facts.training import (
-    HARDLY_BETTER,
-    SHORTEST_RUN,
-    Training,
-)
+from keras_adamtype.facts.training import HARDLY_BETTER, SHORTEST_RUN, Training
 from keras_adamtype.measure.data import View
 from keras_adamtype.measure.linear_probe import Task
 from keras_adamtype.measure.outputs import Head

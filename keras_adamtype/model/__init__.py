@@ -1,1 +1,1 @@
-"""The one way to touch a user's model: its Batches, its State, a ForwardPass and a Step."""
+"""The one way to touch a user's model: its batches, its state, and passes over it."""

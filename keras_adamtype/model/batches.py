@@ -1,4 +1,4 @@
-"""The batches that `fit` would give `train_step`, read without disturbing the dataset."""
+"""The batches that `fit` would give `train_step`, read with no side effect."""
 
 import contextlib
 import inspect

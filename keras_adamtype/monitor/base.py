@@ -1,4 +1,4 @@
-"""What the monitor and `AssumptionProbe` share: life cycle, logging interval, folder."""
+"""What the monitor and `AssumptionProbe` share: life cycle, interval and folder."""
 
 import contextlib
 import hashlib

@@ -84,13 +84,7 @@ class RunLog:
             self._write(point.step, lambda writer: charts.add_point(writer, *drawn))
             self._terms = terms
         if has_layers:
-            each = (
-                self._tags,
-                tally.take("layers"),
-                spreads,
-                layers,
-                self._layers,
-            )
+            each = (self._tags, tally.take("layers"), spreads, layers, self._layers)
             self._write(point.step, lambda writer: charts.add_layers(writer, *each))
             self._layers, self._layers_point = layers, self._points
         if (self._points or verdict) and (diagnosis.status, verdict) != self._told[0]:

@@ -62,7 +62,7 @@ def resume(
     is_same_log: bool,
     terms: bool,
 ) -> tuple[RunState, list[Point]]:
-    """Return the state to begin with, and the points that a new branch's log inherits."""
+    """Return the first state, and the points that a new branch's log inherits."""
     watch, points = watched.watch, []
     known = _PASTS[watch][0] if watch in _PASTS else None
     if known and (

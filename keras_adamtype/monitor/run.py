@@ -69,9 +69,11 @@ class Options:
 
 
 class Run:
-    """Attributes:
-    last_update: The count at which `fit` will end, if that is known.
-    inspector: Measures the model and the data. A custom loop has none.
+    """It lasts while the optimizer's count goes forward.
+
+    Attributes:
+        last_update: The count at which `fit` will end, if that is known.
+        inspector: Measures the model and the data. A custom loop has none.
     """
 
     def __init__(
@@ -162,7 +164,7 @@ class Run:
             self._tally.add(updates, sizes)
         self._check_pacer.set_period(journal.check_interval)
         failsafe = self._options.failsafe
-        # An earlier fault is the likelier reason, and has been told.
+        # An earlier fault is the likelier reason, and has been reported.
         if step > self.step and not arrived and not failsafe.has_warned:
             with failsafe("look for findings"):
                 raise RuntimeError(_UNTRACKED)

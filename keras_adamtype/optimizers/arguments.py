@@ -1,4 +1,4 @@
-"""The rules' arguments: their ranges, their help, and other libraries' names for them."""
+"""The rules' arguments: their ranges, their help, and other libraries' names."""
 
 import inspect
 import numbers

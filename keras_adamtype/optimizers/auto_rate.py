@@ -90,7 +90,7 @@ def advance(
     rate = ops.minimum(size / rule.step_per_rate, ceiling)
 
     origin, pull = ops.unstack(shared["auto_sample"])
-    # A coordinate's journey begins with its first gradient.
+    # A coordinate's distance counts from its first gradient.
     origin = ops.where(pull == 0, x, origin)
     pull = _PRODIGY_MEMORY * pull + rate * rate * g
     gain = _PRODIGY_MEMORY * old["gain"] + rate * rate * mean(g * (origin - x))
@@ -147,7 +147,7 @@ def _boost(fall: Tensor) -> Tensor:
 
 
 def _schedule(rule: Rule, run: Tensor, t: Tensor, updates: Tensor) -> Tensor:
-    """Return the share of warm-up and decay. A run of unknown length ends as it begins.
+    """Return the factor of warm-up and decay. Equal ends of `run` mean no length.
 
     Past the end it rises as it fell, so that training neither stops nor jumps.
     """

@@ -61,7 +61,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
     A subclass names its state in `coordinate_state` and `shared_state`, advances it
     in `update_state` and `update_shared_state`, and gives D_t in `denominator`. It
     stores each argument of its own in an attribute of the same name, which is all
-    that saving needs. `docs/custom-rules.md` has an example.
+    that saving needs. `docs/extending.md` has an example.
     """
 
     # Checks for a subclass's own settings, applied whenever one is set.

@@ -1,6 +1,6 @@
 """The guard: skips a non-finite update, clips a huge gradient, and floors D.
 
-It sees only each variable's gradient norm. `docs/guard.md` has the rules in words.
+It sees only each variable's gradient norm. `docs/blow-ups.md` has the rules in words.
 """
 
 import functools

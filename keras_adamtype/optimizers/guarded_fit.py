@@ -1,4 +1,4 @@
-"""The guard on the host: it warns of endless skips, and undoes a skipped batch's state."""
+"""The guard on the host: warns of endless skips, and undoes a skipped batch."""
 
 import contextlib
 import functools

@@ -24,7 +24,7 @@ Commit = Callable[[Group], Group]
 def block_writer(
     rule: Rule, t: Tensor, dtype: str, skips: Tensor | None
 ) -> Callable[[Group], tuple[Group, Commit]]:
-    """Return the guard's `open_block`, which also widens the state and rounds changes."""
+    """Return `guard.revert_if_skipped`, which here also widens and rounds state."""
     if rule.state_dtype != "bfloat16":
         return functools.partial(guard.revert_if_skipped, skips)
     phase = (ops.cast(t, "int32") * _PER_UPDATE) & (_DROPPED - 1)

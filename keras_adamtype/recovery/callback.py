@@ -37,7 +37,7 @@ class _Checkpoint:
     statistics: Statistics
     batches: int
     epoch: int
-    # Stands in for the running metrics, at an epoch's start, where they are empty.
+    # Replaces the running metrics at an epoch's start, where they are empty.
     last_logs: dict[str, float] | None
 
 
@@ -125,7 +125,7 @@ class Recoverer(keras.callbacks.Callback):
         self.check()
         logs = {} if logs is None else logs
         if self._sound_logs:
-            # Keras took them before the rollback. NaN would pass for an unbeatable best.
+            # Keras took them before the rollback. NaN would count as the best ever.
             for name in [each for each in logs if not each.startswith("val_")]:
                 worst = 0.0 if is_score(name) else math.inf
                 logs[name] = self._sound_logs[1].get(name, worst)
@@ -295,7 +295,7 @@ class Recoverer(keras.callbacks.Callback):
         return Incident(blow_up, *place, rate, lower, self._rates.is_uncut(rate))
 
     def _compared(self, seen: Incident) -> Incident:
-        """Take the best state of this task. An untrained one tells of no new task."""
+        """Pick the snapshot with the lowest loss on recent batches."""
         last, since = seen.kept[-1], max(self._policy.since, seen.kept[0] + 1)
         steps = [k for k in self._snapshots.states if k >= since or k == last]
         found = np.r_[np.zeros(len(steps)), math.inf]

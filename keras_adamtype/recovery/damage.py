@@ -80,6 +80,6 @@ def gains(
     else:
         run = ForwardPass(model, loss_of)
         losses = [[run(Batch.of(x), k) for x in batches] for k in ({}, *states)]
-    # What four of the five batches bear out.
+    # The gain that four of the five batches reach.
     lower = np.quantile(np.subtract(losses[0], losses[1:]), 0.25, 1)
     return np.r_[lower, np.median(losses[0])]

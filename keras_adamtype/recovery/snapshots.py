@@ -35,7 +35,7 @@ class CheckSchedule:
         return self.batches - self._checked >= self._wait * self.period
 
     def keeps_now(self, state_bytes: int) -> bool:
-        """Note a look, and return whether to keep the state."""
+        """Note a check, and return whether to keep the state."""
         keep_gap = min(max(state_bytes // _BYTES_PER_UPDATE, _CHECK_GAP), _LONGEST_GAP)
         # Most goes wrong at first, so the gaps start at one update and double.
         age = max((self.batches - self._began) // self.period, 1)
@@ -57,7 +57,7 @@ class CheckSchedule:
 
 
 class Snapshots(Generic[T]):
-    """By count of updates: the start, the latest, and calm ones for slow harm."""
+    """By count of updates: the start, the latest, and a few near the best loss."""
 
     def __init__(self) -> None:
         self.states: dict[int, T] = {}
@@ -114,7 +114,7 @@ class Edits:
             self._made = made
 
     def discard_after(self, onset: int) -> None:
-        """Trainable weights that were set after the onset may derive from the wreck."""
+        """Trainable weights set after the onset may derive from the damage."""
         edits = self._made.items()
         self._made = {k: x for k, x in edits if x[0] <= onset or not x[1].trainable}
 

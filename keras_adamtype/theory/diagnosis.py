@@ -1,4 +1,4 @@
-"""`Diagnosis`: a run's findings and its status, told so that the two agree."""
+"""`Diagnosis`: a run's findings and its status, worded so that the two agree."""
 
 import base64
 import dataclasses
@@ -150,7 +150,7 @@ class Diagnosis(Summary):
         return is_judged, is_judged and self.is_near_baseline, has_diverged
 
     def news_since(self, earlier: "Diagnosis") -> str:
-        """Return what a user who has read the `earlier` one has yet to hear."""
+        """Return the lines that are new since an `earlier` one."""
         told, now = (
             [(x.kind, x.severity) for x in each.findings + each.hints]
             for each in (earlier, self)

@@ -1,7 +1,4 @@
-"""Which of Corollary 3.1's conditions a run breaks.
-
-`docs/diagnosis.md` gives the reasons for the thresholds.
-"""
+"""Which of Corollary 3.1's conditions a run breaks."""
 
 import itertools
 import math

@@ -1,6 +1,6 @@
 """Which rates to try, and what follows from their losses.
 
-Rates are indices of a ladder, half a decade apart. Short trials search to the best index,
+The rates are a grid, half a decade apart. Short trials find the best index on it,
 and longer ones then compare its neighbours. `suite/rates` judges the constants.
 """
 
@@ -17,7 +17,7 @@ _ROUNDS = (1 / 30, 0.22)
 # The search starts where the first update changes the kernels by this share.
 _FIRST_ADAPTIVE_STEP, _FIRST_PLAIN_STEP = 0.1, 0.003
 _DEFAULT_RATE, _LOWEST_INDEX, _HIGHEST_INDEX = 1e-3, -24, 6
-# In indices: the choice lies this far below the trials' best, and so much further for
+# In grid steps: the choice is this far below the trials' best, and so much further for
 # each tenfold of the real run over a trial. A rate that decays to zero wins some back.
 _MARGIN, _PER_DECADE, _DECAY_CREDIT = 0.3, 0.4, 0.4
 # Losses this near the best, as a share of it or of its gain, count towards the choice.
@@ -140,7 +140,7 @@ def search(trainer: Trainer, plan: Plan, decay: float) -> SearchOutcome:
     choice = last.centre() - max(
         _MARGIN + _PER_DECADE * decades - _DECAY_CREDIT * decay, 0
     )
-    # Keep a index away from any rate that blew up.
+    # Keep a grid step away from any rate that blew up.
     lost = [k for each in rounds for k in each.scored if math.isinf(each.loss(k))]
     choice = min(choice, min(lost, default=math.inf) - 1)
     first = rounds[0].best_loss

@@ -1,1 +1,1 @@
-"""The guard beside its rivals. `docs/guard.md` has the method and the results."""
+"""The guard beside its rivals. `docs/evidence.md` has the method and the results."""

@@ -254,7 +254,8 @@ def summarize(results):
     print(f"Rates lowered for bad batches: {sum(lowered)} of {len(lowered)}")
 
 
-def main(names):
+def main(args):
+    names = args.only or (TUNING if args.tuning else HELD_OUT).split()
     # A process for each family, since compiled models are never freed.
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(mp_context=context, max_tasks_per_child=1) as pool:

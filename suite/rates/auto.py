@@ -87,6 +87,7 @@ def summary(cases):
     return tabulate(rows, header, "github", floatfmt=".3g")
 
 
-def study(names, is_tuning):
+def main(args):
+    names, is_tuning = args.only, args.tuning
     names = names or (TUNING if is_tuning else HELD_OUT)
     print(summary([case for name in names for case in judge(name)]))

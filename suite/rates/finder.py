@@ -64,7 +64,8 @@ def judge(name, runs, optimizer):
     )
 
 
-def study(names, is_tuning):
+def main(args):
+    names, is_tuning = args.only, args.tuning
     print("problem, optimizer, rate found, updates spent,", ", ".join(METHODS))
     cases = []
     for name in names or (problems.TUNING if is_tuning else problems.HELD_OUT):

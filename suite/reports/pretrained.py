@@ -1,6 +1,5 @@
 """Fine-tune four real pretrained models across rates, under the monitor."""
 
-import argparse
 import ast
 import sysconfig
 from pathlib import Path
@@ -103,13 +102,13 @@ RATES = {
 }
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=[each.__name__ for each in RATES])
-    only, rows = parser.parse_args().only, []
+def main(args):
+    rows = []
     for build, (constant, warmed) in RATES.items():
         runs = [(x, False) for x in constant] + [(x, True) for x in warmed]
-        for rate, is_warmed in runs if only in (None, build.__name__) else ():
+        for rate, is_warmed in (
+            runs if build.__name__ in (args.only or [build.__name__]) else ()
+        ):
             outcome = train(build, rate, is_warmed)
             name = f"{rate}{' with warm-up' * is_warmed}"
             said = " ".join(outcome.problems)
@@ -117,7 +116,3 @@ def main():
             print(*rows[-1], outcome.text, flush=True)
     header = ["Model", "Rate", "Accuracy", "Problems"]
     print(tabulate(rows, header, "github", disable_numparse=True))
-
-
-if __name__ == "__main__":
-    main()

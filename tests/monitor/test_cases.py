@@ -1,9 +1,12 @@
 """Whole programs: the fault is named first, and the cured program is left alone."""
 
+import importlib
+import inspect
+
 import pytest
 
 from suite import __main__ as command
-from suite import families, recording, scenarios
+from suite import recording
 from suite.reports import cases, quiet
 from suite.reports.of_training import fine_tuned_too_fast
 from suite.reports.running import has_helped, train
@@ -134,8 +137,14 @@ def test_a_weak_signal_is_no_problem_but_is_not_called_sound():
     assert "No problem found" not in outcome.text
 
 
-@h.once
-def test_the_suites_command_knows_every_family_and_optimizer():
-    assert command.TUNING.split() == [*families.TUNING]
-    assert command.HELD_OUT.split() == [*families.HELD_OUT]
-    assert command.OPTIMIZERS.split() == [*scenarios.OPTIMIZERS]
+@h.only_on("jax")
+def test_each_study_can_be_started():
+    for module in {*command.STUDIES.values()} - {
+        "reports.pretrained",
+        "programs.study",
+    }:
+        assert [
+            *inspect.signature(
+                importlib.import_module(f"suite.{module}").main
+            ).parameters
+        ] == ["args"]

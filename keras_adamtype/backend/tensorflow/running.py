@@ -160,7 +160,7 @@ def may_compile(model: Any) -> bool:
 def observing_gradients(
     optimizer: Any, observe: Callable[[list[Any], Any], None]
 ) -> contextlib.AbstractContextManager[None]:
-    """Listen after Keras has summed the replicas' gradients."""
+    """Observe after Keras has summed the replicas' gradients."""
     add_up = optimizer._all_reduce_sum_gradients
 
     def add_up_and_observe(pairs: Any) -> Any:

@@ -5,10 +5,7 @@ from keras_adamtype.checks.advice import place_of
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import certain, suspect
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    MUCH_LEFT,
-    Training,
-)
+from keras_adamtype.facts.training import MUCH_LEFT, Training
 
 
 @check("bad_inputs", "Bad inputs", "data")

@@ -8,10 +8,7 @@ from keras_adamtype.checks.blow_ups import RISEN
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import Fault, certain, suspect
 from keras_adamtype.facts.setup import FEWEST_ROWS, Output, Setup
-from keras_adamtype.facts.training import (
-    SOLVED,
-    Training,
-)
+from keras_adamtype.facts.training import SOLVED, Training
 
 _OVERSHOOT = 0.05  # as resizing an image gives
 _STRAY = 50  # spreads

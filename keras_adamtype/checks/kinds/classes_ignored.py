@@ -4,9 +4,7 @@ import re
 from keras_adamtype.checks import probes
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.probes import REAL
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 SHARE, MOST_CLASSES = 0.1, 16
 _OF_DECISIONS = re.compile(r"recall|precision|f1|iou|dice", re.IGNORECASE)

@@ -1,9 +1,7 @@
 from keras_adamtype.checks import advice, stalls
 from keras_adamtype.checks.blow_ups import USUAL_STEP
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 UNDER_EPSILON = 10.0
 _MARGIN = 100  # of the gradient over the suggested ε

@@ -3,9 +3,7 @@ import math
 from keras_adamtype.checks import advice, probes
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 LEARNT = 0.7  # of the baseline, in the first epoch
 _FORGOTTEN = 1e-4  # the weight left to the first statistics, half-way through the run

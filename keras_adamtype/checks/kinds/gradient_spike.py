@@ -1,8 +1,6 @@
 from keras_adamtype.checks import advice, blow_ups
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 _GUARDED = 1e5  # times the largest gradient so far, which the guard is sure to clip
 
@@ -10,7 +8,7 @@ _GUARDED = 1e5  # times the largest gradient so far, which the guard is sure to 
 @check("gradient_spike", "Gradient spike", "data", lasts=True)
 def gradient_spike(training: Training) -> Evidence | None:
     """See: One batch throws the loss up, or the run freezes after it.
-    Why: An outlier, or a cliff in the loss, gave one huge gradient.
+    Why: An outlier, or a steep place in the loss, gave one huge gradient.
     Fix: optimizer = keras.optimizers.Adam(global_clipnorm=1.0)
     """
     for at, times in blow_ups.spikes(training):
@@ -34,8 +32,6 @@ def gradient_spike(training: Training) -> Evidence | None:
             f"batches, use {cure}."
         )
         if not blow_ups.stands_out(training, at):
-            todo = (
-                f"Use {cure}: that batch's loss was ordinary, so the model met a cliff."
-            )
+            todo = f"Use {cure}: that batch's loss was ordinary, but very steep."
         return Evidence(message, todo, step, layers, {"times": times})
     return None

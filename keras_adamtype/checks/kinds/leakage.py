@@ -1,8 +1,6 @@
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import NOISE, Setup
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 SHARE = 0.2
 _FEWEST = 5

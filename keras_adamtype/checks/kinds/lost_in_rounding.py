@@ -2,10 +2,7 @@ import numpy as np
 
 from keras_adamtype.checks import stalls
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    MUCH_LEFT,
-    Training,
-)
+from keras_adamtype.facts.training import MUCH_LEFT, Training
 from keras_adamtype.facts.updates import Window
 
 ROUNDED_AWAY = 0.7

@@ -1,9 +1,7 @@
 from keras_adamtype.checks import probes
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup, UnfitMetric
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 _BY_TASK = {
     "sparse": "SparseCategoricalAccuracy",

@@ -2,10 +2,7 @@ import numpy as np
 
 from keras_adamtype.checks import probes, stalls
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    NO_BETTER,
-    Training,
-)
+from keras_adamtype.facts.training import NO_BETTER, Training
 from keras_adamtype.facts.updates import LONG_WINDOW
 
 IDLE = 0.5
@@ -46,12 +43,12 @@ def no_gradient(training: Training) -> Evidence | None:
     step = training.since(
         lambda window: bool(stalls.lacks_gradient(training, window)[cut].all())
     )
-    # Where use is unknown, a cut shows by reaching back to the first variable.
-    is_from_birth = step == 1 and training.is_fresh and (unused is not None or cut[0])
-    if not (is_from_birth or training.loss_left > NO_BETTER):
+    # If unused layers are unknown, trust only a cut that includes the first variable.
+    is_from_start = step == 1 and training.is_fresh and (unused is not None or cut[0])
+    if not (is_from_start or training.loss_left > NO_BETTER):
         # A loss with a margin, or a clipped one, ends this way when all is well.
         return None
-    if optimizer.is_auto and not is_from_birth and _has_no_use_for_units(training):
+    if optimizer.is_auto and not is_from_start and _has_no_use_for_units(training):
         return None
     layers = training.ranked(np.zeros(len(cut)), cut)
     last = optimizer.names[np.flatnonzero(cut)[-1]]
@@ -71,7 +68,7 @@ def no_gradient(training: Training) -> Evidence | None:
 
 
 def _has_no_use_for_units(training: Training) -> bool:
-    """Bold steps switch off units that no signal reaches. That is only an effect."""
+    """Large steps switch off units that carry no signal, which is only an effect."""
     lost = probes.loss_of_signal(training)
     is_by_noise = lost is not None and lost.is_by_noise
     return (

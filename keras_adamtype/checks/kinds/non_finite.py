@@ -4,10 +4,7 @@ import numpy as np
 
 from keras_adamtype.checks.advice import listed
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Skips,
-    Training,
-)
+from keras_adamtype.facts.training import Skips, Training
 
 FEWEST_SKIPS, SKIPPED_SHARE = 20, 0.2
 _CHECK_THE_DATA = "Check the inputs and targets with `np.isfinite`."

@@ -4,12 +4,7 @@ from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.advice import listed, part_of
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.probes import ProbeScores
-from keras_adamtype.facts.training import (
-    FAR_ABOVE,
-    HARDLY_BETTER,
-    NO_BETTER,
-    Training,
-)
+from keras_adamtype.facts.training import FAR_ABOVE, HARDLY_BETTER, NO_BETTER, Training
 
 _WEAKER_DECAY = 100
 _PAIRING = (

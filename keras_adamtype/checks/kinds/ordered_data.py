@@ -3,9 +3,7 @@ from keras_adamtype.checks.blow_ups import RISEN
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import suspect
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 UNSEEN, UNLIKE, SORTED = 0.2, 0.3, 0.9
 _FEWEST_PASSING = 1000

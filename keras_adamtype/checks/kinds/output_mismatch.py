@@ -4,10 +4,7 @@ from keras_adamtype.checks import setup_faults
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import Fault, certain, suspect
 from keras_adamtype.facts.setup import Output, Setup
-from keras_adamtype.facts.training import (
-    HARDLY_BETTER,
-    Training,
-)
+from keras_adamtype.facts.training import HARDLY_BETTER, Training
 
 OUT_OF_REACH = 0.1  # of the targets' variance
 FLOOR = 0.3  # of the baseline

@@ -2,10 +2,7 @@ import numpy as np
 
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import NOISE
-from keras_adamtype.facts.training import (
-    FEWEST_EPOCHS,
-    Training,
-)
+from keras_adamtype.facts.training import FEWEST_EPOCHS, Training
 
 RISE, RISE_OF_BASELINE = 0.15, 0.05
 _FALL = 0.9  # of the training loss at the best epoch

@@ -5,9 +5,7 @@ import numpy as np
 from keras_adamtype.checks import advice, blow_ups, probes
 from keras_adamtype.checks.advice import part_of
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 SMALL_STEP = 0.001  # of the kernels' size
 _SUSPECT_RATE = 1e-4  # for SGD
@@ -16,7 +14,7 @@ _SUSPECT_RATE = 1e-4  # for SGD
 @check("rate_too_high", "Learning rate too high", "optimizer", lasts=True)
 def rate_too_high(training: Training) -> Evidence | None:
     """See: The loss jumps up and stays there, or climbs to NaN.
-    Why: Each step overshoots, and wrecks the weights or switches units off for good.
+    Why: Each step overshoots, and ruins the weights or switches units off for good.
     Fix: optimizer = keras.optimizers.Adam(learning_rate=0.002)  # as suggested
     """
     certain = (x for x in blow_ups.find(training) if x.is_certain)

@@ -1,12 +1,7 @@
 from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.advice import part_of
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    FAR_ABOVE,
-    SHORTEST_RUN,
-    SOLVED,
-    Training,
-)
+from keras_adamtype.facts.training import FAR_ABOVE, SHORTEST_RUN, SOLVED, Training
 
 EARLY_END = 0.3  # of the run
 

@@ -1,8 +1,6 @@
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 ECHO, FEW = 0.5, 0.2
 _FEWEST_DISTINCT, _FEWEST_TURNS = 8, 3

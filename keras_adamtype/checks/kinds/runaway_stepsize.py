@@ -5,9 +5,7 @@ import numpy as np
 from keras_adamtype.checks import advice, blow_ups
 from keras_adamtype.checks.blow_ups import BLOCK, EXPLOSION, KEPT_UP
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 RUNAWAY = 1000.0
 _VISIBLE = 0.01  # of the first loss: the least that a spike reaches
@@ -22,7 +20,7 @@ def runaway_stepsize(training: Training) -> Evidence | None:
     """
     optimizer, windows = training.optimizer, training.full
     is_exposed = optimizer.forgets and not optimizer.is_guarded
-    # Gradients also die when the weights are wrecked, but then the loss stays up.
+    # Gradients also die when the weights are ruined, but then the loss stays up.
     first, lowest = training.first_loss, min(map(training.loss_in, windows))
     is_exposed &= math.isnan(first) or 0 <= lowest < KEPT_UP * first
     if (

@@ -1,8 +1,6 @@
 from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 _PADDED = 0.2  # of a sequence
 _SATURATING = "sigmoid", "tanh", "softmax"

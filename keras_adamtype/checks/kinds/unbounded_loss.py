@@ -2,9 +2,7 @@ import numpy as np
 
 from keras_adamtype.checks import blow_ups
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 from keras_adamtype.facts.updates import SHORT_WINDOW
 
 FAR_BELOW = 30.0  # times the size and the noise of the first losses
@@ -18,7 +16,7 @@ def unbounded_loss(training: Training) -> Evidence | None:
     Why: Labels lie outside 0 to 1, or the loss has the wrong sign.
     Fix: y = y - 1  # for classes that were written 1 and 2
     """
-    # Weights that a dataset hides can take a sound loss under its lowest, but not 0.
+    # A dataset's sample weights can take a loss under its lowest, but not under 0.
     loss = training.loss[: training.broken_at] + training.setup.lowest_loss
     known = loss[np.isfinite(loss)]
     if len(known) < 3:

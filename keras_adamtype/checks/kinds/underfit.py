@@ -3,9 +3,7 @@ import math
 from keras_adamtype.checks import advice, probes, stalls
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.facts.setup import Output
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 
 @check("underfit", "Behind a linear model", "loss")

@@ -2,9 +2,7 @@ from keras_adamtype.checks import setup_faults
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import suspect
 from keras_adamtype.facts.setup import Entry, Setup
-from keras_adamtype.facts.training import (
-    Training,
-)
+from keras_adamtype.facts.training import Training
 
 LARGE, SMALL, UNEVEN = 20.0, 0.02, 1000.0
 _LOSS_LEFT = 0.3  # of the baseline

@@ -4,11 +4,7 @@ from keras_adamtype.checks import probes, setup_faults
 from keras_adamtype.checks.engine import Evidence, check
 from keras_adamtype.checks.setup_faults import suspect
 from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import (
-    NO_BETTER,
-    SHORTEST_RUN,
-    Training,
-)
+from keras_adamtype.facts.training import NO_BETTER, SHORTEST_RUN, Training
 
 FAR, TINY = 50.0, 0.01
 

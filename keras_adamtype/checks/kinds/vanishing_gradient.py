@@ -1,9 +1,6 @@
 from keras_adamtype.checks import stalls
 from keras_adamtype.checks.engine import Evidence, check
-from keras_adamtype.facts.training import (
-    MUCH_LEFT,
-    Training,
-)
+from keras_adamtype.facts.training import MUCH_LEFT, Training
 
 _UNIMPROVED = 0.9  # of the baseline, half-way
 

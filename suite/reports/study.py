@@ -1,8 +1,6 @@
 """Train the rebuilt reports and the healthy programs, and score the monitor on them."""
 
-import argparse
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 
 from tabulate import tabulate
@@ -12,16 +10,7 @@ from suite.reports.program import REPORTS, put_aside
 from suite.reports.running import has_helped, train_and_keep
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        prog="python -m suite.reports", description=__doc__
-    )
-    parser.add_argument("--tuning", action="store_true", help="the other two thirds")
-    parser.add_argument("--healthy", action="store_true", help="the working programs")
-    parser.add_argument("--only", nargs="+", help="these, with all that was said")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    args = parser.parse_args()
+def main(args):
     reports = [
         r for r in REPORTS if (r in put_aside()) != args.tuning and not args.healthy
     ]
@@ -77,7 +66,3 @@ def print_scores(pairs, programs):
 
 def _said(outcome, problems):
     return " ".join([*problems, *(f"({kind})" for kind in outcome.hints)])
-
-
-if __name__ == "__main__":
-    main()

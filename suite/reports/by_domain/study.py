@@ -1,8 +1,6 @@
 """Train the reports by domain, broken and fixed, and score the monitor on them."""
 
-import argparse
 import multiprocessing
-import os
 from concurrent.futures import ProcessPoolExecutor
 
 from tabulate import tabulate
@@ -11,11 +9,7 @@ from suite.reports.by_domain.judging import judge
 from suite.reports.program import BY_DOMAIN
 
 
-def main():
-    parser = argparse.ArgumentParser("python -m suite.reports.by_domain", None, __doc__)
-    parser.add_argument("--only", nargs="+", help="these reports")
-    parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    args = parser.parse_args()
+def main(args):
     reports = [r for r in BY_DOMAIN if not args.only or r.name in args.only]
     context, rows = multiprocessing.get_context("spawn"), []
     with ProcessPoolExecutor(args.jobs, context) as pool:
@@ -24,7 +18,3 @@ def main():
             rows += [row] * row.pop("is_confirmed")
     totals = {name: [row[name] for row in rows if name in row] for name in rows[0]}
     print(tabulate([(k, sum(x), len(x)) for k, x in totals.items()], ["", "", "Of"]))
-
-
-if __name__ == "__main__":
-    main()

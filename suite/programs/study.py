@@ -1,6 +1,5 @@
 """Run each program through the README's lines, and fail if any goes wrong."""
 
-import argparse
 import contextlib
 import io
 import sys
@@ -39,13 +38,10 @@ def run(name, is_auto):
     return [rate, outcome, ", ".join(problems), len(monitor.recoveries)], is_sound
 
 
-def main():
-    parser = argparse.ArgumentParser("python -m suite.programs", description=__doc__)
-    parser.add_argument("--programs", nargs="+", choices=PROGRAMS, default=PROGRAMS)
-    parser.add_argument("--auto", action="store_true", help="in place of the finder")
-    args, rows = parser.parse_args(), []
+def main(args):
+    rows = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for name in args.programs:
+        for name in args.only or PROGRAMS:
             with (
                 warnings.catch_warnings(record=True, action="always") as caught,
                 contextlib.redirect_stdout(io.StringIO()),
@@ -57,7 +53,3 @@ def main():
     header = ["Program", "Rate", "Loss by epoch", "Problems", "Recoveries", ""]
     print(tabulate(rows, header, "github"))
     sys.exit(any(row[-1] != "ok" for row in rows))
-
-
-if __name__ == "__main__":
-    main()

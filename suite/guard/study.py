@@ -1,16 +1,11 @@
-"""Print how the guard, recovery and rivals do, on problems new to their constants."""
+"""Print how the guard and its rivals do, on problems new to their constants."""
 
-import argparse
 import math
-import os
-
-os.environ["KERAS_BACKEND"] = "jax"
 
 import numpy as np
 from tabulate import tabulate
 
 from suite.families import FAMILIES
-from suite.guard import blow_ups
 from suite.guard.training import CONTENDERS, Case, train
 
 # By study: the problems that the constants were chosen on, then the others.
@@ -126,31 +121,15 @@ def healthy(name, contenders):
     return [[name, guarded.stepped_in[0], " ".join(f"{x:+.1%}" for x in change), apart]]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m suite.guard", description=__doc__)
-    studies = [*PROBLEMS, "blow_ups"]
-    parser.add_argument("--studies", nargs="+", choices=studies, default=studies)
-    parser.add_argument(
-        "--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS
-    )
-    parser.add_argument("--tuning", action="store_true", help="the other problems")
-    parser.add_argument("--families", nargs="+", help="for blow_ups")
-    args = parser.parse_args()
-    for study in args.studies:
-        if study == "blow_ups":
-            usual = blow_ups.TUNING if args.tuning else blow_ups.HELD_OUT
-            blow_ups.main(args.families or usual.split())
-            continue
+def main(args):
+    contenders = args.optimizers or CONTENDERS
+    for study in args.only or PROBLEMS:
         names = PROBLEMS[study][not args.tuning].split()
-        rows = [r for name in names for r in globals()[study](name, args.contenders)]
+        rows = [r for name in names for r in globals()[study](name, contenders)]
         own = ["Stepped in", "Change in loss", "Weights apart where it did not"]
-        header = [study, *(own if study == "healthy" else args.contenders)]
+        header = [study, *(own if study == "healthy" else contenders)]
         print(
             tabulate(rows, header, "github", disable_numparse=True),
             end="\n\n",
             flush=True,
         )
-
-
-if __name__ == "__main__":
-    main()
