@@ -17,12 +17,17 @@ QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split
 OLD_KERAS := 3.13.2
 STUDIES := seeded reports reports-by-domain guard recovery auto finder state frozen
 
-.PHONY: docs bench suite reports pretrained programs recipes demo lint
+.PHONY: papers docs bench suite reports pretrained programs recipes demo lint
 .PHONY: reports-by-domain frozen test test-backends test-all test-floors test-old-keras
 
 # With FULL=1, the paper's four runs on all of MNIST.
 demo: $(VENV)/.installed$(if $(FULL),-dev)
 	$(BIN)/python examples/$(if $(FULL),chen_mnist.py --full,demo.py)
+
+# The papers' small experiments.
+papers: $(VENV)/.installed-dev
+	for each in chen_quadratic chen_oscillation chen_rates faw_failure faw_smoothness faw_rate; \
+		do $(BIN)/python examples/$$each.py || exit 1; done
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks $(ARGS)

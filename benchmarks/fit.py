@@ -2,6 +2,7 @@
 
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -12,6 +13,7 @@ import keras
 from benchmarks import models
 from benchmarks.running import print_table
 from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype.backend.active import ops
 from keras_adamtype.selftest.timing import Timing, interleave, margin
 
 # The optimizer, and the monitor's options if there is one.
@@ -73,7 +75,10 @@ def compare(build, steps: int, seconds: float) -> dict[str, Timing]:
                 monitors = [ConvergenceMonitor(log_dir, verbose=False, **options)]
             turns = stack.enter_context(closing(Turns(pool, fit, *monitors)))
             epochs[name] = turns.train_an_epoch
-        return interleave(epochs, seconds, precision=_PRECISION)
+        # On a CPU, stalls of a shared machine would hide a few percent.
+        is_on_cpu = ops.is_on_cpu(model.weights[0].value)
+        clock = time.process_time if is_on_cpu else time.perf_counter
+        return interleave(epochs, seconds, precision=_PRECISION, clock=clock)
 
 
 def _with_margin(timing: Timing, peer: Timing) -> str:

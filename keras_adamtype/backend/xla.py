@@ -82,16 +82,6 @@ def after(ops: Any, result: Tensor) -> Callable[[Tensor], Tensor]:
     return lambda x: ops.where(is_never, 0.0, x)
 
 
-def squared_norm(ops: Any, x: Tensor) -> Tensor:
-    def measure(block: Group) -> tuple[list[Summand], list[Tensor]]:
-        return [(block["x"], block["x"])], [ops.constant_like(0.0, x)]
-
-    # The count of a sparse gradient's rows may be unknown.
-    if None in x.shape or math.prod(x.shape) <= BLOCK:
-        return ops.sum(x * x)
-    return ops.reduce_blocks(measure, {"x": x})[0][0]
-
-
 def call_with(
     model: Any, pairs: list[tuple[Variable, Tensor]], call: Callable[[], Any]
 ) -> Any:

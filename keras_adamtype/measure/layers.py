@@ -132,7 +132,8 @@ def _times(gain: Any, x: Any) -> Any:
 def _figures(output: Any) -> Any:
     x = ops.cast(output, "float32")
     mean, sums = ops.mean(x), ops.sum(x, -1) if len(x.shape) else x
-    variance = ops.mean(ops.square(x - mean))
+    # Of its first values, or it would take as much memory again.
+    variance = ops.mean(ops.square(ops.reshape(x, (-1,))[:TARGET_VALUES] - mean))
     return ops.stack([ops.min(x), ops.max(x), mean, variance, ops.max(abs(sums - 1))])
 
 

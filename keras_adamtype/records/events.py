@@ -123,33 +123,28 @@ def read_records(
     """Return the counts and records that can be read, and `notify` of the rest."""
     records: Records = []
     for path in files:
-        try:
-            for step, record in _entries(path, tag, notify):
-                if record is None:
-                    # Release 0.1 had a resumed run replace what followed its start.
-                    records = [each for each in records if each[0] < step]
-                elif record["format"] > RECORD_FORMAT:
-                    notify(f"{path} was written by a newer keras-adamtype. Upgrade it.")
-                    break
-                else:
-                    step -= record.get("lost", 0)
-                    # What recovery has undone is no part of the run.
-                    while records and record.get("lost") and records[-1][0] > step:
-                        records.pop()
-                    records.append((step, record))
-        except (ValueError, IndexError) as error:
-            notify(f"cannot read {path}: {error}.")
+        for step, record in _entries(path, tag, notify):
+            if record is None:
+                # Release 0.1 had a resumed run replace what followed its start.
+                records = [each for each in records if each[0] < step]
+            elif record["format"] > RECORD_FORMAT:
+                notify(f"{path} was written by a newer keras-adamtype. Upgrade it.")
+                break
+            else:
+                step -= record.get("lost", 0)
+                # What recovery has undone is no part of the run.
+                while records and record.get("lost") and records[-1][0] > step:
+                    records.pop()
+                records.append((step, record))
     return records
 
 
-def read_scalars(
-    files: Iterable[Folder], notify: Callable[[str], Any], prefix: str = ""
-) -> dict[tuple[int, str], float]:
-    """Return the charted numbers by step and tag."""
+def read_scalars(files: Iterable[Folder], prefix: str) -> dict[tuple[int, str], float]:
+    """Return the charted numbers by step and tag. `read_records` reports any damage."""
     return {
         (event.step, each.tag): each.simple_value
         for path in files
-        for event in _events(path, prefix, notify)
+        for event in _events(path, prefix, lambda _: None)
         for each in event.summary.value
         if each.HasField("simple_value") and each.tag.startswith(prefix)
     }
@@ -159,9 +154,11 @@ def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
     for event in _events(path, tag, notify):
         if event.session_log.status == event_pb2.SessionLog.START:
             yield event.step, None
-        for each in event.summary.value:
-            if each.tag == tag:
+        for each in (x for x in event.summary.value if x.tag == tag):
+            try:
                 yield event.step, json.loads(each.tensor.string_val[0])
+            except (ValueError, IndexError):
+                notify(f"{path} is damaged at step {event.step}. The rest was read.")
 
 
 def _events(path: Folder, tag: str, notify: Any) -> Iterator[Any]:
@@ -171,10 +168,13 @@ def _events(path: Folder, tag: str, notify: Any) -> Iterator[Any]:
         with path.open("rb") as file:
             for data in unframed(file):
                 damaged += data is None
-                if data and (len(data) < _LONGEST_START or tag.encode() in data):
-                    yield event_pb2.Event.FromString(data)
-    except (OSError, DecodeError) as error:
-        notify(f"cannot read {path}: {getattr(error, 'strerror', error)}.")
+                try:
+                    if data and (len(data) < _LONGEST_START or tag.encode() in data):
+                        yield event_pb2.Event.FromString(data)
+                except DecodeError:
+                    damaged += 1
+    except OSError as error:
+        notify(f"cannot read {path}: {error.strerror}.")
     if damaged:
         places = f"{damaged} place{'s' * (damaged > 1)}"
         notify(f"{path} is damaged in {places}. The rest of it was read.")

@@ -38,10 +38,10 @@ class LoggedRun:
     epochs: dict[int, dict[str, float]]  # the logs of each, by its last event's step
 
     def scalars(self, prefix: str = "") -> dict[tuple[int, str], float]:
-        """Return the charted numbers by step and tag. Damage was reported before."""
+        """Return the charted numbers by step and tag."""
         folder = Path(self.name)
         files = event_files(folder) + event_files(folder / events.PROBE_FOLDER)
-        return events.read_scalars(files, lambda _: None, prefix)
+        return events.read_scalars(files, prefix)
 
 
 def find_runs(root: Path, notify: Notify) -> list[LoggedRun]:

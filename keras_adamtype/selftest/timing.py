@@ -46,6 +46,7 @@ def interleave(
     seconds: float,
     wait: Step = lambda: None,
     precision: float = 0.0,
+    clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
     """Time each step in turn, in a new order each round, for about `seconds` each.
 
@@ -53,11 +54,11 @@ def interleave(
     """
 
     def turn(name: str, calls: int = 1) -> float:
-        start = time.perf_counter()
+        start = clock()
         for _ in range(calls):
             steps[name]()
         wait()
-        return (time.perf_counter() - start) / calls
+        return (clock() - start) / calls
 
     first_calls = {name: turn(name) for name in steps}
     calls = {name: max(1, round(TURN_SECONDS / turn(name))) for name in steps}

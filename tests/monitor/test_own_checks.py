@@ -74,9 +74,8 @@ def test_an_ignored_cause_is_left_out_and_no_other_is_blamed(tmp_path):
 @h.once
 def test_the_manuals_example_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = re.search(
-        r"```python\n(.*?)```", (h.ROOT / "docs/custom-checks.md").read_text(), re.S
-    )[1]
+    page = (h.ROOT / "docs/extending.md").read_text("utf-8")
+    code = re.findall(r"```python\n(.*?)```", page, re.S)[-1]
     x, y = h.regression_data(6400)
     names = {"model": h.small_model("sgd"), "x": x, "y": y.astype(np.float32)}
     with pytest.warns(TrainingWarning, match="Over budget"):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.each_backend
 
 @pytest.fixture(scope="module")
 def yogi():
-    page, names = (h.ROOT / "docs/custom-rules.md").read_text(), {"__name__": __name__}
+    page, names = (h.ROOT / "docs/extending.md").read_text(), {"__name__": __name__}
     exec(re.search(r"```python\n(.*?)```", page, re.S)[1], names)
     return names["Yogi"]
 

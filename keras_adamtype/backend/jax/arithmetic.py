@@ -99,7 +99,7 @@ def unaliased(x: Tensor) -> Tensor:
 
 
 def squared_norm(x: Tensor) -> Tensor:
-    return xla.squared_norm(_ops, x)
+    return jnp.sum(x * x)
 
 
 def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:

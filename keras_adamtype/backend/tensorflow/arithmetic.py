@@ -99,7 +99,7 @@ def unaliased(x: Tensor) -> Tensor:
 
 
 def squared_norm(x: Tensor) -> Tensor:
-    return xla.squared_norm(_ops, x)
+    return tf.reduce_sum(x * x)
 
 
 def window(x: Tensor, start: Tensor, length: int) -> Tensor:

@@ -10,7 +10,7 @@ _FEWEST_DISTINCT, _FEWEST_TURNS = 8, 3
 def repeated_data(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The training loss falls to 0 at once, and validation is poor.
     Why: A generator does not move on, or starts again too soon.
-    Fix: rows = slice(index * size, (index + 1) * size)  # in `__getitem__`
+    Fix: rows = slice(index * size, (index + 1) * size)  # in __getitem__
     """
     seen = setup.repeats
     if not seen or seen.rows < _FEWEST_TURNS * seen.distinct:
