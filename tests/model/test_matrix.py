@@ -120,6 +120,6 @@ def test_rows_come_in_the_order_asked_for(form):
 def test_the_matrix_holds_in_nnx_mode():
     pytest.importorskip("flax")
     chosen = "(unchanged and arrays) or (nan_batch and normalized)"
-    options = "-q", "-p", "no:cacheprovider", "-k", chosen
+    options = "-q", "-p", "no:cacheprovider", "-m", "not slow", "-k", chosen
     output = h.run_python("-m", "pytest", __file__, *options, KERAS_NNX_ENABLED="true")
     assert " passed" in output

@@ -92,29 +92,32 @@ def test_it_leaves_no_trace(fault, monkeypatch, capsys):
 
 
 class Pair(keras.Model):
+    # On the class, since the finder restores the model's own attributes.
+    traces = 0
+
     def __init__(self):
         super().__init__()
-        self.a, self.b, self.traces = layers.Dense(2), layers.Dense(1), 0
+        self.a, self.b = layers.Dense(2), layers.Dense(1)
 
     def call(self, inputs):
         both = keras.ops.concatenate([inputs["left"], inputs["right"]], 1)
         return self.a(both), self.b(both)
 
     def train_step(self, *arguments):
-        self.traces += 1
+        Pair.traces += 1
         return super().train_step(*arguments)
 
 
 @pytest.mark.each_backend
 def test_an_unbuilt_subclass_with_two_inputs_and_outputs_compiles_once():
-    model = Pair()
+    model, Pair.traces = Pair(), 0
     model.compile(AMSGrad(), ["mse", "mae"])
     x = {"left": X[:630, :1], "right": X[:630, 1:]}
     found = find_learning_rate(model, x, (Y[:630], Y[:630, :1]), **QUICK)
     assert 0.003 < found.learning_rate < 1
-    # TensorFlow traces once more, to build the layers.
+    # TensorFlow traces once to build the layers, and twice where that makes metrics.
     assert (
-        model.traces == {"jax": 1, "tensorflow": 2, "torch": found.updates}[h.BACKEND]
+        model.traces == {"jax": 1, "tensorflow": 3, "torch": found.updates}[h.BACKEND]
     )
     assert not model.optimizer.built
     assert not h.flat([model.a.bias]).any()
