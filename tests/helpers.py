@@ -38,6 +38,8 @@ once = only_on("tensorflow")
 if BACKEND == "tensorflow":
     import tensorflow as tf
 
+# A worker of a cluster has its devices already.
+if BACKEND == "tensorflow" and "TF_CONFIG" not in os.environ:
     # Two devices for MirroredStrategy. TensorFlow accepts this only before first use.
     tf.config.set_logical_device_configuration(
         tf.config.list_physical_devices("CPU")[0],

@@ -35,8 +35,6 @@ def test_an_unknown_rule_is_named(capsys):
 @pytest.mark.slow
 def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    some = {rule: h.RULES[rule] for rule in h.SOME_RULES}
-    monkeypatch.setattr("keras_adamtype.selftest.command.RULES", some)
     with np.load(h.ROOT / "examples/mnist_sample.npz") as sample:
         data = [(sample[f"x_{k}"], sample[f"y_{k}"]) for k in ("train", "test")]
     monkeypatch.setattr(keras.datasets.mnist, "load_data", lambda: data)
@@ -45,7 +43,7 @@ def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, caps
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
     output = capsys.readouterr().out
-    assert output.count("| ok ") == len(some) + 5
+    assert output.count("| ok ") == len(h.RULES) + 5
     assert "no GPU or TPU was tested" in output
     assert names["history"].history["val_accuracy"][-1] > 0.85
     assert Logs(tmp_path / "tb_logs/notebook").steps()[-1] == 200

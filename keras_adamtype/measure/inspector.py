@@ -9,8 +9,10 @@ from typing import Any
 
 import keras
 import numpy as np
+from keras.distribution import ModelParallel
 
 from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import (
     callbacks_of,
     has_own_step,
@@ -266,6 +268,10 @@ class Inspector:
         """Measure what the model computes, while it has its first weights."""
         model, view = self._model, self._view
         first = view.batches[0]
+        is_split = isinstance(keras.distribution.distribution(), ModelParallel)
+        if is_split and ops.has_peers(keras_private.strategy(model.optimizer)):
+            # Each process's data would call for other passes, and so they would hang.
+            raise NotApplicable("the model is split over several processes.")
         if not has_own_step(model):
             build_layers(model, first)
         if not model.built:

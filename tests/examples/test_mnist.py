@@ -48,7 +48,7 @@ def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
     assert healthy.count("No problem found") == 2
     assert "Learning rate too high, from update 1." in broken
     rows = [line.split() for line in broken.splitlines()[-6:-3]]
-    assert [(row[1], row[-1]) for row in rows[:2]] == [
+    assert [(row[1], row[3]) for row in rows[:2]] == [
         ("Adam", "none"),
         ("AMSGrad", "none"),
     ]

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from keras_adamtype import ConvergenceMonitor, cyclic_batches
@@ -28,7 +29,8 @@ def train(name, x, y, rate=0.05, **options):
 x, y = h.regression_data(256)
 stopped = train("stopped", x * (1 - rank), y, stop_on="bad_inputs")
 if rank:
-    with mock.patch.object(callback, "is_calm", side_effect=MemoryError):
+    fault = mock.patch.object(callback, "is_near_best", side_effect=MemoryError)
+    with fault, pytest.warns(RuntimeWarning, match="could not recover"):
         failed = train("failed", x, y, recover=True)
 else:
     failed = train("failed", x, y, recover=True)
