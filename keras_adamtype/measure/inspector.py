@@ -102,6 +102,14 @@ class Inspector:
         return bool(self._view.batches)
 
     @property
+    def _is_split(self) -> bool:
+        """Whether several processes hold the model, so that none may call it alone."""
+        is_parallel = isinstance(keras.distribution.distribution(), ModelParallel)
+        return is_parallel and ops.has_peers(
+            keras_private.strategy(self._model.optimizer)
+        )
+
+    @property
     def wants_validation(self) -> bool:
         is_given = self._data.arguments.get("validation_data") is not None
         return is_given and self._validation is None and self.has_sample
@@ -268,10 +276,8 @@ class Inspector:
         """Measure what the model computes, while it has its first weights."""
         model, view = self._model, self._view
         first = view.batches[0]
-        is_split = isinstance(keras.distribution.distribution(), ModelParallel)
-        if is_split and ops.has_peers(keras_private.strategy(model.optimizer)):
-            # Each process's data would call for other passes, and so they would hang.
-            raise NotApplicable("the model is split over several processes.")
+        if self._is_split and keras.backend.backend() == "torch":
+            raise NotApplicable("PyTorch cannot reduce a sharded output in a pass.")
         if not has_own_step(model):
             build_layers(model, first)
         if not model.built:
@@ -313,7 +319,7 @@ class Inspector:
         view = self._view
         self._described_rows = view.rows
         with self._trying("the data"):
-            survey = self._cache.survey if self._passes else None
+            survey = self._cache.survey if self._passes and not self._is_split else None
             self._update(inputs=inputs.inputs_of(view, survey))
             self._compare_with_validation()
             if not view.is_complete:

@@ -1,5 +1,6 @@
 """Each kind on made-up facts: a case that has it, and the nearest that is healthy."""
 
+import dataclasses
 import pkgutil
 
 import numpy as np
@@ -12,6 +13,7 @@ from keras_adamtype.facts.probes import Ignored
 from keras_adamtype.facts.setup import (
     Flaw,
     Inputs,
+    Modes,
     Order,
     Overlap,
     Repeats,
@@ -281,3 +283,92 @@ def test_a_cause_explains_only_kinds_that_exist():
     effects = {kind for each in order.EFFECTS.values() for kind in each}
     assert effects | order.EFFECTS.keys() <= {*order.KINDS}
     assert {*order.KINDS} == {x.name for x in pkgutil.iter_modules(kinds.__path__)}
+
+
+def lost_at(padding=0.0, **layer):
+    """The second layer loses the signal."""
+    facts = signal(0.8, 0.7, 0, 0, padding=padding)
+    stages = facts["signal"].stages
+    stages[1] = dataclasses.replace(stages[1], **layer)
+    return {**STUCK, "setup": facts}
+
+
+BITS = {"loss": "binary_crossentropy", "shape": (1,), "is_distribution": False}
+ENDS = {**STUCK, "rate": after(40, 1e-9, 1e-3), "step": after(40, 1e-9, 1e-3)}
+LOGITS = {"from_logits": True, "is_distribution": False}
+STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind", "words"),
+    [
+        (lost_at(0.8, role="recurrent"), "signal_lost", "mask_zero=True"),
+        (lost_at(activation="softmax"), "signal_lost", "belongs at the end"),
+        (lost_at(activation="tanh"), "signal_lost", "saturated"),
+        (
+            {**ENDS, "setup": {"rate_setter": "`ReduceLROnPlateau`"}},
+            "rate_too_low",
+            "min_lr=1e-05",
+        ),
+        ({**SLOW, "rate": lambda t: 0}, "rate_too_low", "0 from the start"),
+        ({"loss": after(1, 5, 1)}, "rate_too_high", "overshoots here"),
+        (
+            {
+                "gradient": lambda t: np.where(t > 20, np.nan, 2**t),
+                "optimizer": {"is_adaptive": False},
+            },
+            "rate_too_high",
+            "more than the last",
+        ),
+        ({"has_gradient": np.array([False, True, True])}, "no_gradient", "`argmax`"),
+        (
+            {"setup": output(**BITS, targets={"high": 1 / 255, "distinct": 2})},
+            "bad_labels",
+            "Drop one `/ 255`",
+        ),
+        ({"setup": output(**STEPS)}, "output_mismatch", "`Flatten()`"),
+        (
+            {**STUCK, "setup": output(**LOGITS, low=-1, high=1)},
+            "output_mismatch",
+            "as logits",
+        ),
+        ({**STUCK, "setup": entry(1 / 765)}, "unscaled_inputs", "divided twice"),
+        (
+            {
+                **STUCK,
+                "setup": output(targets={"rows": 3200, "is_complete": False})
+                | {"order": Order(has_one_class=True)},
+            },
+            "ordered_data",
+            "all of one class",
+        ),
+        (
+            {
+                "setup": {"repeats": Repeats(3200, 64, 0, True)},
+                "epochs": epochs(TRAINING, [0.5] * 8),
+            },
+            "repeated_data",
+            "by heart",
+        ),
+        (
+            {"setup": {"modes": Modes(0.1, 0.9, 0.5)}},
+            "evaluation_mismatch",
+            "GroupNormalization",
+        ),
+        (
+            {**ENDED, "setup": signal(0, 0, 0), "epochs": epochs([0.9] * 4, [1.0] * 4)},
+            "not_learning",
+            "on the validation rows",
+        ),
+    ],
+)
+def test_the_words_follow_the_evidence(facts, kind, words):
+    finding = examine(**facts)[0]
+    assert (finding.kind, finding.severity) == (kind, "problem")
+    assert words in str(finding)
+
+
+def test_under_auto_units_that_die_for_want_of_a_signal_are_no_cause():
+    dying = {**STUCK, "gradient": after(60, 0, 1), "setup": signal(0, 0, 0)}
+    assert examine(**dying)[0].kind == "no_gradient"
+    assert examine(**dying, optimizer={"is_auto": True})[0].kind == "not_learning"

@@ -124,3 +124,15 @@ def test_class_weights_count():
     inspector.take_arrays()
     expected = -shares @ np.log(shares / shares.sum())
     assert inspector.setup.baseline_loss == pytest.approx(expected, 1e-3)
+
+
+@pytest.mark.parametrize("activation", ["sigmoid", "softplus"])
+def test_a_users_loss_is_searched_within_the_outputs_range(activation):
+    model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(3, activation)])
+    model.compile("sgd", lambda y, output: keras.ops.mean((y - output) ** 2, -1))
+    inspector = inspector_of(model, {"x": NUMBERS[:, :2], "y": SHARES})
+    inspector.take_arrays()
+    assert inspector.setup.baseline_loss == pytest.approx(
+        SHARES.var(0).mean(), rel=0.01
+    )
+    assert inspector.setup.lowest_loss == pytest.approx(0, abs=1e-4)

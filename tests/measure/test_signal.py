@@ -143,3 +143,47 @@ def test_names_stay_text_in_a_notebook():
     said = Diagnosis("failing", "", "", {}, findings=[finding], scores={"<b>": 0.5})
     html = said._repr_html_()
     assert "At &lt;b&gt;. Use <code>x&lt;y</code>." in html
+
+
+class Penalized(layers.Layer):
+    def call(self, x):
+        self.add_loss(1e-6 * keras.ops.sum(x * x))
+        return x
+
+
+class OwnLoss(keras.Sequential):
+    def compute_loss(self, x=None, y=None, y_pred=None, *_, **__):
+        return keras.ops.mean((y - y_pred) ** 2)
+
+
+def masked_tokens():
+    ids = RANDOM.integers(8, size=(640, 6))
+    stack = [layers.Embedding(8, 16, mask_zero=True), layers.Dense(8)]
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    return keras.Sequential([keras.Input((6,), dtype="int32"), *stack]), loss, ids, ids
+
+
+def many_layers():
+    stack = [Penalized(), layers.Dense(64), layers.ReLU()]
+    stack += [*(layers.Rescaling(1.0) for _ in range(25)), layers.Dense(1)]
+    return keras.Sequential([keras.Input((20,)), *stack]), "mse", X[:640], X[:640, :1]
+
+
+def own_loss():
+    stack = [keras.Input((20,)), layers.Dense(32), layers.Dense(1)]
+    return OwnLoss(stack), None, X[:640], np.c_[X[:640, 0]]
+
+
+@h.once
+@pytest.mark.parametrize("build", [masked_tokens, many_layers, own_loss])
+def test_probes_read_the_inputs_that_an_untrained_model_ignores(build, tmp_path):
+    keras.utils.set_random_seed(0)
+    model, loss, x, y = build()
+    model.compile(keras.optimizers.SGD(1e-9), loss)
+    model.layers[-1].kernel.assign(0 * model.layers[-1].kernel)
+    monitor = ConvergenceMonitor(tmp_path, verbose=False)
+    model.fit(x, y, 8, verbose=0, callbacks=[monitor])
+    scores = monitor.diagnosis.scores
+    assert scores["the inputs"] > 0.9
+    assert scores["the model itself"] < scores["the inputs"] - 0.2
+    assert 3 < len(scores) <= 26
