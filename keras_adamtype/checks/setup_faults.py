@@ -61,8 +61,9 @@ def symptoms(training: Training | None) -> list[str]:
 
 def starts_far_off(training: Training | None) -> bool:
     """Whether the first loss is far above the baseline."""
-    baseline = training and training.baseline
-    return bool(training and baseline and training.first_loss > FAR_TIMES * baseline)
+    if not (training and training.baseline):
+        return False
+    return training.first_loss > FAR_TIMES * training.baseline
 
 
 def stays_above(training: Training | None, share: float) -> bool:

@@ -303,10 +303,8 @@ class ConvergenceMonitor(LoggingCallback):
 
     def _print(self, states: list[RunState]) -> None:
         """Print the diagnosis, or what is new since an earlier `fit` of this run."""
-        now, earlier = (
-            self.diagnosis,
-            next((x.printed for x in states if x.printed), None),
-        )
+        now = self.diagnosis
+        earlier = next((each.printed for each in states if each.printed), None)
         for state in states:
             state.printed = now
         lines = [now.news_since(earlier) if earlier else str(now)]

@@ -139,19 +139,21 @@ def read_records(
     return records
 
 
-def read_scalars(files: Iterable[Folder], prefix: str) -> dict[tuple[int, str], float]:
+def read_scalars(
+    files: Iterable[Folder], prefixes: tuple[str, ...]
+) -> dict[tuple[int, str], float]:
     """Return the charted numbers by step and tag. `read_records` reports any damage."""
     return {
         (event.step, each.tag): each.simple_value
         for path in files
-        for event in _events(path, prefix, lambda _: None)
+        for event in _events(path, prefixes, lambda _: None)
         for each in event.summary.value
-        if each.HasField("simple_value") and each.tag.startswith(prefix)
+        if each.HasField("simple_value") and each.tag.startswith(prefixes)
     }
 
 
 def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
-    for event in _events(path, tag, notify):
+    for event in _events(path, (tag,), notify):
         if event.session_log.status == event_pb2.SessionLog.START:
             yield event.step, None
         for each in (x for x in event.summary.value if x.tag == tag):
@@ -161,15 +163,17 @@ def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
                 notify(f"{path} is damaged at step {event.step}. The rest was read.")
 
 
-def _events(path: Folder, tag: str, notify: Any) -> Iterator[Any]:
-    """Yield those that may hold this tag. Parsing all would be slow."""
-    damaged = 0
+def _events(path: Folder, tags: tuple[str, ...], notify: Any) -> Iterator[Any]:
+    """Yield those that may hold one of these tags. Parsing all would be slow."""
+    damaged, names = 0, [tag.encode() for tag in tags]
     try:
         with path.open("rb") as file:
             for data in unframed(file):
                 damaged += data is None
                 try:
-                    if data and (len(data) < _LONGEST_START or tag.encode() in data):
+                    if data and (
+                        len(data) < _LONGEST_START or any(x in data for x in names)
+                    ):
                         yield event_pb2.Event.FromString(data)
                 except DecodeError:
                     damaged += 1

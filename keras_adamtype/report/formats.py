@@ -42,9 +42,8 @@ def as_table(runs: list[LoggedRun]) -> str:
     rows = []
     for i, run in enumerate(runs):
         figures = (run.diagnosis.figures if run.diagnosis else {}) | run.figures
-        for name, tag in _TERMS.items():
-            if values := [*run.scalars(tag).values()]:
-                figures[name] = values[-1]
+        latest = {tag: x for (_, tag), x in run.scalars((*_TERMS.values(),)).items()}
+        figures |= {name: latest[tag] for name, tag in _TERMS.items() if tag in latest}
         status = run.diagnosis and run.diagnosis.status
         cells = [_number(figures.get(name), name) for name in names]
         cells += [each[i] for each in rare.values()]
@@ -88,11 +87,8 @@ def _has_nothing_to_tell(run: LoggedRun) -> bool:
 
 
 def _number(value: float | None, name: str) -> str | None:
-    return (
-        None
-        if value is None
-        else f"{value:.{3 if name in (*_TERMS, *_TRENDS) else 4}g}"
-    )
+    digits = 3 if name in _TERMS or name in _TRENDS else 4
+    return None if value is None else f"{value:.{digits}g}"
 
 
 def _kinds(run: LoggedRun) -> str | None:

@@ -37,11 +37,13 @@ class LoggedRun:
     estimate: Estimate | None
     epochs: dict[int, dict[str, float]]  # the logs of each, by its last event's step
 
-    def scalars(self, prefix: str = "") -> dict[tuple[int, str], float]:
+    def scalars(
+        self, prefixes: tuple[str, ...] = ("",)
+    ) -> dict[tuple[int, str], float]:
         """Return the charted numbers by step and tag."""
         folder = Path(self.name)
         files = event_files(folder) + event_files(folder / events.PROBE_FOLDER)
-        return events.read_scalars(files, prefix)
+        return events.read_scalars(files, prefixes)
 
 
 def find_runs(root: Path, notify: Notify) -> list[LoggedRun]:

@@ -73,6 +73,6 @@ def _advice(training: Training, rate: float) -> tuple[str, dict[str, float]]:
             " It must be so low because inputs or targets are large: scale them to "
             "about 1 and a usual rate will do."
         )
-    return todo, {} if training.optimizer.is_auto else {
-        "suggested_learning_rate": suggested
-    }
+    if training.optimizer.is_auto:
+        return todo, {}
+    return todo, {"suggested_learning_rate": suggested}
