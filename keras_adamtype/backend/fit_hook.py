@@ -40,9 +40,16 @@ def has_own_step(model: Any) -> bool:
 
 def inner_optimizers(optimizer: Any) -> list[Any]:
     """Return the optimizers that take the steps, inside any of Keras' wrappers."""
-    if hasattr(optimizer, "inner_optimizer"):
-        return inner_optimizers(optimizer.inner_optimizer)
-    return list(getattr(optimizer, "optimizers", [optimizer]))
+    # A user's optimizer may hold anything under these two names.
+    inner = getattr(optimizer, "inner_optimizer", None)
+    if isinstance(inner, keras.Optimizer):
+        return inner_optimizers(inner)
+    if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
+        return list(optimizer.optimizers)
+    held = getattr(optimizer, "optimizers", None)
+    if isinstance(held, list | tuple):
+        return [x for x in held if isinstance(x, keras.Optimizer)] or [optimizer]
+    return [optimizer]
 
 
 def optimizers_of(model: Any) -> dict[str, Any]:
@@ -86,12 +93,37 @@ def _participants(candidates: list[Any]) -> list[FitParticipant]:
     return [each for each in candidates if isinstance(each, FitParticipant)]
 
 
-def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
-    signature = inspect.signature(fit)
+_CLASSES_WITH_FIT = [each for each in keras.Model.__mro__ if "fit" in vars(each)]
+# From Keras' abstract `fit`: another library's wrapper may show only `*args, **kwargs`.
+_, *_FIT_PARAMETERS = inspect.signature(vars(_CLASSES_WITH_FIT[-1])["fit"]).parameters
 
+
+class _FitCall:
+    """The arguments of a call of `fit`, by name, for participants to read and change.
+
+    Each is passed on as it came, by position or by keyword, so the wrapped function
+    sees the call that the user wrote, and is the one to refuse a wrong call.
+    """
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._args, self._kwargs = args, kwargs
+        self._positional = _FIT_PARAMETERS[: len(args)]
+        self.arguments = dict(zip(self._positional, args, strict=False)) | kwargs
+
+    def pass_to(self, fit: Callable[..., Any], model: Any) -> Any:
+        args = [self.arguments[name] for name in self._positional]
+        kwargs = {
+            name: value
+            for name, value in self.arguments.items()
+            if name in self._kwargs or name not in self._positional
+        }
+        return fit(model, *args, *self._args[len(args) :], **kwargs)
+
+
+def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fit)
-    def fit_with_participants(model: Any, *args: Any, **kwargs: Any) -> Any:
-        call = signature.bind(model, *args, **kwargs)
+    def fit_with_participants(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = _FitCall(args, kwargs)
         callbacks = callbacks_of(call.arguments)
         if any(isinstance(each, _Interceptor) for each in callbacks):
             raise _Arrived({k: x for k, x in call.arguments.items() if x is not model})
@@ -105,7 +137,7 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
             for each in present:
                 contexts.enter_context(each._around_fit(model, call.arguments))
             try:
-                return fit(*call.args, **call.kwargs)
+                return call.pass_to(fit, model)
             finally:
                 # A `MultiOptimizer` may find its optimizers only as `fit` builds it.
                 for each in _participants(inner_optimizers_of(model)):
@@ -115,7 +147,19 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     return fit_with_participants
 
 
-keras.Model.fit = _wrap(keras.Model.fit)
+def _install_wrapper() -> None:
+    """Replace `fit` in the class that defines it, usually the back end's trainer.
+
+    A new attribute of `keras.Model` would hide the `fit` of a mixin between the two.
+    """
+    owner: Any = _CLASSES_WITH_FIT[0]
+    fit = _wrap(owner.fit)
+    # `pickle` looks a function up by these names.
+    fit.__module__, fit.__qualname__ = owner.__module__, f"{owner.__qualname__}.fit"
+    owner.fit = fit
+
+
+_install_wrapper()
 
 
 class _Arrived(BaseException):
