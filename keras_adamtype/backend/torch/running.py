@@ -188,7 +188,9 @@ class Runner:
         values += [
             join([shards.whole(dense(g)) for g in each]) for each in gradients[count:]
         ]
-        rates = {name: dense(x) for name, x in rates.items()}
+        # A user's callable or schedule may return a tensor on any device.
+        like = self._store[0]["rate"].value
+        rates = {k: dense(x).to(like.device, like.dtype) for k, x in rates.items()}
         self.read((values, [None] * len(values), rates))
 
     def _placed(self, gradient: Tensor, weight: Variable) -> Tensor:
