@@ -143,7 +143,7 @@ def test_auto_works_with_variables_on_two_devices():
 
 
 def test_auto_avoids_a_device_without_xla(monkeypatch):
-    monkeypatch.setattr(running, "_xla_runs_on", lambda device: False)
+    monkeypatch.setattr(running, "xla_runs_on", lambda device: False)
     assert compiled_calls(AMSGrad(), h.variables()) == []
 
 

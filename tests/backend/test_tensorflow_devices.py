@@ -62,7 +62,7 @@ def test_each_operation_has_a_kernel_and_no_variable_is_pinned(rule, options):
     with watch.tracking(Failsafe("The test"), True):
         used = operations(step) - STRUCTURE
     # XLA registers its kernels as it first compiles.
-    assert running._xla_runs_on("CPU:0")
+    assert running.xla_runs_on("CPU:0")
     assert "AssignVariableOp" in used
     # Only the TPU build registers XLA_TPU_JIT. `test_jax` lowers the same code for TPU.
     assert [name for name in used if "XLA_GPU_JIT" not in compiled_for(name)] == []

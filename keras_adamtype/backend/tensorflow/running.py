@@ -177,7 +177,7 @@ def observing_gradients(
 
 
 @functools.cache
-def _xla_runs_on(device: str) -> bool:
+def xla_runs_on(device: str) -> bool:
     with tf.init_scope(), tf.device(device):
         try:
             tf.function(tf.sqrt, jit_compile=True, autograph=False)(tf.ones([2]))
@@ -192,7 +192,7 @@ def _xla_can_take(store: Store) -> bool:
         return False
     # Parameter-server and central-storage variables belong to no replica.
     devices = {v.device for group in store for v in group.values()}
-    return len(devices) == 1 and _xla_runs_on(devices.pop())
+    return len(devices) == 1 and xla_runs_on(devices.pop())
 
 
 def is_on_cpu(variable: tf.Variable) -> bool:

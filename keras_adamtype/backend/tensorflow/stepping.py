@@ -12,7 +12,7 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import has_own_step
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.protocol import Tensor, Variable
-from keras_adamtype.backend.tensorflow.running import compiled
+from keras_adamtype.backend.tensorflow.running import compiled, xla_runs_on
 
 
 def peek(model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
@@ -123,7 +123,8 @@ def updater(
         optimizer.apply([g.value() for g in held], weights)
         return tf.convert_to_tensor(optimizer.iterations)
 
-    compiled: Callable[[], Any] = tf.function(update, jit_compile=True, autograph=False)
+    xla = xla_runs_on(held[0].device)
+    compiled: Callable[[], Any] = tf.function(update, jit_compile=xla, autograph=False)
     return compiled
 
 
