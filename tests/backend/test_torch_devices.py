@@ -5,8 +5,10 @@ import functools
 from pathlib import Path
 
 import keras
+import numpy as np
 import pytest
 
+from keras_adamtype.backend import platform
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.monitor.watch import StockWatch, Watch
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
@@ -35,11 +37,15 @@ class Recorder(TorchDispatchMode):
     def __init__(self):
         super().__init__()
         self.calls, self.devices = collections.Counter(), set()
+        self.mixed = []  # the operations whose operands are on two devices
 
     def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
         self.calls[operation.name().removeprefix("aten::")] += 1
         if READ in operation.name() and arguments[0].is_meta:
             return False
+        operands = filter(torch.is_tensor, keras.tree.flatten(arguments))
+        if len({x.device for x in operands}) > 1:
+            self.mixed.append(operation.name())
         result = operation(*arguments, **(keywords or {}))
         tensors = filter(torch.is_tensor, keras.tree.flatten([arguments, result]))
         self.devices |= {x.device.type for x in tensors}
@@ -61,6 +67,10 @@ def second_update(make, shapes=SHAPES, device="meta", kind=Watch):
     return recorder
 
 
+def dispatch_keys(lists):
+    return {key.strip() for each in lists for key in each.split(",")}
+
+
 @functools.cache
 def kernels():
     """Return the dispatch keys of each operation, from PyTorch's own table."""
@@ -73,7 +83,7 @@ def kernels():
         listed = [*entry.get("dispatch", ()), *delegate.get("dispatch", ())]
         # Its generator writes these two.
         listed += ["CPU, CUDA"] * ("ufunc_inner_loop" in entry | delegate)
-        return set(", ".join(listed).split(", ")) if listed else {"Composite"}
+        return dispatch_keys(listed) or {"Composite"}
 
     return {name: keys(entry) for name, entry in entries.items()}
 
@@ -90,6 +100,10 @@ def lacking(calls, device):
 
 def test_the_table_knows_an_operation_that_a_mac_lacks():
     assert lacking(["take", "add.Tensor"], "MPS") == ["take"]
+
+
+def test_the_tables_keys_are_read_with_or_without_spaces():
+    assert dispatch_keys(["CPU, MPS", "CUDA,MTIA"]) == {"CPU", "MPS", "CUDA", "MTIA"}
 
 
 @h.every_rule
@@ -115,6 +129,56 @@ def test_so_does_the_watch_of_keras_optimizer():
     watched = second_update(keras.optimizers.Adam, kind=StockWatch)
     assert watched.devices == {"meta"}
     assert lacking(watched.calls, "MPS") == []
+
+
+@pytest.mark.parametrize(
+    "rate",
+    [
+        lambda: torch.tensor(1e-3),
+        lambda: torch.tensor(1e-3, dtype=torch.float64),
+        lambda: np.float64(1e-3),
+    ],
+    ids=["float32", "float64", "numpy"],
+)
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda rate: h.make("Adam", learning_rate=rate), Watch),
+        (lambda rate: h.make("Adam", beta_1=rate), Watch),
+        (keras.optimizers.Adam, StockWatch),
+    ],
+    ids=["learning_rate", "beta_1", "keras"],
+)
+def test_a_rate_that_is_computed_on_the_host_moves_to_the_device(make, kind, rate):
+    mixed = second_update(lambda: make(rate), kind=kind).mixed
+    # Keras' own step multiplies by the host's scalar, which PyTorch allows.
+    assert set(mixed) <= ({"aten::mul.Tensor"} if kind is StockWatch else set())
+
+
+@pytest.mark.parametrize("start", [0.0, torch.finfo().min], ids=["zero", "lowest"])
+def test_the_least_stepsize_does_not_depend_on_where_a_maximum_starts(
+    start, monkeypatch
+):
+    """CUDA's `_foreach_max` starts from 0 before PyTorch 2.11, and then from lowest."""
+
+    def foreach_max(tensors):
+        return [x.max().clamp_min(start) for x in tensors]
+
+    def stepsize_min(device, steps, **options):
+        with platform.pretending(device):
+            optimizer = h.make("RMSProp", **options)
+            h.train(optimizer, h.variables(), steps)
+        return optimizer.terms()["stepsize_min"]
+
+    monkeypatch.setattr(torch, "_foreach_max", foreach_max)
+    reference = h.reference_for("RMSProp", h.variables())
+    for step in h.gradients(3):
+        reference.step(h.flat(step))
+    expected = reference.terms["stepsize_min"]
+    assert stepsize_min("gpu", h.gradients(3)) == pytest.approx(expected, rel=1e-5)
+    # With no gradient and no ε, no coordinate has a stepsize.
+    zeros = [[np.zeros(shape) for shape in h.SHAPES]]
+    assert stepsize_min("gpu", zeros, epsilon=0) == 0
 
 
 def test_more_small_variables_launch_no_more_kernels():

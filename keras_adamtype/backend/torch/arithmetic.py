@@ -167,8 +167,11 @@ def squared_norm(x: Tensor) -> Tensor:
 
 
 def _least(x: Tensor) -> Tensor:
+    """Return the minimum of values from 0 to ∞: of a list, one for each member."""
     if isinstance(x, TensorList):
-        return -torch.stack(x.neg().max().members)
+        # There is no `foreach` minimum. Negating would not do: CUDA's maximum starts
+        # from 0 before PyTorch 2.11, and from the lowest finite float since.
+        return torch.stack(x.reciprocal().max().members).reciprocal()
     return min(x)
 
 
