@@ -8,6 +8,7 @@ from pathlib import Path
 
 from keras_adamtype.report.formats import as_csv, as_json, as_text
 from keras_adamtype.report.runs import find_runs, in_order
+from keras_adamtype.selftest.installation import choose_backend
 
 
 def main(arguments: list[str] | None = None) -> int:
@@ -32,6 +33,7 @@ def main(arguments: list[str] | None = None) -> int:
     report.add_argument("--plot", type=Path, metavar="FILE", help="draw the runs")
     args = parser.parse_args(arguments)
     if args.command == "selftest":
+        choose_backend()
         from keras_adamtype.selftest import command
 
         if unknown := set(args.rules or ()) - set(command.RULES):

@@ -7,7 +7,7 @@ from keras import layers
 from benchmarks import models
 from keras_adamtype.selftest import reference
 
-RULES = [*reference.RULES, "AdamW", "RMSprop"]
+RULES = [*reference.ALL_RULES]
 KERNEL = 2048, 2048
 
 

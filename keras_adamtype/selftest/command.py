@@ -1,7 +1,6 @@
 """Compares the device at hand with the reference, and prints a table."""
 
 import functools
-import importlib.metadata
 import math
 import platform
 import tempfile
@@ -17,7 +16,9 @@ from keras_adamtype.backend import keras_private, xla
 from keras_adamtype.backend.active import ops, require_training
 from keras_adamtype.monitor.callback import ConvergenceMonitor
 from keras_adamtype.optimizers import rules
-from keras_adamtype.selftest.reference import RULES, AutoReference, Reference
+from keras_adamtype.selftest.installation import package_version
+from keras_adamtype.selftest.reference import ALL_RULES as RULES
+from keras_adamtype.selftest.reference import AutoReference, Reference
 from keras_adamtype.selftest.timing import interleave
 
 __all__ = ["RULES", "run"]
@@ -26,16 +27,22 @@ This ran on the CPU, so no GPU or TPU was tested. TensorFlow reaches a TPU only 
 strategy: to test one, run this with KERAS_BACKEND=jax."""
 Outcome = tuple[bool, str]
 Checks = dict[str, Callable[[], Outcome]]
+Timings = dict[str, Callable[[], str]]
 # One that is cut into blocks, three that are stacked, and a scalar.
 _SHAPES = [(xla.BLOCK // 500, 501), (7, 3), (7, 3), (7, 3), ()]
 _UPDATES, _AUTO_UPDATES, _FAR = 8, 30, 9
 # Of the largest distance moved, and of each term.
 _TOLERANCE, _TERM_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 1e-3, 2e-2
+# JAX's own tests hold a TPU's exp and pow to about this relative error. Past it, a
+# device gets no more allowance.
+_LARGEST_FUNCTION_ERROR = 2e-4
+# A step compounds several such errors, and the terms subtract nearly equal stepsizes.
+_STEP_ALLOWANCE, _TERM_ALLOWANCE = 10, 50
 _TIMED = [(1024, 1024)] * 8
 
 
-def run(rules: list[str], timings: Checks | None = None) -> int:
-    """Return the exit status. `timings` take the place of its own."""
+def run(rules: list[str], timings: Timings | None = None) -> int:
+    """Print the table and return the exit status. `timings` replace the speed row."""
     require_training()
     checks: Checks = {
         rule: functools.partial(rule_against_reference, rule) for rule in rules
@@ -45,38 +52,46 @@ def run(rules: list[str], timings: Checks | None = None) -> int:
         "bfloat16 state": small_state_against_reference,
         'the rate "auto"': auto_against_reference,
         "monitored fit": monitored_fit,
-        **(timings or {"speed": speed}),
     }
-    rows, progress = [], keras.utils.Progbar(len(checks), unit_name="check")
-    for name, check in checks.items():
+    timings = timings or {"speed": speed}
+    rows = []
+    progress = keras.utils.Progbar(len(checks) + len(timings), unit_name="check")
+    for name in [*checks, *timings]:
         try:
-            is_right, detail = check()
+            if name in checks:
+                is_right, detail = checks[name]()
+                verdict = "ok" if is_right else "FAILED"
+            else:
+                # No speed is wrong, so a timing gets no verdict.
+                verdict, detail = "", timings[name]()
         except Exception as error:
-            is_right = False
+            verdict = "FAILED"
             detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        rows.append([name, "ok" if is_right else "FAILED", detail.replace("|", r"\|")])
+        rows.append([name, verdict, detail.replace("|", r"\|")])
         progress.add(1)
     result = keras.ops.ones(1) + 1
     print(
-        f"\nkeras-adamtype {importlib.metadata.version('keras-adamtype')}, "
+        f"\nkeras-adamtype {package_version()}, "
         f"Keras {keras.__version__}, {ops.device_name(result)}, "
         f"Python {platform.python_version()}, {platform.platform(terse=True)}\n"
     )
     print(tabulate(rows, ["Check", "Result", "Measured"], "github"))
     if ops.is_on_cpu(result):
         print(_ON_A_CPU)
-    return int(any(verdict != "ok" for _, verdict, _ in rows))
+    return int(any(verdict == "FAILED" for _, verdict, _ in rows))
 
 
 def rule_against_reference(rule: str) -> Outcome:
     step, terms = _errors(rule)
-    is_right = step <= _TOLERANCE and terms <= _TERM_TOLERANCE
+    term_tolerance = _TERM_TOLERANCE + _TERM_ALLOWANCE * _function_error()
+    is_right = step <= _step_tolerance() and terms <= term_tolerance
     return is_right, f"error of the steps {step:.0e}, of the terms {terms:.0e}"
 
 
 def guard_against_reference() -> Outcome:
     step, _ = _errors("Adam", guard=True)
-    return step <= _TOLERANCE, f"error of the steps {step:.0e}, around a NaN gradient"
+    is_right = step <= _step_tolerance()
+    return is_right, f"error of the steps {step:.0e}, around a NaN gradient"
 
 
 def small_state_against_reference() -> Outcome:
@@ -103,12 +118,35 @@ def auto_against_reference() -> Outcome:
         reference.step(reference.x - _FAR)
     error = np.abs(_flat(weights) - reference.x).max() / _FAR
     grown = max(rate.distances) / rate.start
-    return error <= _TOLERANCE, f"error of the steps {error:.0e}, rate × {grown:.0f}"
+    is_right = error <= _step_tolerance()
+    return is_right, f"error of the steps {error:.0e}, rate × {grown:.0f}"
+
+
+def _step_tolerance() -> float:
+    return _TOLERANCE + _STEP_ALLOWANCE * _function_error()
+
+
+def _function_error() -> float:
+    """Return the relative error of the device's exp, expm1, log and pow, capped."""
+    x = np.geomspace(2, 20, 256).astype("float32")
+    on_device, exact = keras.ops.convert_to_tensor(x), x.astype("float64")
+    pairs = [
+        (ops.exp(-on_device), np.exp(-exact)),
+        (ops.expm1(-1 / on_device), np.expm1(-1 / exact)),
+        (ops.log(on_device), np.log(exact)),
+        (on_device**0.4, exact**0.4),
+    ]
+    error = max(np.abs(ops.to_host(found) / true - 1).max() for found, true in pairs)
+    return min(_LARGEST_FUNCTION_ERROR, float(error))
 
 
 def _jit_compile() -> bool | str:
-    """TensorFlow would not compile so small an update by itself."""
-    return keras.backend.backend() == "tensorflow" or "auto"
+    """Force XLA on TensorFlow's CPU, where "auto" leaves so small an update alone.
+
+    On another device, "auto" compiles any update if XLA can run there.
+    """
+    is_tensorflow = keras.backend.backend() == "tensorflow"
+    return (is_tensorflow and ops.is_on_cpu(keras.ops.ones(1) + 1)) or "auto"
 
 
 def _errors(rule: str, **options: Any) -> tuple[float, float]:
@@ -178,8 +216,7 @@ def monitored_fit() -> Outcome:
     )
 
 
-def speed() -> Outcome:
-    """A slow update is no failure."""
+def speed() -> str:
     latest: list[Any] = [None]
 
     def step_of(optimizer: Any) -> Any:
@@ -196,7 +233,7 @@ def speed() -> Outcome:
     theirs, ours, tracked = interleave(
         steps, 1, lambda: ops.to_host(latest[0])
     ).values()
-    return True, (
+    return (
         f"AMSGrad at 8M parameters over Keras' {theirs.median * 1e3:.3g} ms: "
         f"{ours.over(theirs)}, tracked {tracked.over(theirs)}"
     )

@@ -23,6 +23,12 @@ RULES: dict[str, dict[str, Any]] = {
     "NormalizedSGD": {"gamma": 0.7},
     "ClippedSGD": {"gamma": 3.0},
 }
+# The two classes that take the arguments and the steps of Keras' own.
+KERAS_RULES: dict[str, dict[str, Any]] = {
+    "AdamW": {**_ADAM, "weight_decay": 0.1, "amsgrad": True},
+    "RMSprop": {"rho": 0.8, "momentum": 0.7, "epsilon": 1e-3, "centered": True},
+}
+ALL_RULES = RULES | KERAS_RULES
 OSCILLATIONS = (
     "oscillation",
     "oscillation_sq",
@@ -37,7 +43,7 @@ class Reference:
         self.x = np.array(x, "float64")
         self.learning_rate = learning_rate
         self.options: Any = options
-        self.m = self.v = self.v_hat = np.zeros_like(self.x)
+        self.m = self.v = self.v_hat = self.mean = np.zeros_like(self.x)
         self.gradients: list[np.ndarray] = []
         self.beta_1s: list[float] = []
         self.e: Any = None
@@ -58,6 +64,13 @@ class Reference:
         if self.rule == "Adamax":
             self.v = np.maximum(option("beta_2") * self.v, np.abs(g))
             return self.v + option("epsilon")
+        if self.rule == "RMSprop":
+            rho = option("rho")
+            self.v = rho * self.v + (1 - rho) * g**2
+            if option("centered"):
+                self.mean = rho * self.mean + (1 - rho) * g
+            root = np.sqrt(self.v - self.mean**2 + option("epsilon"))
+            return root * (1 - option("momentum"))
         if self.rule == "ADOPT":
             beta_2 = option("beta_2") * (t > 1)
             self.v = beta_2 * self.v + (1 - beta_2) * g**2
@@ -70,7 +83,7 @@ class Reference:
         else:
             beta_2 = option("beta_2")
         self.v = beta_2 * self.v + (1 - beta_2) * g**2
-        has_max = self.rule in ("AMSGrad", "Padam")
+        has_max = self.rule in ("AMSGrad", "Padam") or option("amsgrad")
         self.v_hat = np.maximum(self.v_hat, self.v) if has_max else self.v
         return (np.sqrt(self.v_hat) + option("epsilon")) ** (2 * option("power", 0.5))
 
@@ -99,18 +112,24 @@ class Reference:
         if self.rule == "ADOPT":
             previous = np.maximum(np.sqrt(self.v), option("epsilon") or 1e-300)
             averaged = np.clip(g / previous, -((t - 1) ** 0.25), (t - 1) ** 0.25)
+        previous_m = self.m
         direction = self.m = beta_1 * self.m + (1 - beta_1) * averaged
         alpha = rate / (np.sqrt(t) if option("sqrt_decay") else 1)
-        is_corrected = option("bias_correction") or self.rule == "Adamax"
+        corrects_v = option("bias_correction") or self.rule == "AdamW"
+        is_corrected = corrects_v or self.rule == "Adamax"
         product = np.prod(self.beta_1s) if is_corrected else 0
         if option("nesterov"):
             ahead = beta_1 * self.m / (1 - product * beta_1)
             direction = ahead * (1 - product) + (1 - beta_1) * averaged
-        if option("bias_correction"):
+        if corrects_v:
             alpha *= np.sqrt(1 - option("beta_2") ** t)
         e = alpha / (1 - product) / self.denominator(g, t) * np.ones_like(g)
         decay = rate * option("weight_decay", 0)
         step = (alpha if self.rule == "ADOPT" else e) * direction
+        if self.rule == "RMSprop":
+            # Its momentum averages whole steps, and not gradients.
+            momentum = option("momentum")
+            step = self.m = momentum * previous_m + (1 - momentum) * e * g
         self.x = self.x - decay * self.x - step
 
         change = np.abs(e - (e if self.e is None else self.e))
