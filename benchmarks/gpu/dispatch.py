@@ -34,7 +34,7 @@ def waits(names):
 def dispatched(optimizer, is_monitored=False):
     """Return those of a second update. Views count too, though they launch nothing."""
     weights = [keras.Variable(torch.randn(shape)) for shape in SHAPES]
-    gradients = [torch.randn(shape) for shape in SHAPES]
+    gradients = [torch.randn_like(weight.value) for weight in weights]
     optimizer.build(weights)
     with (
         platform.pretending("gpu"),

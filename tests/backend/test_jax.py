@@ -93,6 +93,7 @@ def test_data_and_model_parallelism_equal_one_device():
         "AdaGradNorm",
         "keras",
         "auto",
+        JAX_PLATFORMS="cpu",
         JAX_NUM_CPU_DEVICES="4",
     )
     # The 3×4 kernel is split in two, and so are its m and v.

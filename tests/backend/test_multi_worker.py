@@ -9,7 +9,15 @@ from tests import helpers as h
 from tests.logs import Logs
 
 SCRIPTS = h.ROOT / "tests/scripts"
-LOCAL = {"no_proxy": "127.0.0.1", "http_proxy": "", "https_proxy": ""}
+# Processes on one machine, and on its CPU even if it has an accelerator.
+LOCAL = {
+    "JAX_PLATFORMS": "cpu",
+    "KERAS_TORCH_DEVICE": "cpu",
+    "CUDA_VISIBLE_DEVICES": "",
+    "no_proxy": "127.0.0.1",
+    "http_proxy": "",
+    "https_proxy": "",
+}
 
 
 @h.only_on("tensorflow")
@@ -63,7 +71,7 @@ def test_two_jax_processes_equal_one_and_only_the_first_logs(tmp_path):
     script, (address,) = SCRIPTS / "jax_processes.py", h.free_ports(1)
     options = {"JAX_NUM_CPU_DEVICES": "2", **LOCAL}
     alone, *both = h.last_lines(
-        [h.start_python(script, tmp_path / "alone")]
+        [h.start_python(script, tmp_path / "alone", **LOCAL)]
         + [h.start_python(script, tmp_path / r, address, r, **options) for r in "01"]
     )
     assert not (tmp_path / "1").exists()
@@ -85,7 +93,10 @@ def test_two_jax_processes_equal_one_and_only_the_first_logs(tmp_path):
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it has no DDP")
 def test_ranks_decide_together(tmp_path):
     first, second = h.last_lines(
-        [h.start_python(SCRIPTS / "torch_ranks.py", tmp_path, rank) for rank in "01"]
+        [
+            h.start_python(SCRIPTS / "torch_ranks.py", tmp_path, rank, **LOCAL)
+            for rank in "01"
+        ]
     )
     assert first == second
     assert first["stopped"][0] < 64

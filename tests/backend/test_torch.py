@@ -30,6 +30,9 @@ def test_compiled_update_is_one_graph(rule, track_terms, monkeypatch):
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it cannot shard on PyTorch")
 def test_model_parallelism_equals_one_process(tmp_path):
     script = h.ROOT / "tests/scripts/torch_shards.py"
-    workers = [h.start_python(script, tmp_path, RANK=rank) for rank in "01"]
+    workers = [
+        h.start_python(script, tmp_path, RANK=rank, KERAS_TORCH_DEVICE="cpu")
+        for rank in "01"
+    ]
     for worker in workers:
         assert h.finish(worker).splitlines()[-1] == "6 sharded kernels"

@@ -23,8 +23,7 @@ pytestmark = [
 
 
 def tf_data(x, y):
-    import tensorflow as tf
-
+    tf = pytest.importorskip("tensorflow")
     return {"x": tf.data.Dataset.from_tensor_slices((x, y)).shuffle(99, 1).batch(32)}
 
 

@@ -129,7 +129,7 @@ def test_what_a_fit_of_the_users_prepares_is_seen():
 
 @pytest.mark.parametrize("count", [3, 300])
 def test_a_generator_inside_a_dataset_is_not_lost_in_silence(count):
-    import tensorflow as tf
+    tf = pytest.importorskip("tensorflow")
 
     def rows():
         return ((X[i : i + 4], Y[i : i + 4]) for i in range(count))
