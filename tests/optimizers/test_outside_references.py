@@ -56,6 +56,20 @@ def test_agrees_with_optax(name):
     np.testing.assert_allclose(ours(make()), x, atol=atol, rtol=0)
 
 
+@pytest.mark.parametrize("nesterov", [False, True])
+def test_epsilon_is_optaxs_over_the_root_of_the_bias_correction(nesterov):
+    optax, epsilon = pytest.importorskip("optax"), 0.1
+    x = h.flat(h.variables()).astype("float32")
+    state = optax.adam(0.05).init(x)
+    for t, step in enumerate(h.gradients(30), 1):
+        theirs = epsilon / (1 - 0.9**t) ** 0.5
+        peer = optax.adam(0.05, 0.8, 0.9, theirs, nesterov=nesterov)
+        update, state = peer.update(h.flat(step).astype("float32"), state)
+        x = x + np.asarray(update)
+    found = ours(Adam(0.05, 0.8, 0.9, epsilon, nesterov=nesterov))
+    np.testing.assert_allclose(found, x, atol=3e-6, rtol=0)
+
+
 @h.only_on("torch")
 def test_adagrad_is_torch_adagrad():
     import torch
