@@ -18,6 +18,7 @@ from keras_adamtype.model import arrays, state
 from keras_adamtype.model.batches import Batches
 from keras_adamtype.model.passes import TrainStep, build_for_a_step, stepping
 from keras_adamtype.model.state import Snapshot
+from keras_adamtype.optimizers import warm_up
 from keras_adamtype.optimizers.schedules import Shape, shape_of
 from keras_adamtype.optimizers.stock import is_adaptive
 
@@ -54,6 +55,7 @@ class TrialOptimizer:
             return type(optimizer)(lambda v: chosen[id(v)], optimizer.loss_scale_factor)
         if optimizer not in self._copies:
             self._copies[optimizer] = keras_private.copy_with_a_fixed_rate(optimizer)
+            warm_up.switch_off(self._copies[optimizer])
         return self._copies[optimizer]
 
     @property
@@ -79,6 +81,9 @@ class TrialOptimizer:
         if top.peak:
             self._shares = {copy: each.peak / top.peak for copy, each in shapes.items()}
         return top
+
+    def warm_up_of(self, updates: int) -> Shape:
+        return warm_up.shape_of([*self._copies], updates)
 
     def set_rate(self, rate: float) -> None:
         for copy, share in self._shares.items():
@@ -175,6 +180,7 @@ class Trials:
         self._start = Snapshot(state.of_a_step(self._model, []))
         self._fresh, self._reseed = Snapshot(scratch.optimizer.variables), reseed
         self.shape = scratch.follow(experiment.length)
+        self._warm_up = scratch.warm_up_of(experiment.length)
 
     @property
     def spent(self) -> int:
@@ -205,7 +211,9 @@ class Trials:
         """Train from the start, one update for each loss. `shift` skips batches."""
         self._start_again()
         order, last = batch_order(updates, self.distinct_updates)[0], None
-        for place, share in zip(order, self.shape.squeezed(updates), strict=True):
+        warming = self._warm_up.peak * self._warm_up.squeezed(updates)
+        shares = warming * self.shape.squeezed(updates)
+        for place, share in zip(order, shares, strict=True):
             if share != last:
                 self._scratch.set_rate(rate * (last := share))
             yield self._update(place + shift)
