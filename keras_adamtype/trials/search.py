@@ -28,6 +28,8 @@ _LEVEL, _BETTER = 0.05, 0.01
 _TIED = 0.02
 # A trial that goes through its batches more often is soon held back by overfitting.
 _FEW_PASSES = 8
+# A long trial is on a plateau unless it ends this share below the best short one.
+_PLATEAU = 0.2
 
 
 @dataclass(frozen=True)
@@ -90,7 +92,8 @@ def search(trainer: Trials, plan: Plan, decay: float) -> SearchOutcome:
     for updates in plan.lengths:
         # The longest trials need room for three.
         kept = 3 * plan.lengths[-1] * (updates < plan.lengths[-1])
-        each = _Round(trainer, updates, untrained)
+        shorter = rounds[-1] if rounds and not may_memorize else None
+        each = _Round(trainer, updates, untrained, shorter)
         each.search(index, plan.budget - kept, plan.budget, is_lower_bound)
         if each.scored:
             rounds.append(each)
@@ -107,7 +110,7 @@ def search(trainer: Trials, plan: Plan, decay: float) -> SearchOutcome:
         # The trials ended on a plateau, which the highest of those rates leaves first.
         choice = max(last.tied)
     # Keep a grid step away from any rate that blew up.
-    lost = [k for each in rounds for k in each.scored if math.isinf(each.loss(k))]
+    lost = [k for each in rounds for k in each.blown_up]
     choice = min(choice, min(lost, default=math.inf) - 1)
     first = rounds[0].best_loss
     with np.errstate(all="ignore"):
@@ -128,10 +131,16 @@ def _rate(index: float) -> float:
 
 
 class _Round:
-    """Trials of one length."""
+    """Trials of one length. A `shorter` round shows whether more updates pay."""
 
-    def __init__(self, trainer: Trials, updates: int, untrained: np.ndarray) -> None:
-        self._trainer, self.updates = trainer, updates
+    def __init__(
+        self,
+        trainer: Trials,
+        updates: int,
+        untrained: np.ndarray,
+        shorter: "_Round | None",
+    ) -> None:
+        self._trainer, self.updates, self._shorter = trainer, updates, shorter
         self._limit = _BLOWN_UP * max(np.abs(untrained).max(), 1e-3)
         self._untrained = float(untrained.mean())
         self.scored: dict[int, np.ndarray] = {}
@@ -146,6 +155,10 @@ class _Round:
     @property
     def best_loss(self) -> float:
         return self.loss(self.best)
+
+    @property
+    def blown_up(self) -> list[int]:
+        return [index for index in self.scored if math.isinf(self.loss(index))]
 
     @property
     def has_gained_nothing(self) -> bool:
@@ -177,15 +190,41 @@ class _Round:
             if self._trainer.spent + self.updates > (budget if is_lost else allowance):
                 return
             self._run(index)
-            best = self.best
-            # Longer runs favour lower rates, as a rule.
-            near = [best + 1, best - 1] if is_upward else [best - 1, best + 1]
-            near = [max(self.tied) + 2, *near] if len(self.tied) > 1 else near
-            near = [best - 2] if math.isinf(self.best_loss) else near
-            untried = (k for k in near if k not in self.scored)
+            untried = (k for k in self._candidates(is_upward) if k not in self.scored)
             index = next(
                 (k for k in untried if _LOWEST_INDEX <= k <= _HIGHEST_INDEX), None
             )
+
+    def _candidates(self, is_upward: bool) -> list[int]:
+        """Return the indices that are worth a trial, the most promising first."""
+        best = self.best
+        if math.isinf(self.best_loss):
+            return [best - 2]
+        # Longer runs favour lower rates, unless a lower one has already done worse.
+        if is_upward or min(self.scored) < best:
+            candidates = [best + 1, best - 1]
+        else:
+            candidates = [best - 1, best + 1]
+        if len(self.tied) > 1:
+            candidates.insert(0, max(self.tied) + 2)
+        if self._may_leave_a_plateau(best + 2):
+            candidates.insert(0, best + 2)
+        return candidates
+
+    def _may_leave_a_plateau(self, index: int) -> bool:
+        """Whether more updates have hardly helped, and this higher rate might.
+
+        Short trials that all end on a plateau are ranked by their noise, which favours
+        a rate that is too low ever to leave it.
+        """
+        shorter = self._shorter
+        if shorter is None or self.best < max(self.scored):
+            return False
+        expected = shorter.best_loss - _PLATEAU * abs(shorter.best_loss)
+        # On the batches that scored the shorter trials: others may just be easier.
+        found = self.scored[self.best][: len(shorter.scored[shorter.best])].mean()
+        is_stable = index < min(shorter.blown_up, default=math.inf)
+        return is_stable and bool(found > expected)
 
     def _run(self, index: int) -> None:
         count = batch_order(self.updates, self._trainer.distinct_updates)[1]

@@ -175,6 +175,33 @@ def test_a_schedule_is_scaled_whole():
     assert keras_private.learning_rate_source(model.optimizer) is schedule
 
 
+def rate_for_a_wavy_regression(optimizer):
+    """Return the finder's rate for 1,000 updates. The loss starts on a plateau."""
+    x = np.random.default_rng(0).normal(size=(4000, 3)).astype("float32")
+    y = np.sin(2 * x[:, 0]) * x[:, 1] + np.abs(x[:, 2])
+    keras.utils.set_random_seed(1)
+    hidden = [layers.Dense(32, "tanh") for _ in range(4)]
+    model = keras.Sequential([keras.Input((3,)), *hidden, layers.Dense(1)])
+    model.compile(optimizer, "mse")
+    return find_learning_rate(model, x, y, epochs=8, verbose=0).learning_rate
+
+
+@h.only_on("jax")
+def test_sgd_gets_a_rate_that_leaves_a_plateau():
+    """Whole runs end best between 0.006 and 0.03, and diverge at 0.1."""
+    optimizer = keras.optimizers.SGD(momentum=0.9)
+    assert 0.006 < rate_for_a_wavy_regression(optimizer) < 0.04
+
+
+@h.only_on("jax")
+@pytest.mark.skipif(h.IS_OLD_KERAS, reason="it has no ScheduleFreeAdamW")
+def test_trials_get_past_a_warm_up_inside_the_optimizer():
+    """Whole runs end best between 0.01 and 0.05, and several times worse at 0.15."""
+    optimizer = keras.optimizers.ScheduleFreeAdamW(warmup_steps=500)
+    assert 0.008 < rate_for_a_wavy_regression(optimizer) < 0.06
+    assert optimizer.warmup_steps == 500
+
+
 class Rows(keras.utils.PyDataset):
     def __len__(self):
         return 40

@@ -102,6 +102,28 @@ class Plateau(Valley):
             yield level * math.exp(-max(rate * t - 2, 0)) if rate < 0.08 else math.inf
 
 
+class NoisyPlateau(Valley):
+    """A rate adds noise to a plateau, and leaves it once the rates add up to 0.3."""
+
+    def untrained(self, updates):
+        yield 1.3
+
+    def losses(self, rate, updates):
+        for t in range(updates):
+            self.spent += 1
+            level = 0.75 + 0.55 * math.exp(-300 * rate * t) + 3 * math.sqrt(rate)
+            yield (
+                level * math.exp(-max(rate * t - 0.3, 0) / 2)
+                if rate < 0.08
+                else math.inf
+            )
+
+
+def test_long_trials_climb_from_a_rate_that_won_the_short_ones_by_noise():
+    outcome = search.search(NoisyPlateau(None, 0.01), search.Plan(600, 1000), 0)
+    assert 0.008 < outcome.rate < 0.04
+
+
 def test_trials_that_end_on_a_plateau_do_not_pull_the_rate_down():
     outcome = search.search(Plateau(None, 0.003), search.Plan(600, 1500), 0)
     assert 0.005 < outcome.rate < 0.04
