@@ -45,7 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     problems: list[str] = []
     runs = [run for each in args.folders for run in find_runs(each, problems.append)]
-    found = list({Path(run.name).resolve(): run for run in runs}.values())
+    found = list({run.folder.resolve(): run for run in runs}.values())
     try:
         found = found and in_order(found, args.sort)
     except ValueError as error:

@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -166,14 +166,32 @@ class Pacer:
         return count // period != before // period
 
 
-def weights_digest(variables: list[Any]) -> str | None:
-    """Return a digest of the smallest variables, which are quick to read."""
+class Mark(NamedTuple):
+    """What a log holds of the weights, so that a resumed run can find that log."""
+
+    digest: str | None
+    positions: list[int]  # in `model.weights`, of the variables in the digest
+
+
+def model_mark(model: Any) -> Mark:
+    marked = _marked_variables(model.trainable_variables)
+    positions = {id(v): i for i, v in enumerate(model.weights)}
+    found = [positions[id(v)] for v in marked if id(v) in positions]
+    return Mark(weights_digest(marked), found)
+
+
+def _marked_variables(variables: list[Any]) -> list[Any]:
     by_size = sorted(variables, key=lambda v: math.prod(v.shape))
     # Logs hold the digest, so this choice is part of their format.
     kernels = [v for v in by_size[_MARKED_VARIABLES:] if len(v.shape) > 1][:1]
     kernels = [v for v in kernels if math.prod(v.shape) <= _LARGEST_MARKED_KERNEL]
+    return by_size[:_MARKED_VARIABLES] + kernels
+
+
+def weights_digest(variables: list[Any]) -> str | None:
+    """Return a digest of the smallest variables, which are quick to read."""
     digest = hashlib.sha256()
-    for variable in by_size[:_MARKED_VARIABLES] + kernels:
+    for variable in _marked_variables(variables):
         values = np.asarray(ops.to_host(variable), "float32")
         # Back ends differ in the bits of a NaN.
         digest.update(np.nan_to_num(values).tobytes())

@@ -10,7 +10,7 @@ from typing import Any, Self
 import keras
 
 from keras_adamtype import ensure
-from keras_adamtype.backend.fit_hook import led_by
+from keras_adamtype.backend.fit_hook import callbacks_of, led_by
 from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.checks.order import in_order
@@ -123,6 +123,7 @@ class ConvergenceMonitor(LoggingCallback):
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self._is_new_epoch = self._has_begun
         if self._run:
+            self._run.epoch = epoch
             params = self.params or {}
             epochs = max((params.get("epochs") or 0) - epoch, 0)
             self._run.batches = epochs * (params.get("steps") or 0)
@@ -232,6 +233,7 @@ class ConvergenceMonitor(LoggingCallback):
                 self.terms,
                 self.loss,
                 self._failsafe,
+                callbacks_of(self._fit_arguments),
             )
             self._run = Session(self._optimizer, model, options)
 

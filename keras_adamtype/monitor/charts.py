@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from typing import NamedTuple
 
 import keras
@@ -15,7 +16,7 @@ from keras_adamtype.monitor.stepsizes import Spread, Spreads
 from keras_adamtype.records import markup
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markup import escape
-from keras_adamtype.records.point import Point, Recovery, Terms, bound
+from keras_adamtype.records.point import Point, Terms, bound
 from keras_adamtype.theory.diagnosis import Diagnosis
 
 _MEANINGS = {
@@ -83,7 +84,9 @@ _GUARD = {
     "clipped": "in which the guard scaled down a gradient that dwarfed recent ones",
     "floored": "in which the guard held the stepsize down, as gradients died away",
 }
-_AUTOMATIC_NAME = re.compile(r"(forward_|backward_)?(.+?)(?:_(\d+))?")
+_AUTOMATIC_NAME = re.compile(
+    r"(?P<direction>forward_|backward_|)(?P<kind>.+?)(?:_(?P<number>[0-9]+))?"
+)
 _SAMPLED = "Large variables are sampled."
 
 
@@ -282,22 +285,47 @@ def _add_spread(
 
 
 def tag_names(paths: list[str], layer_names: list[str]) -> dict[str, str]:
-    """Return the paths with Keras' automatic suffixes counted from 0 in this model."""
+    """Return the paths with Keras' automatic suffixes counted from 0 in this model.
+
+    The layers of a class keep their own names if one would otherwise take another's,
+    or if the user has evidently numbered them. So no two paths get the same tag.
+    """
     kinds, classes = set(), [keras.Layer]
     while classes:
         kinds.add(classes[-1].__name__.replace("_", "").lower())
         classes += classes.pop().__subclasses__()
     names = {*layer_names, *(name for path in paths for name in path.split("/"))}
-    automatic = [
-        (x[0], x[1] or "", x[2], int(x[3] or 0))
-        for x in map(_AUTOMATIC_NAME.fullmatch, names)
-        if x and x[2].replace("_", "") in kinds
-    ]
-    new = {}
-    for name, direction, kind, number in automatic:
-        rank = len({n for _, _, k, n in automatic if k == kind and n < number})
-        new[name] = direction + kind + (f"_{rank}" if rank else "")
+    by_kind: dict[str, list[re.Match[str]]] = {}
+    for match in map(_AUTOMATIC_NAME.fullmatch, names):
+        if match and match["kind"].replace("_", "") in kinds:
+            by_kind.setdefault(match["kind"], []).append(match)
+    new: dict[str, str] = {}
+    for matches in by_kind.values():
+        renamed = _renumbered(matches)
+        if names.isdisjoint(renamed.values()):
+            new |= renamed
     return {path: "/".join(new.get(x, x) for x in path.split("/")) for path in paths}
+
+
+def _renumbered(matches: list[re.Match[str]]) -> dict[str, str]:
+    """Return the names of one class of layers that change when counted from 0."""
+    # Keras never writes `dense_0` or `dense_01`.
+    if any(x["number"] and x["number"].startswith("0") for x in matches):
+        return {}
+    numbers = sorted({int(x["number"] or 0) for x in matches})
+    suffixes = {n: f"_{rank}" if rank else "" for rank, n in enumerate(numbers)}
+    new = {
+        x[0]: x["direction"] + x["kind"] + suffixes[int(x["number"] or 0)]
+        for x in matches
+    }
+    return {name: tag for name, tag in new.items() if tag != name}
+
+
+def _dead_unit_names(variable_names: list[str]) -> dict[str, str]:
+    """Name each bias after its layer, or after itself where the layer has several."""
+    layers = {x: x.rpartition("/")[0] or x for x in variable_names if is_a_bias(x)}
+    counts = Counter(layers.values())
+    return {x: layer if counts[layer] == 1 else x for x, layer in layers.items()}
 
 
 def add_layers(
@@ -309,11 +337,11 @@ def add_layers(
     before: dict[str, Terms],
 ) -> None:
     names = [*tags.values()]
+    owners = _dead_unit_names(names)
     for i in np.flatnonzero(means.has_gradient) if means else ():
         for title, (field, meaning) in _BY_VARIABLE.items():
             writer.scalar(f"{title}/{names[i]}", getattr(means, field)[i], meaning)
-        if means and is_a_bias(names[i]):
-            owner = names[i].rpartition("/")[0] or names[i]
+        if means and (owner := owners.get(names[i])):
             writer.scalar(f"{_DEAD_UNITS}/{owner}", means.dead_share[i], _DEAD_MEANING)
         if means and not spreads:
             writer.scalar(
@@ -352,7 +380,8 @@ def add_layers(
         )
 
 
-def add_recovery(writer: EventWriter, recovery: Recovery, lost: int) -> None:
+def add_recovery(writer: EventWriter, point: Point) -> None:
+    recovery, lost = point.recoveries[-1], point.lost
     meaning = "The updates that recovery has undone so far. Each chart counts them too."
     writer.scalar("recovery/lost_updates", lost, meaning)
     if recovery.learning_rate:
@@ -360,9 +389,9 @@ def add_recovery(writer: EventWriter, recovery: Recovery, lost: int) -> None:
             "The rate, or a schedule's peak, that recovery has lowered the run to."
         )
         writer.scalar("recovery/learning_rate", recovery.learning_rate, meaning)
-    writer.text(
-        "Recoveries", escape(str(recovery)), "Each time that the run went back."
-    )
+    # TensorBoard may keep only ten texts of a tag, but always the last.
+    text = "\n\n".join(escape(str(each)) for each in reversed(point.recoveries))
+    writer.text("Recoveries", text, "The times that the run went back, latest first.")
 
 
 def add_signal(writer: EventWriter, diagnosis: Diagnosis) -> None:

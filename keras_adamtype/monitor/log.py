@@ -39,7 +39,7 @@ class RunLog:
     ) -> None:
         self._watch, self._events, self._inherited = watch, events, inherited
         self._model, self._has_terms = model, has_terms
-        self._points = self._layers_point = self._lost = 0
+        self._points = self._layers_point = self._step_offset = 0
         self._state: Any = None
         self._scores: dict[str, float] = {}
         self._told: tuple[Any, int] = None, -1
@@ -64,10 +64,11 @@ class RunLog:
         is_last: bool,
     ) -> None:
         """Chart the point if it asks. Record it if so, if it `is_kept`, or is news."""
-        self._lost = point.lost
+        self._step_offset = point.step_offset
         verdict = [(each.kind, each.severity) for each in point.findings]
         is_news = verdict != (self._state[0] if self._state else [])
-        state = verdict, point.step, point.mark, point.guard, str(point.logs)
+        epochs = point.epochs, str(point.kept_logs)
+        state = verdict, point.step, point.mark, point.guard, epochs
         if point.is_charted or is_news or (is_kept and state != self._state):
             self._state = state
             self._record(point)
@@ -95,14 +96,9 @@ class RunLog:
 
     def add_recovery(self, point: Point) -> None:
         """Record the point that a run has gone back to."""
-        self._lost, self._state = point.lost, None
+        self._step_offset, self._state = point.step_offset, None
         self._record(point)
-        self._write(
-            point.step,
-            lambda writer: charts.add_recovery(
-                writer, point.recoveries[-1], point.lost
-            ),
-        )
+        self._write(point.step, lambda writer: charts.add_recovery(writer, point))
 
     def close(self, step: int, diagnosis: Diagnosis) -> None:
         if self._told[0] and self._told[1] != step:
@@ -116,7 +112,7 @@ class RunLog:
         def fill(writer: EventWriter) -> None:
             for each in inherited:
                 writer.record(TERMS_RECORD, dataclasses.asdict(each))
-                writer.commit(each.step + each.lost)
+                writer.commit(each.step + each.step_offset)
             writer.record(TERMS_RECORD, dataclasses.asdict(point))
 
         self._write(point.step, fill)
@@ -127,4 +123,4 @@ class RunLog:
 
     def _write(self, step: int, fill: Any) -> None:
         if self._events:
-            self._events.write(step + self._lost, fill)
+            self._events.write(step + self._step_offset, fill)

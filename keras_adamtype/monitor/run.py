@@ -18,8 +18,9 @@ from keras_adamtype.facts.training import Training
 from keras_adamtype.facts.updates import Journal, Updates
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.measure.inspector import Inspector
-from keras_adamtype.monitor.base import Pacer
+from keras_adamtype.monitor.base import Mark, Pacer
 from keras_adamtype.monitor.charts import RunningMeans
+from keras_adamtype.monitor.kept_epoch import kept_epoch_logs
 from keras_adamtype.monitor.log import RunLog
 from keras_adamtype.monitor.resuming import RunState
 from keras_adamtype.monitor.watch import Watched
@@ -66,6 +67,7 @@ class Options:
     terms: bool
     loss: str | None
     failsafe: Failsafe
+    callbacks: list[Any]  # all that the `fit` was given
 
 
 class Run:
@@ -81,7 +83,7 @@ class Run:
         watched: Watched,
         state: RunState,
         log: RunLog,
-        mark: Callable[[], str | None],
+        mark: Callable[[], Mark],
         options: Options,
     ) -> None:
         self.watch, self._watched, self.state = watched.watch, watched, state
@@ -162,6 +164,8 @@ class Run:
             sizes = self._watched.optimizer().sizes
             journal.add(updates, sizes)
             self._means.add(updates, sizes)
+            self.state.examined += len(updates)
+            self.state.missed += max(step - self.step - len(updates), 0)
         self._check_pacer.set_period(journal.check_interval)
         failsafe = self._options.failsafe
         # An earlier fault is the likelier reason, and has been reported.
@@ -208,23 +212,31 @@ class Run:
         terms, layers = self.watch.terms() if wants_terms else (no_terms(), {})
         has_data = terms["steps"] > 0 if wants_terms else training is not None
         is_charted = is_charted and self.step > self._charted_step and has_data
-        counts = self.watch.guard_counts()
+        counts, mark = self.watch.guard_counts(), self._mark()
+        unchecked = [*self._setup.unchecked, *self._options.engine.unchecked]
+        if state.missed:
+            unchecked.append(f"{state.missed:,} updates (too many ran in one call)")
         point = dataclasses.replace(
             before,
             step=self.step,
             terms=terms if self.watch.has_stepsize and wants_terms else None,
             findings=[f for f in state.findings if f.kind not in self._options.ignore],
-            examined=state.journal.end - state.journal.start,
+            examined=state.examined,
             guard={k: counts[k] for k in ("skipped", "clipped", "floored") if counts},
             rate=self.watch.rate(),
             weight_decay=self.watch.chosen_decay(),
-            mark=self._mark(),
+            mark=mark.digest,
+            marked=mark.positions,
             is_charted=is_charted,
             is_keras=self.watch.is_keras,
-            unchecked=[*self._setup.unchecked, *self._options.engine.unchecked],
+            unchecked=unchecked,
             logs={k: x for k, x in epoch.items() if k != "epoch"}
             if epoch
             else before.logs,
+            epochs=before.epochs + bool(epoch),
+            kept_logs=kept_epoch_logs(
+                self._options.callbacks, state.journal.epochs, self._began, before
+            ),
             **_progress(training, before, self.watch.rule.forgets),
         )
         if is_charted:

@@ -23,7 +23,7 @@ from keras_adamtype.model import arrays
 from keras_adamtype.model.batches import Batches
 from keras_adamtype.model.passes import build_for_a_step
 from keras_adamtype.monitor import charts, resuming
-from keras_adamtype.monitor.base import choose_folder, weights_digest
+from keras_adamtype.monitor.base import Mark, choose_folder, model_mark, weights_digest
 from keras_adamtype.monitor.log import RunLog
 from keras_adamtype.monitor.run import CheckpointLoaded, Options, Run
 from keras_adamtype.monitor.watch import StockWatch, Watch, Watched
@@ -42,6 +42,7 @@ class Session:
     Attributes:
         undo: All that must be taken off the model and the optimizers at the end.
         batches: Those that are still to come, or 0 if that is unknown.
+        epoch: The latest to begin, counted from 0 as `initial_epoch` is.
         was_checked: Whether the findings may have changed since they were last shown.
     """
 
@@ -55,7 +56,7 @@ class Session:
         self._loop_state: list[tuple[Any, Any]] = []
         self.runs: dict[Watched, Run] = {}
         self.place = RunFolder(options.log_dir, ())
-        self.batches, self.was_checked = 0, False
+        self.batches, self.epoch, self.was_checked = 0, 0, False
         others = {} if optimizer else optimizers_of(model)
         for name, each in {"": self._main, **others}.items():
             if each is not None and (not name or each is not self._main):
@@ -77,6 +78,7 @@ class Session:
                     kind = Watch if each in ours else StockWatch
                     _WATCHES[each] = kind(each, self.options.updates_per_call)
                 watch = _WATCHES[each]
+                watch.make_room_for(self.options.updates_per_call)
                 watch.may_compile = ops.may_compile(self.model)
                 self.undo.enter_context(
                     watch.tracking(self.failsafe, self.options.terms)
@@ -90,7 +92,9 @@ class Session:
     def _watch_the_loss(self) -> None:
         watches, loss = [each.watch for each in self._watched], self.options.loss
         listener = functools.partial(_loss_recorder, self._watched, self.failsafe)
-        key = (loss, *((w, w.sums_terms) for w in watches)) if watches else object()
+        key = (
+            (loss, *((w.trace, w.sums_terms) for w in watches)) if watches else object()
+        )
         observer = train_function.LossObserver(self.model, listener, loss)
         buffers = [buffer for watch in watches for buffer in watch.buffers()]
         wrapper = train_function.StepWrapper(key, observer, buffers)
@@ -106,12 +110,15 @@ class Session:
             steps = {
                 w: w.watch.updates() - is_stale * w.watch.trace.count() for w in watched
             }
-            mark = self._mark() if any(steps.values()) and not is_stale else None
+            has_updates = any(steps.values())
+            mark = self._mark().digest if has_updates and not is_stale else None
             origin, is_same_log = None, False
             if lead := max(watched, key=steps.__getitem__, default=None):
                 with self.failsafe("read the earlier runs"):
                     at = Position(steps[lead], mark)
                     origin = resuming.origin_of(lead, log_dir, at, is_stale)
+                    if self.epoch and not (has_updates or is_stale):
+                        origin = resuming.origin_of_new_stage(lead, log_dir, self.model)
             with self.failsafe("write its log"):
                 is_same_log = self.is_chief and choose_folder(self.place, origin)
             for each, step in steps.items():
@@ -217,15 +224,12 @@ class Session:
         strategy = keras_private.strategy(self._main)
         return bool(ops.all_reduce_max(np.array([condition], "float32"), strategy)[0])
 
-    def _mark(self) -> str | None:
+    def _mark(self) -> Mark:
         if self.model is not None:
-            return weights_digest(self.model.trainable_variables)
+            return model_mark(self.model)
         is_built = self._main.built
-        return (
-            weights_digest(keras_private.model_variables(self._main))
-            if is_built
-            else None
-        )
+        variables = keras_private.model_variables(self._main) if is_built else []
+        return Mark(weights_digest(variables), [])
 
     def current_state(self) -> Context:
         """Return a context in which the variables hold their latest values."""

@@ -36,6 +36,11 @@ from keras_adamtype.records.point import Terms, is_broken, no_terms
 _HOPELESS_SCALE = 1e-3
 
 
+def _trace_length(updates_per_call: int) -> int:
+    """Return the most updates that can pass between two readings of the trace."""
+    return LONG_WINDOW + SHORT_WINDOW + 2 * updates_per_call + 3
+
+
 class Watch:
     """That of an optimizer of ours, which measures within its own update.
 
@@ -49,8 +54,8 @@ class Watch:
         cls = keras_private.public_class(optimizer)
         self.name, self.is_keras = cls.__name__, cls.__module__.startswith("keras.")
         self.strategy = keras_private.strategy(optimizer)
-        length = LONG_WINDOW + SHORT_WINDOW + 2 * updates_per_call + 3
-        self.trace = Trace(length, keras_private.batch_counter(optimizer))
+        counter = keras_private.batch_counter(optimizer)
+        self.trace = Trace(_trace_length(updates_per_call), counter)
         # Of each run that reads the trace: the updates that it has not seen yet.
         self.inboxes: dict[int, list[Updates]] = {}
         # How often Python has run the update, which a trace does only once.
@@ -83,6 +88,17 @@ class Watch:
     @property
     def sums_terms(self) -> bool:
         return any(self._terms_wanted)
+
+    def make_room_for(self, updates_per_call: int) -> None:
+        """Lengthen the trace if `steps_per_execution` has grown since the last fit."""
+        if (length := _trace_length(updates_per_call)) > self.trace.length:
+            self.drain(self.updates())
+            self.trace = self.trace.resized(length)
+            self._forget_programs()
+
+    def _forget_programs(self) -> None:
+        """Drop the compiled updates, which write to the buffers of the old trace."""
+        self.optimizer._runtime.programs._programs.clear()
 
     @contextlib.contextmanager
     def tracking(self, failsafe: Failsafe, terms: bool) -> Iterator[None]:
@@ -222,6 +238,9 @@ class StockWatch(Watch):
         if self._shared and not is_stale:
             for name, value in self._starting_values().items():
                 self._shared[name].assign(value)
+
+    def _forget_programs(self) -> None:
+        self._programs = {}
 
     def _hooked(self, failsafe: Failsafe) -> Context:
         def observe(pairs: list[Any], learning_rate: Any) -> None:

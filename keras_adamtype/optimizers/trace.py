@@ -33,7 +33,7 @@ class Trace:
     """Its buffers live `beside` a variable of the optimizer."""
 
     def __init__(self, length: int, beside: Variable) -> None:
-        self._length, self._beside = length, beside
+        self.length, self._beside = length, beside
         self._clock = ops.Buffer(np.zeros(1, "float32"), beside)
         # The sum and the count of each update's losses.
         self._losses = ops.Buffer(np.zeros((length, 2), "float32"), beside, True)
@@ -42,13 +42,21 @@ class Trace:
     def group(self, variable_count: int) -> dict[str, Buffer]:
         """Return the buffers that an update needs in its store's shared group."""
         if not self._group:
-            rows = np.zeros((self._length, 2 * variable_count + 1), "float32")
+            rows = np.zeros((self.length, 2 * variable_count + 1), "float32")
             self._group = {
                 "trace_clock": self._clock,
                 "trace_rows": ops.Buffer(rows, self._beside),
                 "trace_planes": ops.Buffer(_empty(variable_count), self._beside),
             }
         return self._group
+
+    def resized(self, length: int) -> "Trace":
+        """Return an empty trace of `length` updates, with the same sampled weights."""
+        trace = Trace(length, self._beside)
+        if self._group:
+            planes = self._group["trace_planes"].numpy()
+            trace.group(planes.shape[1])["trace_planes"].assign(planes.copy())
+        return trace
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -69,7 +77,7 @@ class Trace:
         count = self.count()
         if not count:
             return None
-        order = np.arange(max(count - self._length, 0), count) % self._length
+        order = np.arange(max(count - self.length, 0), count) % self.length
         rows = self._group["trace_rows"].numpy()[order]
         planes, losses = self._group["trace_planes"].numpy(), self._losses.numpy()
         kept = np.concatenate([np.zeros_like(planes[:-2]), planes[-2:]])

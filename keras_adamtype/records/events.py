@@ -4,6 +4,7 @@ import json
 import struct
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, BinaryIO
 
@@ -131,25 +132,36 @@ def read_records(
                 notify(f"{path} was written by a newer keras-adamtype. Upgrade it.")
                 break
             else:
-                step -= record.get("lost", 0)
-                # What recovery has undone is no part of the run.
-                while records and record.get("lost") and records[-1][0] > step:
+                step -= record.get("lost", 0) + record.get("stage_start", 0)
+                while records and _is_undone(*records[-1], step, record):
                     records.pop()
                 records.append((step, record))
     return records
+
+
+def _is_undone(
+    step: int, record: dict[str, Any], later_step: int, later: dict[str, Any]
+) -> bool:
+    """Whether recovery has gone back past `record`, and so dropped it from the run."""
+    is_same_stage = record.get("stage", 0) == later.get("stage", 0)
+    return bool(later.get("lost")) and is_same_stage and step > later_step
 
 
 def read_scalars(
     files: Iterable[Folder], prefixes: tuple[str, ...]
 ) -> dict[tuple[int, str], float]:
     """Return the charted numbers by step and tag. `read_records` reports any damage."""
-    return {
-        (event.step, each.tag): each.simple_value
-        for path in files
-        for event in _events(path, prefixes, lambda _: None)
-        for each in event.summary.value
-        if each.HasField("simple_value") and each.tag.startswith(prefixes)
-    }
+    scalars = {}
+    for path in files:
+        for event in _events(path, prefixes, lambda _: None):
+            # Release 0.4 could write two variables under one tag.
+            seen: Counter[str] = Counter()
+            for each in event.summary.value:
+                if each.HasField("simple_value") and each.tag.startswith(prefixes):
+                    seen[each.tag] += 1
+                    suffix = f" ({seen[each.tag]})" if seen[each.tag] > 1 else ""
+                    scalars[event.step, each.tag + suffix] = each.simple_value
+    return scalars
 
 
 def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:

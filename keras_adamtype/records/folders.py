@@ -66,7 +66,7 @@ class RunFolder:
         else:
             # This holds only within the machine.
             name = os.path.realpath(str(folder)) if is_local else str(folder)
-            digest = hashlib.sha256(name.encode()).hexdigest()
+            digest = hashlib.sha256(os.fsencode(name)).hexdigest()
             path = Path(tempfile.gettempdir(), digest + _LOCK)
         lock = filelock.FileLock(path, timeout=0, thread_local=False)
         try:

@@ -1,6 +1,5 @@
 """Which logged run a model in hand is, if that can be shown."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +57,7 @@ class Origin:
     folder: Folder
     is_end: bool  # nothing later was logged there, so the log can go on
     is_exact: bool  # the weights are the logged ones, so its findings still hold
+    stage: int  # of that run, in which the optimizer goes on
 
 
 def find_origin(
@@ -69,22 +69,35 @@ def find_origin(
     newest_first = run_folders(log_dir)[::-1]
     folders = sorted(newest_first, key=lambda each: each != known)
 
-    def first(holds: Callable[[Folder], bool]) -> Folder | None:
-        return next(filter(holds, folders), None)
-
     def end(folder: Folder) -> Records:
-        files = reversed(event_files(inside(folder, part)))
-        records = next(filter(None, (read_records([path], tag) for path in files)), [])
-        return [(step, record) for step, record in records if step == records[-1][0]]
+        return last_records(inside(folder, part), tag)
 
     def anywhere(folder: Folder) -> Records:
         return read_records(event_files(inside(folder, part)), tag)
 
-    at, ends, follows = position.is_at, position.ends, position.follows
-    if found := first(lambda f: any(at(*x) or ends(*x) for x in end(f))):
-        return Origin(found, is_end=True, is_exact=True)
-    if found := first(lambda f: any(at(*x) for x in anywhere(f))):
-        return Origin(found, is_end=False, is_exact=True)
-    if found := first(lambda f: any(follows(*x, f == known) for x in end(f)[-1:])):
-        return Origin(found, is_end=True, is_exact=False)
+    for folder in folders:
+        for step, record in end(folder):
+            if position.is_at(step, record) or position.ends(step, record):
+                return _origin(folder, record, is_end=True, is_exact=True)
+    for folder in folders:
+        for step, record in anywhere(folder):
+            if position.is_at(step, record):
+                return _origin(folder, record, is_end=False, is_exact=True)
+    for folder in folders:
+        for step, record in end(folder)[-1:]:
+            if position.follows(step, record, was_here=folder == known):
+                return _origin(folder, record, is_end=True, is_exact=False)
     return None
+
+
+def _origin(
+    folder: Folder, record: dict[str, Any], is_end: bool, is_exact: bool
+) -> Origin:
+    return Origin(folder, is_end, is_exact, record.get("stage", 0))
+
+
+def last_records(folder: Folder, tag: str) -> Records:
+    """Return the records `tag` of the last step that was logged in a folder."""
+    files = reversed(event_files(folder))
+    records = next(filter(None, (read_records([path], tag) for path in files)), [])
+    return [(step, record) for step, record in records if step == records[-1][0]]

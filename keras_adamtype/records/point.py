@@ -10,8 +10,12 @@ from keras_adamtype.records.format_1 import TERM_COLUMNS
 
 KEYS = TERM_COLUMNS
 Terms = dict[str, float]
-_SCORES = re.compile(
-    r"acc|auc|precision|recall|sensitivity|specificity|iou|score|similarity|true_"
+# The words of a metric's name that say whether more of it is better.
+_DIRECTION_WORDS = re.compile(
+    r"(?:(?P<score>acc|accuracy|auc|auroc|precision|recall|sensitivity|specificity"
+    r"|iou|io_u|dice|f1|scores?|similarity|true_positives|true_negatives)"
+    r"|loss|errors?|mae|mse|mape|msle|crossentropy|divergence|distance|hinge|logcosh"
+    r"|poisson|perplexity|false_positives|false_negatives)(?![a-z])"
 )
 
 
@@ -179,6 +183,20 @@ class Point(Summary):
     # Those of `theory/diagnosis.py` that are in use or of no use. None in earlier logs.
     remedies: list[str] | None = None
 
+    epochs: int = 0  # the number that have ended, which tells equal `logs` apart
+    # Of the epoch whose weights a callback keeps, if any. None in logs before 0.5.
+    kept_logs: dict[str, float] | None = None
+    # The positions in `model.weights` of the variables that `mark` is a digest of.
+    marked: list[int] = field(default_factory=list)
+    # A run enters its next stage when a new optimizer takes over, and counts from 0.
+    stage: int = 0
+    stage_start: int = 0  # the event step at which the stage before ended
+
+    @property
+    def step_offset(self) -> int:
+        """What an event's step has beyond the optimizer's count."""
+        return self.stage_start + self.lost
+
     @property
     def problems(self) -> list[Finding]:
         return [each for each in self.findings if not each.is_hint]
@@ -193,8 +211,13 @@ class Point(Summary):
 
 
 def is_score(metric: str) -> bool:
-    """Whether more of it is better."""
-    return bool(_SCORES.search(metric.lower())) and not metric.endswith("loss")
+    """Whether more of a metric is better, going by the last telling word of its name.
+
+    The last, because an output's name comes first, as in `score_mae`.
+    """
+    words = re.sub(r"(?<=[a-z]{2})(?=[A-Z])", "_", metric).lower()
+    matches = [*_DIRECTION_WORDS.finditer(words)]
+    return bool(matches and matches[-1]["score"])
 
 
 def _known(cls: Any, values: dict[str, Any]) -> Any:

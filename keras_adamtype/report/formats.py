@@ -48,7 +48,7 @@ def as_table(runs: list[LoggedRun]) -> str:
         cells = [_number(figures.get(name), name) for name in names]
         cells += [each[i] for each in rare.values()]
         optimizer = f"keras.{run.optimizer}" if run.is_keras else run.optimizer
-        rows.append([run.name, optimizer, run.step, _kinds(run), *cells, status])
+        rows.append([run.label, optimizer, run.step, _kinds(run), *cells, status])
     header = [
         "run",
         "optimizer",
@@ -69,7 +69,7 @@ def as_text(runs: list[LoggedRun]) -> str:
     for run in runs:
         if len(healthy) > 1 and _has_nothing_to_tell(run):
             continue
-        lines += ["", run.name]
+        lines += ["", run.label]
         for part in filter(None, (run.diagnosis, run.estimate)):
             for line in str(part).splitlines():
                 wrapped = textwrap.fill(line, 86, break_long_words=False)
@@ -126,18 +126,24 @@ def as_json(runs: list[LoggedRun]) -> str:
 
 
 def as_csv(runs: list[LoggedRun]) -> str:
-    file = io.StringIO()
-    writer = csv.writer(file, lineterminator="\n")
-    writer.writerow(["run", "step", "variable", "name", "value"])
+    lines = [_csv_line("run", "step", "variable", "name", "value")]
     for run in runs:
-        numbers = run.scalars()
-        for step, logs in run.epochs.items():
-            numbers |= {(step, f"epoch/{name}"): x for name, x in logs.items()}
-        for (step, tag), value in sorted(numbers.items()):
+        run_name, numbers = _text(run.name), [*run.scalars().items()]
+        # Epochs share a step if all their updates were skipped.
+        for step, logs in run.epochs:
+            numbers += [((step, f"epoch/{name}"), x) for name, x in logs.items()]
+        for (step, tag), value in sorted(numbers, key=lambda number: number[0]):
             match = _BY_VARIABLE.fullmatch(tag)
             name, variable = match.groups() if match else (tag, "")
-            writer.writerow([_text(run.name), step, _text(variable), name, value])
-    return file.getvalue().removesuffix("\n")
+            lines.append(_csv_line(run_name, step, _text(variable), name, value))
+    return "\n".join(lines)
+
+
+def _csv_line(*cells: object) -> str:
+    # The writer quotes a line break only if its own line ending has that character.
+    file = io.StringIO()
+    csv.writer(file, lineterminator="\r\n").writerow(cells)
+    return file.getvalue().removesuffix("\r\n")
 
 
 def _text(name: str) -> str:

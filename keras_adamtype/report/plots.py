@@ -33,7 +33,7 @@ def plot(runs: list[LoggedRun], path: Path) -> None:
     handles = [matplotlib.lines.Line2D([], [], color=colour) for colour in colours]
     legend = figure.legend(handles, ["run"] * len(runs), loc="outside lower center")
     for text, run in zip(legend.get_texts(), runs, strict=True):
-        text.set(text=run.name, parse_math=False)
+        text.set(text=run.label, parse_math=False)
     figure.savefig(path)
 
 

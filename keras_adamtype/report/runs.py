@@ -13,7 +13,7 @@ from keras_adamtype.checks.engine import titled
 from keras_adamtype.records import events
 from keras_adamtype.records.events import read_records
 from keras_adamtype.records.folders import FILE_SUFFIX, event_files
-from keras_adamtype.records.point import Point, Terms, is_score
+from keras_adamtype.records.point import Finding, Point, Terms, is_score
 from keras_adamtype.theory.assumptions import Estimate, Measurement, estimate
 from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
 from keras_adamtype.theory.history import History
@@ -25,8 +25,8 @@ Notify = Callable[[str], None]
 class LoggedRun:
     """A folder's logs. The monitor's part, or the probe's, may be missing."""
 
-    name: str
-    step: int
+    folder: Path
+    step: int  # the updates of all its stages
     optimizer: str | None
     is_keras: bool  # that optimizer is Keras' own
     figures: dict[str, float]  # the rate, the loss, and an epoch's metrics
@@ -35,14 +35,25 @@ class LoggedRun:
     diagnosis: Diagnosis | None
     measurements: list[Measurement]
     estimate: Estimate | None
-    epochs: dict[int, dict[str, float]]  # the logs of each, by its last event's step
+    epochs: list[tuple[int, dict[str, float]]]  # each one's last event step, and logs
+
+    @property
+    def name(self) -> str:
+        """The folder as text, with escapes for any bytes that are not UTF-8."""
+        return os.fsencode(self.folder).decode(errors="backslashreplace")
+
+    @property
+    def label(self) -> str:
+        """The name on one line, with escapes for its control characters."""
+        return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda x: repr(x[0])[1:-1], self.name)
 
     def scalars(
         self, prefixes: tuple[str, ...] = ("",)
     ) -> dict[tuple[int, str], float]:
         """Return the charted numbers by step and tag."""
-        folder = Path(self.name)
-        files = event_files(folder) + event_files(folder / events.PROBE_FOLDER)
+        files = event_files(self.folder) + event_files(
+            self.folder / events.PROBE_FOLDER
+        )
         return events.read_scalars(files, prefixes)
 
 
@@ -117,45 +128,63 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
     probed = dict(read_records(probe, events.PROBE_RECORD, notify))
     if not (records or probed):
         return None
+    points = [Point.from_record(*each) for each in records]
     history, optimizer, diagnosis, figures = History(), None, None, {}
-    best, is_keras = None, False
-    for _, record in records:
-        if record["terms"] and record.get("is_charted", True):
-            history.add(record["terms"])
-    if records:
-        last = Point.from_record(*records[-1])
-        last = dataclasses.replace(last, findings=titled(last.findings))
-        diagnosis = with_findings(status_at(last, history.points), last)
+    kept, is_keras = {}, False
+    if points:
+        last = points[-1]
+        # Each optimizer's sums start from 0, so the status is that of the last stage.
+        for each in points:
+            if each.terms and each.is_charted and each.stage == last.stage:
+                history.add(each.terms)
+        status = status_at(
+            dataclasses.replace(last, findings=titled(last.findings)), history.points
+        )
+        findings = titled(last.findings + _problems_of_earlier_stages(points))
+        diagnosis = with_findings(status, dataclasses.replace(last, findings=findings))
         optimizer, is_keras = last.optimizer, last.is_keras
         latest = {"loss": last.loss, "learning_rate": _first_rate(last)}
         latest = {name: x for name, x in latest.items() if not math.isnan(x)}
-        best = _best_logs(
-            [record.get("logs", {}) for _, record in records], last.best_by
-        )
-        logs = best or last.logs
+        kept = _infer_kept_logs(points) if last.kept_logs is None else last.kept_logs
+        logs = kept or last.logs
         figures = latest | {k: x for k, x in logs.items() if k != "learning_rate"}
     measurements = [Measurement(**record["measurement"]) for record in probed.values()]
     return LoggedRun(
-        name=str(folder),
-        step=max([*dict(records), *probed]),
+        folder=folder,
+        step=max([*(each.stage_start + each.step for each in points), *probed]),
         optimizer=optimizer,
         is_keras=is_keras,
         figures=figures,
-        is_best_epoch=bool(best),
+        is_best_epoch=bool(kept),
         history=history.points,
         diagnosis=diagnosis,
         measurements=measurements,
         estimate=estimate(measurements),
-        epochs=_epochs(records),
+        epochs=[
+            (each.step + each.step_offset, each.logs) for each in _epoch_ends(points)
+        ],
     )
 
 
-def _epochs(records: events.Records) -> dict[int, dict[str, float]]:
-    """Each point repeats the logs of the last epoch."""
-    logs = [
-        (step + x.get("lost", 0), x["logs"]) for step, x in records if x.get("logs")
+def _problems_of_earlier_stages(points: list[Point]) -> list[Finding]:
+    """Return those with which each earlier optimizer of the run ended."""
+    *ends, _ = {each.stage: each for each in points}.values()
+    return [
+        dataclasses.replace(
+            problem,
+            message=f"In stage {end.stage + 1} of the run, before a new optimizer took "
+            f"over: {problem.message}",
+        )
+        for end in ends
+        for problem in end.problems
     ]
-    return dict(next(same) for _, same in itertools.groupby(logs, lambda x: str(x[1])))
+
+
+def _epoch_ends(points: list[Point]) -> list[Point]:
+    """Return the point that ended each epoch. Later points repeat its logs."""
+    # Logs before 0.5 do not count epochs, so there only a change of the logs tells.
+    groups = itertools.groupby(points, lambda x: (x.stage, x.epochs, str(x.logs)))
+    return [first for _, same in groups if (first := next(same)).logs]
 
 
 def _first_rate(point: Point) -> float:
@@ -166,7 +195,16 @@ def _first_rate(point: Point) -> float:
     return next(rates, point.learning_rate)
 
 
-def _best_logs(epochs: list[dict[str, float]], metric: str) -> dict[str, float] | None:
-    known = [logs for logs in epochs if math.isfinite(logs.get(metric, math.nan))]
+def _infer_kept_logs(points: list[Point]) -> dict[str, float]:
+    """Work out the kept epoch for a log before 0.5, which names only the metric."""
+    last, ends = points[-1], _epoch_ends(points)
+    if not last.best_by:
+        return {}
+    # Restored weights give the last point the mark of an earlier epoch.
+    same_weights = [each for each in ends if last.mark and each.mark == last.mark]
+    if same_weights and same_weights[-1] is not ends[-1]:
+        return same_weights[0].logs
+    metric = last.best_by
+    known = [x.logs for x in ends if math.isfinite(x.logs.get(metric, math.nan))]
     best = max if is_score(metric) else min
-    return best(known, key=lambda logs: logs[metric]) if known else None
+    return best(known, key=lambda logs: logs[metric]) if known else {}

@@ -1,18 +1,21 @@
+import csv
 import dataclasses
 import io
 import json
 import math
+import os
 import shutil
 
 import keras
+import numpy as np
 import pandas as pd
 import pytest
 from tensorboard.compat.proto.event_pb2 import SessionLog
 
 from keras_adamtype import Adam, AMSGrad, AssumptionProbe, ConvergenceMonitor
 from keras_adamtype.cli import main
-from keras_adamtype.monitor.charts import tag_names
 from keras_adamtype.records.events import EventWriter, framed
+from keras_adamtype.records.point import is_score
 from tests import helpers as h
 from tests.logs import Logs
 
@@ -236,14 +239,57 @@ def test_csv_holds_every_number_under_names_that_match_between_runs(
     assert last.value["sum/oscillation"].iloc[-1] == pytest.approx(logged)
 
 
-def test_tags_count_the_suffixes_of_wrapped_and_nested_layers_afresh():
-    paths = [
-        "bidirectional_4/forward_lstm_9/lstm_cell/kernel",
-        "lstm_10/lstm_cell/bias",
-        "conv2d_12/bias",
-    ]
-    assert [*tag_names(paths, ["conv2d_9"]).values()] == [
-        "bidirectional/forward_lstm/lstm_cell/kernel",
-        "lstm_1/lstm_cell/bias",
-        "conv2d_1/bias",
-    ]
+def csv_rows(capsys, folder):
+    text = report(capsys, folder, "--csv").out
+    return list(csv.DictReader(io.StringIO(text, newline="")))
+
+
+@pytest.mark.parametrize("guard", [False, True])
+@pytest.mark.filterwarnings("ignore:The guard is skipping")
+def test_csv_has_a_row_for_each_of_twelve_epochs_with_equal_logs(
+    guard, tmp_path, capsys
+):
+    x, y = h.regression_data(4)
+    monitor = ConvergenceMonitor(tmp_path, verbose=False)
+    h.small_model(Adam(guard=guard)).fit(x, y * np.nan, 4, 12, 0, [monitor])
+    rows = [row for row in csv_rows(capsys, tmp_path) if row["name"] == "epoch/loss"]
+    steps = [0] * 12 if guard else [*range(1, 13)]
+    assert [int(row["step"]) for row in rows] == steps
+
+
+@pytest.mark.parametrize(
+    ("folder", "name", "label"),
+    [
+        (b"a\rb", "a\rb", r"a\rb"),
+        (b'a\n"b\x1b', 'a\n"b\x1b', r'a\n"b\x1b'),
+        (b"caf\xe9", r"caf\xe9", r"caf\xe9"),
+    ],
+)
+def test_odd_folder_names_work_in_every_format(
+    folder, name, label, trained, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    try:
+        shutil.copytree(trained[0], os.fsdecode(folder))
+    except (OSError, UnicodeError):
+        pytest.skip("this file system refuses the name")
+    assert {row["run"] for row in csv_rows(capsys, ".")} == {name}
+    assert as_json(capsys, ".")[0]["run"] == name
+    table = report(capsys, ".", "--plot", "plot.svg").out
+    assert table.splitlines()[1].split()[:2] == [label, "AMSGrad"]
+    assert label in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["val_auc_1", "acc", "top5acc", "mean_io_u", "val_mIoU", "f1_score", "error_acc"],
+)
+def test_scores_are_sorted_highest_first(name):
+    assert is_score(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["previous_error", "acceleration", "score_mae", "val_iou_loss", "rmse"]
+)
+def test_errors_are_sorted_lowest_first_whatever_letters_they_hold(name):
+    assert not is_score(name)
