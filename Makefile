@@ -19,6 +19,7 @@ OLD_KERAS := 3.13.2
 STUDIES := seeded reports reports-by-domain fresh-reports guard recovery auto finder state frozen
 
 .PHONY: papers docs bench suite reports pretrained programs recipes demo lint gpu-compile
+.PHONY: generated
 .PHONY: reports-by-domain fresh-reports frozen test test-backends test-all test-floors test-old-keras
 
 # With FULL=1, the paper's four runs on all of MNIST.
@@ -41,6 +42,13 @@ reports: reports-study
 reports-by-domain: reports-by-domain-study
 fresh-reports: fresh-reports-study
 frozen: frozen-study
+
+# 300 generated programs on each back end. ARGS="--seed 1" draws others.
+generated: $(BACKENDS:%=generated-%)
+
+generated-%: $(VENV)/.installed-dev
+	KERAS_BACKEND=$* $(ONE_THREAD) XLA_FLAGS="$(QUICK_XLA)" \
+		$(BIN)/python -m suite generated $(ARGS)
 
 # KerasHub needs an older Keras, and so an environment of its own.
 .venv-hub/.installed: pyproject.toml

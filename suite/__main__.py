@@ -18,6 +18,7 @@ STUDIES = {
     "finder": "rates.finder",
     "state": "small_state",
     "frozen": "frozen",
+    "generated": "generated.study",
 }
 FLAGS = {
     "tuning": "take the cases on which the constants were chosen",
@@ -35,7 +36,8 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="CASE", help="take these alone")
     parser.add_argument("--optimizers", nargs="+", help="for seeded and guard")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--seed", type=int, default=0, help="for reports")
+    parser.add_argument("--seed", type=int, default=0, help="for reports, generated")
+    parser.add_argument("--count", type=int, default=300, help="for generated")
     for flag, meaning in FLAGS.items():
         parser.add_argument(f"--{flag}", action="store_true", help=meaning)
     args = parser.parse_args()

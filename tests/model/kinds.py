@@ -4,8 +4,9 @@ import keras
 import numpy as np
 from keras import layers
 
+from suite.generated.forms import BATCH
+from suite.generated.own_step import OwnTrainStep
 from tests import helpers as h
-from tests.model.forms import BATCH
 
 
 def _stack(*middle, batch_size=None):
@@ -34,7 +35,7 @@ def _lora(mode=None):
     return model
 
 
-class OwnStep(keras.Model):
+class OwnStep(OwnTrainStep, keras.Model):
     """As in Keras' guides: `x, y = data`, and metrics of its own."""
 
     def __init__(self, logged=("n_loss", "i_loss")):
@@ -59,49 +60,9 @@ class OwnStep(keras.Model):
             each.update_state(k * loss)
         return {m.name: m.result() for m in self.trackers} or {"raw_loss": loss}
 
-    def train_step(self, *arguments):
-        return getattr(self, f"on_{h.BACKEND}")(*arguments)
-
     def test_step(self, *arguments):
         logs = {"zero": keras.ops.zeros(())}
         return (logs, arguments[0]) if h.BACKEND == "jax" else logs
-
-    def on_tensorflow(self, data):
-        import tensorflow as tf
-
-        x, y = data
-        with tf.GradientTape() as tape:
-            loss = self.error(y, self(x, training=True))
-        weights = self.trainable_weights
-        self.optimizer.apply(tape.gradient(loss, weights), weights)
-        return self.log(loss)
-
-    def on_torch(self, data):
-        import torch
-
-        (x, y), weights = data, self.trainable_weights
-        loss = self.error(y, self(x, training=True))
-        gradients = torch.autograd.grad(loss, [v.value for v in weights])
-        with torch.no_grad():
-            self.optimizer.apply(gradients, weights)
-        return self.log(loss.detach())
-
-    def on_jax(self, state, data):
-        import jax
-
-        (weights, others, moments, metrics), (x, y) = state, data
-
-        def loss_of(weights):
-            guess, new = self.stateless_call(weights, others, x, training=True)
-            return self.error(y, guess), new
-
-        (loss, others), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights)
-        weights, moments = self.optimizer.stateless_apply(moments, gradients, weights)
-        pairs = list(zip(self.metrics_variables, metrics, strict=True))
-        with keras.StatelessScope(pairs) as scope:
-            logs = self.log(loss)
-        metrics = [*map(scope.get_current_value, self.metrics_variables)]
-        return logs, (weights, others, moments, metrics)
 
 
 KINDS = {

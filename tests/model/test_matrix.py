@@ -14,9 +14,9 @@ from keras_adamtype import (
     preflight,
 )
 from keras_adamtype.model import arrays, state
+from suite.generated.forms import BATCH, FORMS
 from tests import helpers as h
 from tests.model import kinds
-from tests.model.forms import BATCH, FORMS
 from tests.model.kinds import KINDS
 
 pytestmark = [

@@ -6,8 +6,7 @@ import keras
 import numpy as np
 import pandas as pd
 
-from tests import helpers as h
-
+BACKEND = keras.backend.backend()
 BATCH = 8
 IN_ORDER = {"batch_size": BATCH, "shuffle": False}
 
@@ -30,7 +29,7 @@ class Reusing(keras.utils.PyDataset):
         rows = self.order[i * BATCH :][:BATCH]
         self.buffer[:] = self.x[rows]
         # TensorFlow and JAX read ahead, so that `fit` itself needs a copy.
-        return self.buffer if h.BACKEND == "torch" else self.buffer.copy(), self.y[rows]
+        return self.buffer if BACKEND == "torch" else self.buffer.copy(), self.y[rows]
 
 
 def _h5py(x, y):
@@ -50,7 +49,11 @@ def _sparse(x, y):
 def _tensors(x, y):
     import tensorflow as tf
 
-    return {"x": tf.constant(x), "y": tf.constant(y), **IN_ORDER}
+    return {
+        "x": keras.tree.map_structure(tf.constant, x),
+        "y": tf.constant(y),
+        **IN_ORDER,
+    }
 
 
 def _augmented(x, y):
@@ -89,5 +92,5 @@ FORMS = {
     "tf.Tensor": _tensors,
     "PyDataset": lambda x, y: {"x": Reusing(x, y), "shuffle": False},
     "augmented tf.data": _augmented,
-    **({"DataLoader": _loader} if h.BACKEND == "torch" else {}),
+    **({"DataLoader": _loader} if BACKEND == "torch" else {}),
 }
