@@ -1,6 +1,6 @@
-"""A program that uses what the manual of release 915508d shows, and lists what it got.
+"""A program that uses what the manual of release 0.1.0 shows, and lists what it got.
 
-`tests/data/release_915508d/program.json` is its output with that release.
+`tests/data/releases/0.1.0/program.json` is its output with that release.
 """
 
 import json
