@@ -112,6 +112,8 @@ _CONFLICTS_ON = {
         ([*_NEEDS_PYTHON, "variable_loss"], ["default_execution"]),
         (["variable_loss"], ["own_step"]),
         (["looping_fit"], ["steps_per_execution"]),
+        # Run eagerly, JAX would compile their branches again at each step.
+        (["accumulation", "mixed_float16"], ["eager"]),
     ],
     "torch": [],
 }

@@ -19,7 +19,7 @@ from suite.generated.forms import BATCH
 
 EPOCHS = 3
 # About the smallest budgets at which both tools run their trials.
-_BEFORE_FIT = {
+BEFORE_FIT = {
     "preflight": (preflight, {}),
     "investigate": (investigate, {"budget": 75, "epochs": 20}),
     "finder": (find_learning_rate, {"budget": 60}),
@@ -125,7 +125,7 @@ class Run:
         outputs = self.model.predict(self.sample, BATCH, verbose=0)
         self._record("at the end", {"predictions": observing.as_array(outputs)})
         if not self.resumes:
-            self._record("next random number", observing.next_random_numbers())
+            self._record("in the next random number", observing.next_random_numbers())
 
     def _record(self, moment, arrays):
         self.seen.update({(moment, name): x for name, x in arrays.items()})
@@ -166,7 +166,7 @@ class Run:
         )
 
     def _call_the_tool(self, arguments):
-        function, own_arguments = _BEFORE_FIT[self.tool]
+        function, own_arguments = BEFORE_FIT[self.tool]
         # The docs say that a generator is refused. A `fit` that never reaches Keras'
         # may be too. The program must be unchanged all the same.
         may_refuse = (
