@@ -44,9 +44,9 @@ def inner_optimizers(optimizer: Any) -> list[Any]:
     inner = getattr(optimizer, "inner_optimizer", None)
     if isinstance(inner, keras.Optimizer):
         return inner_optimizers(inner)
+    held: Any = getattr(optimizer, "optimizers", None)
     if isinstance(optimizer, getattr(keras.optimizers, "MultiOptimizer", ())):
-        return list(optimizer.optimizers)
-    held = getattr(optimizer, "optimizers", None)
+        return list(held)  # which may be empty until it is built
     if isinstance(held, list | tuple):
         return [x for x in held if isinstance(x, keras.Optimizer)] or [optimizer]
     return [optimizer]
