@@ -11,14 +11,14 @@ import keras
 import numpy as np
 
 from keras_adamtype import ensure
-from keras_adamtype.backend import keras_private
+from keras_adamtype.backend import fit_hook, keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import arithmetic_type
 from keras_adamtype.backend.protocol import Tensor
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch, checked
-from keras_adamtype.model.batches import Batches
 from keras_adamtype.model.passes import ForwardPass, loss_of
+from keras_adamtype.model.stand_in import standing_in
 from keras_adamtype.monitor.base import (
     LoggingCallback,
     Pacer,
@@ -160,6 +160,10 @@ class AssumptionProbe(LoggingCallback):
         self.run_dir = leader.run_dir if leader else place.folder()
         return self.run_dir / events.PROBE_FOLDER
 
+    def _step_in_the_log(self, updates: int) -> int:
+        """A monitor's log goes on counting where a new optimizer starts from 0."""
+        return updates + (self._leader() or self)._stage_start
+
     def _after_batch(self) -> None:
         if not (run := self._run):
             return
@@ -184,7 +188,7 @@ class AssumptionProbe(LoggingCallback):
                 if estimate:
                     add_estimate(writer, estimate)
 
-            run.log.write(self._updates(), fill)
+            run.log.write(self._step_in_the_log(self._updates()), fill)
         run.log.close()
         run.place.release()
 
@@ -207,7 +211,7 @@ class AssumptionProbe(LoggingCallback):
             writer.record(events.PROBE_RECORD, record)
 
         if run.log:
-            run.log.write(step, fill)
+            run.log.write(self._step_in_the_log(step), fill)
 
 
 class ProbeSet:
@@ -224,9 +228,16 @@ class ProbeSet:
 
     def prepare_for(self, model: Any) -> None:
         """Let a `fit` that preprocesses its data do so."""
+        if not fit_hook.has_own_fit(model):
+            return
         given = {"x": self._given.x, "y": self._given.y, "batch_size": self._size}
-        if not (data := Batches.for_a_call(model, given)).arrays:
-            self._data = Batch.of(data.read(1, 0)[0])
+        with standing_in(model, given) as stand_in:
+            data = stand_in.data
+            self._data = (
+                data.of_rows(slice(data.rows))
+                if data.arrays
+                else Batch.of(data.read(1, 0)[0])
+            )
 
     def measure(self, at: "Gradients", before: Weights, step: int) -> Any:
         """Return a `Measurement` along the way from `before`, if there is one."""

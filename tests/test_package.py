@@ -55,7 +55,7 @@ def test_importing_registers_the_optimizers(imports):
 def test_a_back_end_that_cannot_train_still_predicts():
     code = """
 import keras_adamtype, keras, numpy as np
-model = keras.saving.load_model("tests/data/format_1/AMSGrad/model.keras")
+model = keras.saving.load_model("tests/data/releases/0.1.0/AMSGrad/model.keras")
 print(*model.predict(np.ones((1, 3)), verbose=0)[0])
 try:
     model.optimizer.apply(model.get_weights(), model.weights)
@@ -63,7 +63,9 @@ except NotImplementedError as error:
     print(error)
 """
     prediction, error = h.run_python("-c", code, KERAS_BACKEND="numpy").splitlines()
-    model = keras.saving.load_model(h.ROOT / "tests/data/format_1/AMSGrad/model.keras")
+    model = keras.saving.load_model(
+        h.ROOT / "tests/data/releases/0.1.0/AMSGrad/model.keras"
+    )
     expected = h.flat([model(np.ones((1, 3)))])
     assert [*map(float, prediction.split())] == pytest.approx(expected, abs=1e-6)
     assert "tensorflow, jax and torch" in error

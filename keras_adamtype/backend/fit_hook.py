@@ -6,6 +6,7 @@ a resumed epoch, and an optimizer nothing of the model that has compiled it. So
 """
 
 import contextlib
+import contextvars
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -17,6 +18,9 @@ import keras
 from keras_adamtype import failsafe
 from keras_adamtype.backend.patches import model_cache, patched
 from keras_adamtype.backend.protocol import Context
+
+# The copy of a model whose call of Keras' `fit` is to go no further.
+_intercepted_model = contextvars.ContextVar[Any]("intercepted_model", default=None)
 
 
 class FitParticipant:
@@ -124,9 +128,9 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(fit)
     def fit_with_participants(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = _FitCall(args, kwargs)
+        if model is _intercepted_model.get():
+            raise _Arrived(call.arguments)
         callbacks = callbacks_of(call.arguments)
-        if any(isinstance(each, _Interceptor) for each in callbacks):
-            raise _Arrived({k: x for k, x in call.arguments.items() if x is not model})
         known = inner_optimizers_of(model)
         with contextlib.ExitStack() as contexts:
             if present := _participants([call.arguments.get("x"), *known, *callbacks]):
@@ -163,24 +167,27 @@ _install_wrapper()
 
 
 class _Arrived(BaseException):
-    """No `except Exception` on the way may take it."""
+    """Carries the arguments of Keras' `fit` past any `except Exception` on the way."""
 
 
-class _Interceptor(keras.callbacks.Callback):
-    """Marks a call that is to go no further than Keras' `fit`."""
+def has_own_fit(model: Any) -> bool:
+    return type(model).fit is not keras.Model.fit
 
 
-def as_passed_on(model: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-    """Return what Keras' own `fit` would get, from one that prepares the data first.
+def arguments_passed_on(copy: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
+    """Run an overridden `fit` until it calls Keras' own, and return what that gets.
 
-    A KerasHub task's does so.
+    A KerasHub task's `fit` prepares the data so. It is the user's code, so `copy` must
+    be a copy of their model. Return None if the `fit` has a loop of its own instead.
     """
-    own = inspect.unwrap(type(model).fit)
-    # One that never names `fit` has a loop of its own, and would train.
-    if type(model).fit is keras.Model.fit or "fit" not in own.__code__.co_names:
-        return arguments
+    # One that never names `fit` would only train at length.
+    if "fit" not in inspect.unwrap(type(copy).fit).__code__.co_names:
+        return None
+    token = _intercepted_model.set(copy)
     try:
-        model.fit(**arguments | {"callbacks": [_Interceptor()]})
+        copy.fit(**arguments)
     except _Arrived as arrival:
-        return {**arrival.args[0], "callbacks": arguments.get("callbacks")}
-    raise ValueError(f"{type(model).__name__}.fit must pass its `callbacks` on.")
+        return dict(arrival.args[0])
+    finally:
+        _intercepted_model.reset(token)
+    return None

@@ -1,4 +1,4 @@
-"""Calls a model, or reads a dataset, without changing what `fit` will compute."""
+"""Protects what no copy can cover: global random generators, and a dataset's state."""
 
 import contextlib
 import copy
@@ -11,7 +11,6 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.patches import Around, intercepted, patched
 
@@ -19,35 +18,6 @@ _MOST_COPIED = 2**26  # bytes
 # A loader's sampler's generator, or that of a transform of a subset of its dataset.
 _SEARCH_DEPTH = 5
 _VALUES = np.ndarray, np.generic, numbers.Number, str, bytes, type(None)
-
-
-@contextlib.contextmanager
-def around_layer_calls(model: Any, layers: list[Any], around: Around) -> Iterator[None]:
-    """Route the layers' calls in this thread's forward pass through `around`.
-
-    Calls inside a traced loop or branch pass it by, as no tensor can leave those.
-    """
-    trace = ops.current_trace()
-
-    def call(layer: Any, method: Any, /, *arguments: Any, **keywords: Any) -> Any:
-        if ops.current_trace() == trace:
-            return around(layer, method, *arguments, **keywords)
-        return method(*arguments, **keywords)
-
-    def without_remat(_: Any, __: Any, forward: Any, /, *a: Any, **k: Any) -> Any:
-        return forward
-
-    everything = keras_private.all_layers(model)
-    with (
-        intercepted(
-            [x for x in layers if not x.quantization_mode], "call", call, False
-        ),
-        intercepted(
-            [x for x in layers if x.quantization_mode], "quantized_call", call, False
-        ),
-        intercepted(everything, "rematerialized_call", without_remat, False),
-    ):
-        yield
 
 
 @contextlib.contextmanager
@@ -78,21 +48,22 @@ def private_generators() -> Iterator[None]:
     def draw(module: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         return getattr(copies[module], function.__name__)(*arguments, **keywords)
 
-    with _around_global_draws(draw, in_all_threads=False), ops.private_generator():
+    with _around_global_draws(draw, in_all_threads=False):
         yield
 
 
 @contextlib.contextmanager
-def rewinding_generators() -> Iterator[Callable[[], None]]:
+def rewinding_generators(may_draw: bool = True) -> Iterator[Callable[[], None]]:
     """Put the global generators back at the end, and yield what does so sooner.
 
     This is for work that starts threads of its own. If a thread that was already
     running draws meanwhile, nothing is rewound: it would draw the same numbers again.
+    Unless the work `may_draw` from them, Python's and NumPy's are left alone.
     """
     others = {x.ident for x in threading.enumerate() if _is_the_users(x)}
     others.discard(threading.get_ident())
     python, numpy = random.getstate(), np.random.get_state(legacy=False)
-    restore_the_back_ends, is_shared = ops.random_state(), False
+    is_shared = not may_draw
 
     def draw(_: Any, function: Any, /, *arguments: Any, **keywords: Any) -> Any:
         nonlocal is_shared
@@ -100,12 +71,15 @@ def rewinding_generators() -> Iterator[Callable[[], None]]:
         return function(*arguments, **keywords)
 
     def rewind() -> None:
-        restore_the_back_ends()
+        rewind_the_framework()
         if not is_shared:
             random.setstate(python)
             np.random.set_state(numpy)
 
-    with _around_global_draws(draw, in_all_threads=True):
+    with contextlib.ExitStack() as undo:
+        rewind_the_framework = undo.enter_context(ops.rewinding_generator())
+        if others and may_draw:
+            undo.enter_context(_around_global_draws(draw, in_all_threads=True))
         try:
             yield rewind
         finally:
@@ -115,21 +89,6 @@ def rewinding_generators() -> Iterator[Callable[[], None]]:
 def _is_the_users(thread: threading.Thread) -> bool:
     """Python lists `tf.data`'s threads too, once they have run a generator."""
     return not thread.name.startswith("Dummy")
-
-
-@contextlib.contextmanager
-def keeping_layers(model: Any) -> Iterator[None]:
-    """Undo what a call does to the plain attributes and modules of a user's layers."""
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(ops.keeping_modules(model))
-        for layer in keras_private.custom_layers(model):
-            own = {
-                name: copy.deepcopy(x) if _is_a_generator(x) or _is_small(x) else x
-                for name, x in vars(layer).items()
-                if _is_plain(x) or keras.ops.is_tensor(x)
-            }
-            undo.enter_context(patched(layer, **own if layer.built else {}))
-        yield
 
 
 @contextlib.contextmanager
@@ -190,8 +149,3 @@ def _is_a_generator(x: Any) -> bool:
 
 def _is_plain(x: Any) -> bool:
     return isinstance(x, _VALUES) or _is_a_generator(x)
-
-
-def _is_small(x: Any) -> bool:
-    """Whether it is an array that may hold running statistics, and no large table."""
-    return isinstance(x, np.ndarray) and x.nbytes <= _MOST_COPIED // 64

@@ -2,8 +2,9 @@
 
 import collections
 import contextlib
+import copy
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -17,6 +18,9 @@ from keras.src.trainers.data_adapters import (
 
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.protocol import Context, Group, Variable
+
+# What a call of a layer runs to build it, with a record of that call's arguments.
+BUILD_METHOD = "_maybe_build"
 
 
 def batch_counter(optimizer: Any) -> Variable:
@@ -144,23 +148,22 @@ def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
         return model.train_function
 
 
-@contextlib.contextmanager
-def training_with(model: Any, optimizer: Any, step: Any) -> Iterator[None]:
-    """Have `train_on_batch` of a built model run `step`, with this optimizer."""
-    sync_state(model)
-    overrides = {"optimizer": optimizer, "steps_per_execution": 1}
-    # It would take a batch apart to build what the batch leaves unused.
-    overrides |= dict.fromkeys(
-        ("_symbolic_build", "_maybe_symbolic_build"), lambda **_: None
-    )
-    if keras.backend.backend() == "jax":
-        # A step that is interrupted leaves values there, for the next call to take up.
-        overrides |= {"_jax_state": None, "_jax_state_synced": True}
-    with (
-        patched(model, **overrides),
-        patched(model, train_function=new_train_function(model, step)),
-    ):
-        yield
+def replace_optimizer(model: Any, optimizer: Any) -> None:
+    """Give a copy of a model another optimizer, under each name of the old one."""
+    attributes, compiled = vars(model), model.optimizer
+    aliases = [k for k, x in attributes.items() if x is compiled and x is not None]
+    attributes.update(dict.fromkeys(["optimizer", *aliases], optimizer))
+
+
+def prepare_for_steps(model: Any, optimizer: Any, step: Any) -> None:
+    """Have `train_on_batch` of a built copy of a model run `step` and `optimizer`."""
+    replace_optimizer(model, optimizer)
+    attributes = vars(model)
+    attributes["steps_per_execution"] = 1
+    for name in "_symbolic_build", "_maybe_symbolic_build":
+        # It would take a batch apart to build what the batch leaves unused.
+        attributes[name] = lambda **_: None
+    attributes["train_function"] = new_train_function(model, step)
 
 
 def copy_with_a_fixed_rate(optimizer: Any) -> Any:
@@ -169,12 +172,14 @@ def copy_with_a_fixed_rate(optimizer: Any) -> Any:
         config = optimizer.get_config()
     if type(optimizer._learning_rate).__name__ == "AutoRate":
         del config["total_steps"], config["rate_scale"]
-    copy = public_class(optimizer).from_config(config | {"learning_rate": 1.0})
+    fresh = public_class(optimizer).from_config(config | {"learning_rate": 1.0})
     keys, pattern = _exclusions(optimizer)
     if keys or pattern:
-        copy.exclude_from_weight_decay(var_names=[pattern.pattern] if pattern else None)
-        copy._exclude_from_weight_decay = set(keys)
-    return copy
+        fresh.exclude_from_weight_decay(
+            var_names=[pattern.pattern] if pattern else None
+        )
+        fresh._exclude_from_weight_decay = set(keys)
+    return fresh
 
 
 def optimizer_chooser(multi_optimizer: Any) -> Any:
@@ -185,6 +190,18 @@ def global_seeds() -> list[Variable]:
     """Return the state on which `keras.random` draws where it is given no seed."""
     found = global_state.get_global_attribute("global_seed_generator")
     return [found.state] if found else []
+
+
+@contextlib.contextmanager
+def private_globals(copy_of: Callable[[Any], Any]) -> Iterator[None]:
+    """Use copies of Keras' global seed generator, and of its counts of names."""
+    names = "global_seed_generator", "object_name_uids"
+    originals = {name: global_state.get_global_attribute(name) for name in names}
+    try:
+        set_thread_settings({name: copy_of(x) for name, x in originals.items()})
+        yield
+    finally:
+        set_thread_settings(originals)
 
 
 def thread_settings() -> dict[str, Any]:
@@ -270,16 +287,49 @@ def batches_in(item: Any, steps_per_execution: int) -> Iterable[Any]:
 
 
 def _symbolic(arrays: Any) -> Any:
-    return keras.tree.map_structure(
-        lambda a: a if a is None else keras.KerasTensor(a.shape, a.dtype), arrays
-    )
+    def convert(x: Any) -> Any:
+        # Keras would take a ragged tensor's stand-in for a dense one.
+        is_kept = x is None or type(x).__name__ == "RaggedTensor"
+        return x if is_kept else keras.KerasTensor(x.shape, x.dtype)
+
+    return keras.tree.map_structure(convert, arrays)
 
 
-def build_layers(model: Any, x: Any) -> None:
+def call_symbolically(model: Any, x: Any, training: bool) -> None:
+    """Call a model on the shapes and types of `x`, which builds its layers."""
     from keras.src.backend import compute_output_spec
 
-    mode = {"training": False} if takes_training(model) else {}
+    mode = {"training": training} if takes_training(model) else {}
     compute_output_spec(model, _symbolic(x), **mode)
+
+
+def deferred_build(layer: Any, call: Any) -> Callable[[], None]:
+    """Return what builds a layer later, as a call of it would here and now.
+
+    Args:
+        layer: An unbuilt layer.
+        call: Keras' record of the arguments of a call, which `_maybe_build` takes.
+    """
+    open_scopes = global_state.get_global_attribute("name_scope_stack") or ()
+    scopes = [
+        keras.name_scope(each.name, override_parent=each.override_parent)
+        for each in open_scopes
+    ]
+    # Its tensors will be gone with their trace.
+    symbolic_call = copy.copy(call)
+    for name in "first_arg", "arguments_dict", "tensor_arguments_dict":
+        arguments = keras.tree.map_structure(
+            lambda x: _symbolic(x) if keras.ops.is_tensor(x) else x, getattr(call, name)
+        )
+        setattr(symbolic_call, name, arguments)
+
+    def build() -> None:
+        with contextlib.ExitStack() as stack:
+            for scope in scopes:
+                stack.enter_context(scope)
+            layer._maybe_build(symbolic_call)
+
+    return build
 
 
 def build_as_fit_does(model: Any, batch: Any) -> None:
@@ -291,24 +341,6 @@ def build_as_fit_does(model: Any, batch: Any) -> None:
 def build_loss(model: Any, y: Any, outputs: Any) -> None:
     if model._compile_loss is not None and not model._compile_loss.built:
         model._compile_loss.build(_symbolic(y), outputs)
-
-
-def with_a_spare_loss(model: Any) -> Context:
-    """Return a context that leaves the loss and the metrics for `fit` to build.
-
-    To do so it starts the data once more, which moves its shuffling and the seeds.
-    """
-    loss, metrics, spares = model._compile_loss, model._compile_metrics, {}
-    if loss is not None and not loss.built:
-        spares["_compile_loss"] = type(loss)(
-            model.loss, loss._user_loss_weights, output_names=loss.output_names
-        )
-    if metrics is not None and not metrics.built:
-        given = metrics._user_metrics, metrics._user_weighted_metrics
-        spares["_compile_metrics"] = type(metrics)(
-            *given, output_names=metrics.output_names
-        )
-    return patched(model, **spares)
 
 
 def is_array(x: Any) -> bool:

@@ -10,6 +10,7 @@ from keras_adamtype.backend.protocol import Context, T
 
 # Replaces a method: `around(owner, method, *arguments, **keywords)`.
 Around = Callable[..., Any]
+CACHE_ATTRIBUTE = "_keras_adamtype"
 _ABSENT = object()
 _lock = threading.RLock()
 # For each patched attribute, the value that each of its patches hides, oldest first.
@@ -30,6 +31,16 @@ def patched(owner: Any, /, **overrides: Any) -> Iterator[None]:
         with _lock:
             for name in overrides:
                 _remove(patch, owner, name)
+
+
+def unpatched_attributes(owner: Any) -> dict[str, Any]:
+    """Return the object's attributes as they would be without any of our patches."""
+    with _lock:
+        attributes = dict(vars(owner))
+        for name in attributes:
+            if hidden := _hidden.get((id(owner), name)):
+                attributes[name] = next(iter(hidden.values()))
+    return {k: x for k, x in attributes.items() if x is not _ABSENT}
 
 
 def _remove(patch: object, owner: Any, name: str) -> None:
@@ -98,10 +109,6 @@ def around_assign(variables: list[Any], around: Around) -> Context:
     return intercepted(variables, "assign", around)
 
 
-def around_add_loss(layers: list[Any], around: Around) -> Context:
-    return intercepted(layers, "add_loss", around, in_all_threads=False)
-
-
 def around_schedule(schedulers: list[Any], around: Around) -> Context:
     return intercepted(schedulers, "schedule", around)
 
@@ -115,7 +122,9 @@ class _ModelCache:
 
 def model_cache(model: Any, kind: Callable[[], T]) -> T:
     """Return the model's one instance of `kind`."""
-    by_kind = vars(model).setdefault("_keras_adamtype", _ModelCache()).by_kind
+    if vars(model).get(CACHE_ATTRIBUTE) is None:
+        vars(model)[CACHE_ATTRIBUTE] = _ModelCache()
+    by_kind = vars(model)[CACHE_ATTRIBUTE].by_kind
     if kind not in by_kind:
         by_kind[kind] = kind()
     found: T = by_kind[kind]

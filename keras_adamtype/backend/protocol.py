@@ -65,6 +65,19 @@ class Buffer(Protocol):
     def numpy(self) -> np.ndarray: ...
 
 
+class Copier(Protocol):
+    """The walk that copies a model. `copying.Copier` describes it."""
+
+    owns_variables: bool
+    variables: list[Variable]
+
+    def copy(self, original: Any) -> Any: ...
+    def copy_instance(self, original: Any, **given: Any) -> Any: ...
+    def pairs(self) -> list[tuple[Any, Any]]: ...
+    def remember(self, original: Any, duplicate: Any) -> Any: ...
+    def unavailable(self, description: str) -> Any: ...
+
+
 class Required(Protocol):
     """What each back end's module defines."""
 
@@ -140,6 +153,15 @@ class Required(Protocol):
 
         The call returns a value of which reading waits for the update.
         """
+
+    # Copying a model
+    def copy_foreign(self, original: Any, copier: Copier, /) -> Any:
+        """Copy an object of the framework that has state, or return NotImplemented."""
+
+    def copy_variable(
+        self, original: Variable, copier: Copier, is_read_only: bool, /
+    ) -> Variable:
+        """Copy a Keras variable. One that `is_read_only` may share its memory."""
 
     # Compiling, devices and processes
     def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...
@@ -277,17 +299,20 @@ class Backend(Required):
         with keras.StatelessScope(pairs, collect_losses=True):
             return call()
 
-    def keeping_modules(self, model: Any) -> Context:
-        """Return a context that undoes what `call_with` leaves in foreign modules."""
-        return contextlib.nullcontext()
-
     def private_generator(self) -> Context:
         """Return a context in which this thread leaves the global generator alone."""
         return contextlib.nullcontext()
 
-    def random_state(self) -> Callable[[], None]:
-        """Return what puts the framework's global generators back as they are now."""
-        return lambda: None
+    def rewinding_generator(self) -> Context:
+        """Return a context that leaves the framework's global generators as they are.
+
+        It yields a function that takes them back to where they were at its start.
+        """
+        return contextlib.nullcontext(lambda: None)
+
+    def placed_like(self, value: Any, variable: Variable) -> Tensor:
+        """Return the value as a tensor, on the variable's devices."""
+        return keras.ops.convert_to_tensor(value)
 
     def overwrite(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)

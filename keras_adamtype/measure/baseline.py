@@ -9,11 +9,11 @@ import numpy as np
 from keras import ops
 
 from keras_adamtype.backend.active import ops as backend
-from keras_adamtype.backend.isolation import private_generators
 from keras_adamtype.backend.keras_private import options_of
 from keras_adamtype.failsafe import may_not_apply
 from keras_adamtype.measure.layers import Range
 from keras_adamtype.model.arrays import as_tensors
+from keras_adamtype.model.copies import ModelCopy
 
 _OUTLIER = 20  # times the distance from the median that 99% of targets are within
 _BISECTIONS = 40
@@ -161,6 +161,8 @@ def find_range(
     loss: Any, y: np.ndarray, weights: Any, start: np.ndarray, bounds: Range
 ) -> Found:
     """`start` is a prediction for one row."""
+    copy = ModelCopy.of_a_loss(loss)
+    loss = copy.model
 
     def predictions(raw: list[Any]) -> list[Any]:
         return [
@@ -172,7 +174,7 @@ def find_range(
     def losses(raw: list[Any], data: Any) -> Any:
         return ops.stack([loss(data[0], each, data[1]) for each in predictions(raw)])
 
-    @private_generators()
+    @copy.calling()
     def descend() -> list[np.ndarray]:
         data = as_tensors((y, weights))
         total = backend.gradient_function(lambda *a: ops.sum(losses(*a)))

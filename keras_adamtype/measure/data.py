@@ -160,7 +160,8 @@ class Stream(View):
                     start = min(found.flaw.row - self.rows, size - kept)
                     self.flawed = _some(batch, start, kept)
         has = arrays.length(self.labelled.y) if self.labelled.y is not None else 0
-        if arrays.leaves(batch.y) and (room := _most_targets(batch.y) - has) > 0:
+        has_targets = arrays.leaves(batch.y) and arrays.are_dense(batch[1:])
+        if has_targets and (room := _most_targets(batch.y) - has) > 0:
             more = _some(batch.without_inputs, 0, room)
             more = _thinned(more, self.rows, _ROWS_OF_LINES)
             if not has:
@@ -171,7 +172,7 @@ class Stream(View):
 
     def _keep(self, batch: Batch, size: int) -> None:
         """Keep it for the probes, in parts of the size that the model is called on."""
-        if batch.y is None or not all(map(arrays.is_dense, arrays.leaves((*batch,)))):
+        if batch.y is None or not arrays.are_dense(tuple(batch)):
             return
         for start in range(0, arrays.length(batch.x) - size + 1, size):
             if self._bytes > _PROBED_BYTES or len(self._kept) * size >= _PROBED_ROWS:
@@ -211,9 +212,7 @@ def _spread_over(start: int, stop: int, count: int) -> np.ndarray:
 
 
 def _some(batch: Batch, start: int, count: int) -> Batch:
-    if count < arrays.length(tuple(batch)) and all(
-        map(arrays.is_dense, arrays.leaves(tuple(batch)))
-    ):
+    if count < arrays.length(tuple(batch)) and arrays.are_dense(tuple(batch)):
         batch = Batch(*arrays.rows_of(tuple(batch), slice(start, start + count)))
     return Batch(*arrays.copied(tuple(batch)))
 

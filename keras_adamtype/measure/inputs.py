@@ -121,7 +121,7 @@ def shift_between(view: View, validation: Any) -> Shift | None:
     others, shifts = dict(scanning.named(validation, "x")), []
     batches = [dict(scanning.named(batch.x, "x")) for batch in view.batches]
     for name in batches[0].keys() & others.keys():
-        if not arrays.is_dense(others[name]):
+        if not arrays.are_dense([others[name], batches[0][name]]):
             continue
         pair = np.concatenate([each[name] for each in batches]), others[name]
         if min(map(len, pair)) >= FEWEST_ROWS and pair[1].dtype.kind in "fiu":

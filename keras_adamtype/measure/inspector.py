@@ -50,7 +50,9 @@ from keras_adamtype.measure.scanning import Fingerprints
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.model.passes import ForwardPass, build_layers, loss_of
+from keras_adamtype.model.building import build_layers
+from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.passes import ForwardPass, loss_of
 from keras_adamtype.model.state import layers_with_statistics
 
 _REPRESENTATIVE_ROWS = 500  # of a stream
@@ -94,7 +96,7 @@ class Inspector:
         self._validation: Any = None
         self._validation_prints = Fingerprints()
         self._probes: ProbeSchedule | None = None
-        self._described_rows = self._compared_at = 0
+        self._described_rows = self._compared_at = self._loss_count = 0
         self._has_sought_unused = self._is_cached = self._has_checked_leakage = False
         self.fault: Exception | None = None
         self.setup = Setup(**fit_settings(model, data.arguments))
@@ -185,10 +187,12 @@ class Inspector:
 
     def _check_metrics(self, survey: ModelSurvey) -> None:
         targets = [each.y for each in self._view.batches]
-        keras_private.build_metrics(self._model, targets[0], survey.outputs)
+        copy = ModelCopy.sharing_variables(self._model)
+        with copy.calling():
+            keras_private.build_metrics(copy.model, targets[0], survey.outputs)
         y = keras.tree.map_structure(lambda *x: np.concatenate(x), *targets)
         for pair in zip(self.heads, self.setup.outputs, strict=True):
-            if found := outputs.unfit_metric(self._model, *pair, y):
+            if found := outputs.unfit_metric(copy.model, *pair, y):
                 self._update(unfit_metric=found)
         self._cache.has_sound_metrics = not self.setup.unfit_metric
 
@@ -281,7 +285,7 @@ class Inspector:
         if self._is_split and keras.backend.backend() == "torch":
             raise NotApplicable("PyTorch cannot reduce a sharded output in a pass.")
         if not has_own_step(model):
-            build_layers(model, first)
+            build_layers(model, tuple(first))
         if not model.built:
             raise NotApplicable("only its `train_step` can call the model.")
         self._open_cache()
@@ -292,11 +296,17 @@ class Inspector:
             self._passes = passes = [*map(survey, view.batches)]
         cache.survey = survey
         self._update(entries=inputs.entries_of(view, survey, passes))
-        with self._calling_the_users_code():
-            keras_private.build_loss(model, first.y, survey.outputs)
+        if not arrays.are_dense(first[1:]):
+            with self._trying("the targets"):
+                raise NotApplicable("they are ragged or sparse.")
+            return
+        copy = ModelCopy.sharing_variables(model)
+        with self._calling_the_users_code(), copy.calling():
+            keras_private.build_loss(copy.model, first.y, survey.outputs)
+        self._loss_count = len(keras_private.resolved_losses(copy.model))
         if type(model).compute_loss is keras.Model.compute_loss:
             cache.ranges = cache.ranges or ranges_of(survey, first, passes[0])
-            self.heads = outputs.heads_of(model, first.y, survey, cache.ranges)
+            self.heads = outputs.heads_of(copy.model, first.y, survey, cache.ranges)
         self._prepare_probes()
 
     def _prepare_probes(self) -> None:
@@ -352,7 +362,7 @@ class Inspector:
             for h, (_, span) in zip(self.heads, each, strict=True)
             if span
         ]
-        if len(spans) == len(keras_private.resolved_losses(self._model)):
+        if len(spans) == self._loss_count:
             lowest, constant = np.sum(spans, 0).tolist()
             # Targets that are all alike leave nothing to measure progress by.
             if 1e-9 * abs(constant) < constant - lowest < math.inf:

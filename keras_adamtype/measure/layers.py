@@ -12,10 +12,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_adamtype.backend import isolation, keras_private
+from keras_adamtype.backend import keras_private
 from keras_adamtype.facts.setup import FEWEST_ROWS
+from keras_adamtype.failsafe import NotApplicable
 from keras_adamtype.measure.data import TARGET_VALUES
-from keras_adamtype.model.arrays import Batch, is_dense, leaves, mapped
+from keras_adamtype.model.arrays import Batch, are_dense, is_dense, leaves, mapped
+from keras_adamtype.model.copies import ModelCopy
 from keras_adamtype.model.passes import ForwardPass, predict
 
 _FIRST_LAYERS = 4  # and two for each input
@@ -71,6 +73,7 @@ class ModelSurvey:
         self.keeps_logits: list[bool] = []
         self.outputs: Any = None
         self._outputs_by_shapes: dict[str, Any] = {}
+        self._model = model
         self._large = [
             layer
             for layer in _with_weights(model)
@@ -93,7 +96,7 @@ class ModelSurvey:
         self.outputs = self._outputs_by_shapes.setdefault(shapes, self.outputs)
         return PassSummary([Figures(*each.tolist()) for each in figures], *others)
 
-    def _traced(self, model: Any, batch: Batch) -> Any:
+    def _traced(self, copy: ModelCopy, batch: Batch) -> Any:
         called: dict[int, Any] = {}
         gains = dict(zip(map(id, self._large), batch.y, strict=True))
         inputs, layers, most = [], [], _FIRST_LAYERS + 2 * len(leaves(batch.x))
@@ -113,9 +116,11 @@ class ModelSurvey:
                 return call(_times(gain, x), *arguments[1:], **options)
             return mapped(lambda y: _times(gain, y), call(*arguments, **options))
 
-        with isolation.around_layer_calls(model, _with_weights(model), observe):
-            outputs = predict(model, batch)
+        copy.tap_calls(_with_weights(self._model), observe)
+        outputs = predict(copy, batch)
         each = keras.tree.flatten(outputs)
+        if not are_dense(each):
+            raise NotApplicable("an output is ragged or sparse.")
         self.called, self.inputs = [*called.values()], layers
         self.keeps_logits = [*map(keras_private.keeps_logits, each)]
         self.outputs = keras.tree.map_structure(

@@ -11,13 +11,14 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_adamtype.backend import isolation, keras_private, patches
+from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops as backend
 from keras_adamtype.facts.probes import FAR_BEHIND, LayerScore, ProbeScores, Score
 from keras_adamtype.measure import linear_probe
 from keras_adamtype.measure.linear_probe import Reading, Sample, Task, guesses
 from keras_adamtype.model import state
 from keras_adamtype.model.arrays import Batch, is_dense, leaves
+from keras_adamtype.model.copies import ModelCopy
 from keras_adamtype.model.passes import ForwardPass, predict
 
 # Of a deep model: its last layers, and others evenly spread.
@@ -50,6 +51,7 @@ class LayerReader:
         self, model: Any, reading: Reading, is_deep: bool, training: bool
     ) -> None:
         self._reading, self._is_deep, self._training = reading, is_deep, training
+        self._model = model
         self.layers_read: list[tuple[Any, int]] = []
         self.penalizing: set[int] = set()
         self._forward_pass = ForwardPass(model, self._traced)
@@ -63,7 +65,7 @@ class LayerReader:
         ]
         return Readings(*keras.tree.map_structure(lambda *x: np.concatenate(x), *each))
 
-    def _traced(self, model: Any, batch: Batch) -> Any:
+    def _traced(self, copy: ModelCopy, batch: Batch) -> Any:
         (places, columns), reading = batch.y, self._reading
         calls: list[tuple[Any, int, list[Any]]] = []
         describe = functools.partial(_layer_views, places=places)
@@ -79,12 +81,10 @@ class LayerReader:
             self.penalizing.add(id(layer))
             add_loss(loss)
 
-        blocks = _blocks(model) * self._is_deep
-        with (
-            isolation.around_layer_calls(model, blocks, observe),
-            patches.around_add_loss(blocks, note),
-        ):
-            outputs = predict(model, batch, self._training)
+        blocks = _blocks(self._model) if self._is_deep else []
+        copy.tap_calls(blocks, observe)
+        copy.tap_method(blocks, "add_loss", note)
+        outputs = predict(copy, batch, self._training)
         output = keras.tree.flatten(outputs)[reading.position]
         calls = _some_layers(calls)
         self.layers_read = [(layer, width) for layer, width, _ in calls]

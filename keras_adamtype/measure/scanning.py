@@ -132,7 +132,7 @@ class Fingerprints:
         return sum(map(len, self._batches))
 
     def add(self, x: Any) -> None:
-        if all(map(arrays.is_dense, arrays.leaves(x))):
+        if arrays.are_dense(x):
             if not self._batches:
                 self.is_rich = any(map(_is_rich, arrays.leaves(x)))
             self._batches.append(of_rows(x))

@@ -46,6 +46,10 @@ def is_dense(x: Any) -> bool:
     return not (is_special or getattr(x, "is_sparse", False) is True)
 
 
+def are_dense(arrays: Any) -> bool:
+    return all(map(is_dense, leaves(arrays)))
+
+
 def are_arrays(x: Any) -> bool:
     each = leaves(x)
     return bool(each) and all(is_array(a) and getattr(a, "shape", None) for a in each)
@@ -72,6 +76,11 @@ def on_the_host(x: Any) -> np.ndarray:
 def copied(data: Any) -> Any:
     """Return a batch on the host, apart from any buffer that its source reuses."""
     return mapped(lambda x: on_the_host(x).copy() if is_dense(x) else x, data)
+
+
+def copied_if_numpy(x: Any) -> Any:
+    """Return a copy of an array in memory, and anything else as it is."""
+    return x.copy() if type(x) is np.ndarray else x
 
 
 def as_tensors(arrays: Any) -> Any:

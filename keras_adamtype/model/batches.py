@@ -46,25 +46,12 @@ class Batches:
         steps = arguments.get("steps_per_epoch")
         usual = math.ceil(self.rows / steps) if steps else _DEFAULT_BATCH_SIZE
         self.size = min(arguments.get("batch_size") or usual, self.rows)
-        if all(map(arrays.is_dense, arrays.leaves(self._given))):
+        if arrays.are_dense(self._given):
             self.arrays = Batch(*arrays.sliceable(self._given))
 
     @classmethod
-    def for_a_call(cls, model: Any, arguments: dict[str, Any]) -> "Batches":
-        """Return those of `model.fit(**arguments)`, if they can be read beforehand."""
-        inspect.signature(type(model).fit).bind(model, **arguments)
-        if any(
-            isinstance(arguments.get(k), Iterator) for k in ("x", "validation_data")
-        ):
-            raise ValueError(
-                "Reading it before `fit` would use up a generator's batches. Pass "
-                "arrays or a dataset. `ConvergenceMonitor()` checks them as they pass."
-            )
-        for name in ("epochs", "batch_size", "steps_per_epoch"):
-            if arguments.get(name) is not None:
-                ensure.integer(name, arguments[name])
-        ensure.number("validation_split", arguments.get("validation_split") or 0, 1)
-        arguments = fit_hook.as_passed_on(model, arguments)
+    def checked(cls, arguments: dict[str, Any]) -> "Batches":
+        """As the constructor, but raise `ValueError` for data that `fit` refuses."""
         _check_the_data(*map(arguments.get, arrays.PARTS))
         return cls(arguments)
 
@@ -144,6 +131,20 @@ class Batches:
                 shuffle=not keeps_its_order and option("shuffle", True),
                 class_weight=option("class_weight"),
             )
+
+
+def check_fit_arguments(model: Any, arguments: dict[str, Any]) -> None:
+    """Raise unless `fit` takes them, and the data can be read before it runs."""
+    inspect.signature(type(model).fit).bind(model, **arguments)
+    if any(isinstance(arguments.get(k), Iterator) for k in ("x", "validation_data")):
+        raise ValueError(
+            "Reading it before `fit` would use up a generator's batches. Pass "
+            "arrays or a dataset. `ConvergenceMonitor()` checks them as they pass."
+        )
+    for name in ("epochs", "batch_size", "steps_per_epoch"):
+        if arguments.get(name) is not None:
+            ensure.integer(name, arguments[name])
+    ensure.number("validation_split", arguments.get("validation_split") or 0, 1)
 
 
 def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:

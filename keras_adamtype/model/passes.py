@@ -1,31 +1,31 @@
-"""Forward passes and training steps that leave the model as it was."""
+"""Forward passes and training steps, each on a copy of the model."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_adamtype.backend import isolation, keras_private
+from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.protocol import Tensor
 from keras_adamtype.backend.train_function import loss_name
-from keras_adamtype.model import arrays, state
+from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.copies import ModelCopy
 
 # From one of `Batches.read` to its loss.
 TrainStep = Callable[[Any], float]
 
 
 class ForwardPass:
-    """Calls `function(model, batch)` on the model's current values.
+    """Calls `function(copy, batch)` on a `ModelCopy` with the model's current values.
 
     All that the function returns comes to the host, so it must reduce what is large.
     """
 
-    def __init__(self, model: Any, function: Callable[[Any, Batch], Any]) -> None:
+    def __init__(self, model: Any, function: Callable[[ModelCopy, Batch], Any]) -> None:
         self._model, self._function = model, function
         self._weights = model.trainable_variables
         self._others = model.non_trainable_variables
@@ -62,9 +62,11 @@ class ForwardPass:
         others, (x, *labels) = inputs
         batch = Batch(arrays.mapped(_shared_out, x), *labels)
         pairs = [*zip(self._weights + self._others, [*weights, *others], strict=True)]
-        call = functools.partial(self._function, self._model, batch)
-        with isolation.private_generators(), isolation.keeping_layers(self._model):
-            return ops.call_with(self._model, pairs, call)
+        # A new copy for each trace or eager call, so that no call affects the next.
+        copy = ModelCopy.sharing_variables(self._model)
+        with copy.calling():
+            call = functools.partial(self._function, copy, batch)
+            return ops.call_with(copy.model, pairs, call)
 
 
 def _shared_out(x: Tensor) -> Tensor:
@@ -78,43 +80,31 @@ def _shared_out(x: Tensor) -> Tensor:
 
 
 def _values(variables: list[Any], replaced: dict[int, Any]) -> list[Tensor]:
-    return [
-        keras.ops.convert_to_tensor(replaced.get(id(v), v.value)) for v in variables
-    ]
+    return [ops.placed_like(replaced.get(id(v), v.value), v) for v in variables]
 
 
-def build_layers(model: Any, batch: Batch) -> None:
-    """Build those that TensorFlow's `fit` leaves to the first step."""
-    if not all(layer.built for layer in keras_private.all_layers(model)):
-        with ops.keeping_modules(model):
-            keras_private.build_layers(model, arrays.as_tensors(batch.x))
+def predict(copy: ModelCopy, batch: Batch, training: bool = False) -> Any:
+    if keras_private.takes_training(copy.model):
+        return copy.model(batch.x, training=training)
+    return copy.model(batch.x)
 
 
-def predict(model: Any, batch: Batch, training: bool = False) -> Any:
-    if keras_private.takes_training(model):
-        return model(batch.x, training=training)
-    return model(batch.x)
+def loss_of(copy: ModelCopy, batch: Batch, training: bool = True) -> Any:
+    outputs = predict(copy, batch, training)
+    return copy.model.compute_loss(batch.x, batch.y, outputs, batch.sample_weight)
 
 
-def loss_of(model: Any, batch: Batch, training: bool = True) -> Any:
-    outputs = predict(model, batch, training)
-    return model.compute_loss(batch.x, batch.y, outputs, batch.sample_weight)
+def train_step_of(
+    copy: ModelCopy, optimizer: Any, loss: str | None = None
+) -> TrainStep:
+    """Return what trains a built copy on one batch. Call it in `copy.training()`.
 
-
-def build_for_a_step(model: Any, data: Any) -> None:
-    """Make the variables that the first step would, apart from the optimizer's."""
-    with ops.keeping_modules(model):
-        ops.build_step(model, arrays.as_tensors(data))
-
-
-@contextlib.contextmanager
-def stepping(
-    model: Any, optimizer: Any, loss: str | None = None
-) -> Iterator[TrainStep]:
-    """Train a built model with this optimizer for a while. Then undo all of it.
-
-    The global random generators are left to the caller.
+    Args:
+        copy: It must have its own variables.
+        optimizer: One that is built on the copy's trainable variables.
+        loss: The name of the loss among the step's logs, if it is not the usual one.
     """
+    model = copy.model
 
     def train_step(*arguments: Any) -> Any:
         # The batch has come whole, as `x`, so that it keeps its structure.
@@ -133,15 +123,5 @@ def stepping(
             )
         return float(np.mean(logs[name]))
 
-    # On JAX, a step that is interrupted has used up even the frozen weights' arrays.
-    at_risk = model.variables if keras.backend.backend() == "jax" else []
-    start = state.Snapshot([*state.of_a_step(model, []), *at_risk])
-    with contextlib.ExitStack() as undo:
-        undo.enter_context(isolation.keeping_layers(model))
-        undo.callback(start.restore)
-        # The first step may make more of them.
-        undo.callback(model.reset_metrics)
-        # JAX's step uses up the arrays it is given, which the optimizer may share.
-        start.restore()
-        undo.enter_context(keras_private.training_with(model, optimizer, train_step))
-        yield step
+    keras_private.prepare_for_steps(model, optimizer, train_step)
+    return step

@@ -35,6 +35,8 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
         super().__init__()
         self.log_dir = _as_folder(log_dir)
         self.run_dir = self.log_dir
+        # The step in the log at which the optimizer's count was 0.
+        self._stage_start = 0
         self.update_freq = check_frequency(update_freq)
         self._failsafe = Failsafe(type(self).__name__)
         # All that belongs to a run in progress, and cannot be pickled.

@@ -242,6 +242,8 @@ class ConvergenceMonitor(LoggingCallback):
             return
         session.begin()
         self.run_dir = session.place.last
+        starts = [run.state.point.stage_start for run in session.runs.values()]
+        self._stage_start = max(starts, default=0)
         # An earlier `fit` of the same run has warned of these.
         runs = session.runs.values()
         self._warned = {f.kind for run in runs for f in run.diagnosis.findings}

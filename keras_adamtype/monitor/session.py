@@ -21,7 +21,7 @@ from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.measure.inspector import Inspector
 from keras_adamtype.model import arrays
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.model.passes import build_for_a_step
+from keras_adamtype.model.building import build_layers
 from keras_adamtype.monitor import charts, resuming
 from keras_adamtype.monitor.base import Mark, choose_folder, model_mark, weights_digest
 from keras_adamtype.monitor.log import RunLog
@@ -202,7 +202,7 @@ class Session:
 
         def build(batch: Any) -> bool:
             with self.failsafe("build the model"):
-                build_for_a_step(self.model, arrays.copied(batch))
+                build_layers(self.model, arrays.copied(batch))
                 action()
             return False
 

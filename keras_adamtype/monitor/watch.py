@@ -98,7 +98,7 @@ class Watch:
 
     def _forget_programs(self) -> None:
         """Drop the compiled updates, which write to the buffers of the old trace."""
-        self.optimizer._runtime.programs._programs.clear()
+        self.optimizer._runtime.programs.forget()
 
     @contextlib.contextmanager
     def tracking(self, failsafe: Failsafe, terms: bool) -> Iterator[None]:

@@ -122,6 +122,10 @@ class Programs:
             )
         return self._programs[case]
 
+    def forget(self) -> None:
+        """Drop the compiled updates, so that the next one is compiled again."""
+        self._programs.clear()
+
     @contextlib.contextmanager
     def used_by(self, model: Any) -> Iterator[None]:
         """Mark a call of `model.fit`."""

@@ -47,6 +47,12 @@ class Shape:
         """From 0 for a rate that ends at its peak, to 1 for one that ends at zero."""
         return float(1 - self.rates[-1] / self.peak) if self.peak else 0.0
 
+    def cut_to(self, updates: int) -> "Shape":
+        """Return the learning rate over the first so many updates."""
+        return Shape.of(
+            lambda t: float(np.interp(t, self.updates, self.rates)), updates
+        )
+
     def squeezed(self, updates: int) -> np.ndarray:
         """Return the shares of the peak in so many updates, sparing the warm-up."""
         if not self.peak:

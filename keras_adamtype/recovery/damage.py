@@ -6,13 +6,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_adamtype.backend import isolation, keras_private
+from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import has_own_step, optimizers_of
 from keras_adamtype.checks.blow_ups import Blame, BlowUp
 from keras_adamtype.model.arrays import Batch
-from keras_adamtype.model.passes import ForwardPass, loss_of, stepping
-from keras_adamtype.model.state import Snapshot
+from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.passes import ForwardPass, loss_of, train_step_of
 
 _JUMP = 300.0
 BATCHES = 5
@@ -69,17 +69,32 @@ def gains(
         # One player's loss follows the other's skill, and a step would train both.
         return np.r_[np.zeros(len(states)), np.inf]
     if has_own_step(model):
-        with keras_private.strategy_scope(model.optimizer):
-            idle = keras.optimizers.SGD(0.0)
-            idle.build(model.trainable_variables)
-        with isolation.private_generators(), stepping(model, idle, loss) as step:
-            losses = []
-            for values in {}, *states:
-                Snapshot(v for v in model.weights if id(v) in values).restore(values)
-                losses.append([*map(step, batches)])
+        losses = _losses_of_a_custom_step(model, [{}, *states], batches, loss)
     else:
         run = ForwardPass(model, loss_of)
         losses = [[run(Batch.of(x), k) for x in batches] for k in ({}, *states)]
     # The gain that four of the five batches reach.
     lower = np.quantile(np.subtract(losses[0], losses[1:]), 0.25, 1)
     return np.r_[lower, np.median(losses[0])]
+
+
+def _losses_of_a_custom_step(
+    model: Any,
+    states: list[dict[int, np.ndarray]],
+    batches: list[Any],
+    loss: str | None,
+) -> list[list[float]]:
+    """Only its step knows such a model's loss, so a copy steps at a rate of 0."""
+    copy = ModelCopy.with_own_variables(model)
+    with keras_private.strategy_scope(model.optimizer):
+        idle = keras.optimizers.SGD(0.0)
+        idle.build(copy.model.trainable_variables)
+    losses = []
+    with copy.calling():
+        step = train_step_of(copy, idle, loss)
+        for values in states:
+            for variable in model.weights:
+                if id(variable) in values:
+                    ops.overwrite(copy.of(variable), values[id(variable)].copy())
+            losses.append([*map(step, batches)])
+    return losses

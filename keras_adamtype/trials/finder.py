@@ -9,7 +9,7 @@ import keras
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
 from keras_adamtype.failsafe import warn
-from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.stand_in import StandIn, standing_in
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from keras_adamtype.optimizers.schedules import peak_of, scale_rates
 from keras_adamtype.records.markup import as_html
@@ -52,6 +52,11 @@ class RateSearch:
         optimizers = inner_optimizers(model.optimizer)
         if not optimizers:
             # A `MultiOptimizer` finds them as it is built.
+            if not model.built:
+                raise ValueError(
+                    "Build the model first: its `MultiOptimizer` chooses an optimizer "
+                    "for each variable, and there are no variables yet."
+                )
             model.optimizer.build(model.trainable_variables)
             optimizers = inner_optimizers(model.optimizer)
         if peak := peak_of(optimizers, self.run_length):
@@ -137,8 +142,8 @@ def find_learning_rate(
     find_learning_rate(model, x, y, epochs=10).apply(model)
     ```
 
-    It leaves the model, its optimizer and the random state as they were. A model that
-    is not yet built is built. A `tf.data` shuffle moves on to its next order.
+    It works on a copy, so the model, its optimizer and the random state stay as they
+    are. Only a `tf.data` shuffle moves on to its next order.
 
     Args:
         model: A compiled model.
@@ -150,30 +155,36 @@ def find_learning_rate(
             `verbose=0` hides the progress bar. Callbacks are not called.
     """
     _check(model)
-    data = Batches.for_a_call(model, {"x": x, "y": y, **fit_arguments})
-    budget, experiment = checked_budget(budget), Experiment(model, data, loss)
-    length = experiment.length
-    plan = search.Plan(budget or search.usual_budget(length), length)
-    with keras_private.with_a_spare_loss(model):
-        batches = experiment.read(plan.distinct_updates)
-        with (
-            experiment.showing_progress(plan.budget),
-            experiment.trials(batches) as trials,
-        ):
-            outcome = search.search(trials, plan, trials.decay)
-        rate: float | None = outcome.rate
-        findings, shape = None, trials.shape
-        if outcome.is_doubtful:
-            findings, inspector = examine(model, data, batches)
-            rate = rate if outcome.learns(inspector.setup.baseline_loss) else None
-    scale = rate / shape.peak if rate and shape.peak else None
-    is_scheduled = bool(shape.rates.min() < shape.peak)
-    found = RateSearch(
-        rate, scale, outcome.trials, experiment.spent, length, is_scheduled, findings
-    )
+    budget = checked_budget(budget)
+    with standing_in(model, {"x": x, "y": y, **fit_arguments}) as stand_in:
+        experiment = Experiment(stand_in.model, stand_in.data, loss)
+        found = _search(stand_in, experiment, budget)
     if experiment.verbose:
         print(found)
     return found
+
+
+def _search(
+    stand_in: StandIn, experiment: Experiment, budget: int | None
+) -> RateSearch:
+    length = experiment.length
+    plan = search.Plan(budget or search.usual_budget(length), length)
+    batches = experiment.read(plan.distinct_updates)
+    with (
+        experiment.showing_progress(plan.budget),
+        experiment.trials(batches) as trials,
+    ):
+        outcome = search.search(trials, plan, trials.decay)
+    rate: float | None = outcome.rate
+    findings, shape = None, trials.shape
+    if outcome.is_doubtful:
+        findings, inspector = examine(stand_in, batches)
+        rate = rate if outcome.learns(inspector.setup.baseline_loss) else None
+    scale = rate / shape.peak if rate and shape.peak else None
+    is_scheduled = bool(shape.rates.min() < shape.peak)
+    return RateSearch(
+        rate, scale, outcome.trials, experiment.spent, length, is_scheduled, findings
+    )
 
 
 def _check(model: Any) -> None:

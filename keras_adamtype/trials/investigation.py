@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,19 +10,20 @@ import keras
 import numpy as np
 from tabulate import tabulate
 
-from keras_adamtype.backend import fit_hook, keras_private
+from keras_adamtype.backend import fit_hook
+from keras_adamtype.backend.copying import CannotCopy, Copier
 from keras_adamtype.checks import order
 from keras_adamtype.checks.advice import rounded
 from keras_adamtype.checks.engine import Evidence, built_in
-from keras_adamtype.failsafe import FAULT_LOG
+from keras_adamtype.failsafe import FAULT_LOG, NotApplicable
 from keras_adamtype.measure.inspector import Inspector
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
-from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.stand_in import StandIn, standing_in
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from keras_adamtype.optimizers.schedules import Shape, shape_of
 from keras_adamtype.records.point import Finding, not_checked
-from keras_adamtype.trials import shortcuts, swaps
+from keras_adamtype.trials import early_stopping, shortcuts, swaps
 from keras_adamtype.trials.preflight import Preflight, examine
 from keras_adamtype.trials.runner import (
     LEAST_BUDGET,
@@ -48,6 +49,8 @@ _LEAST_GAIN, _LEAST_SHARE = 0.1, 0.25
 _HELP_HEALTHY_RUNS = "rate", "frozen_layers", "unscaled_inputs"
 # Two as it is, and three at other rates.
 _OWN_TRIALS, _SHORTEST_TRIAL = 5, 8
+# Enough for all trials, however soon `EarlyStopping` ends the run.
+_LEAST_STOPPED_BUDGET = 100
 _HELD_OUT_SHARE, _HELD_OUT_ROWS = 0.25, 1024
 _TENFOLD, _DEFAULT_RATE = 10, 1e-3
 _USUAL_STEP = 0.01  # of the kernels' size
@@ -107,7 +110,7 @@ class Investigation(Preflight):
             )
         else:
             text = f"No change helped clearly in {tried}."
-        return text + not_checked(self._unchecked)
+        return text + not_checked(self.unchecked)
 
 
 def investigate(
@@ -126,68 +129,88 @@ def investigate(
     print(investigate(model, x, y, epochs=10, validation_split=0.1))
     ```
 
-    It leaves the model, its optimizer and the random state as they were. A model that
-    is not yet built is built. A `tf.data` shuffle moves on to its next order.
+    It works on a copy, so the model, its optimizer and the random state stay as they
+    are. Only a `tf.data` shuffle moves on to its next order.
 
     Args:
         model: A compiled model.
         x: As for `fit`, but not a generator, whose batches would be lost.
         y: As for `fit`.
-        budget: The most updates to spend: by default, as many as the real run.
+        budget: The most updates to spend: by default, as many as the real run. Under
+            `EarlyStopping`, a first run finds out how many that is.
         loss: Which of a custom `train_step`'s logs is the loss, as for the monitor.
         **fit_arguments: The real run's others. `epochs` tells how long it is, and
             `verbose=0` hides the progress bar. Callbacks are not called.
     """
     if not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(f"`investigate` takes a compiled model. Received: {model=}")
-    data = Batches.for_a_call(model, {"x": x, "y": y, "epochs": 1, **fit_arguments})
     budget = checked_budget(budget)
-    with keras_private.with_a_spare_loss(model):
+    with standing_in(model, {"x": x, "y": y, "epochs": 1, **fit_arguments}) as stand_in:
         if [*fit_hook.optimizers_of(model).values()] != [model.optimizer]:
             unchecked = ["any trial, which needs the one optimizer that `compile` got"]
-            return Investigation([*examine(model, data)[0]], TrialTable(), unchecked)
-        run = Experiment(model, data, loss)
-        return _Investigator(run, budget or run.length).investigate()
+            return Investigation([*examine(stand_in)[0]], TrialTable(), unchecked)
+        return _Investigator(stand_in, budget, loss).investigate()
 
 
 class _Investigator:
-    def __init__(self, run: Experiment, budget: int) -> None:
-        self._run, self._budget, self._table = run, budget, TrialTable()
+    def __init__(self, stand_in: StandIn, budget: int | None, loss: str | None) -> None:
+        self._stand_in, self._given_budget = stand_in, budget
+        self._run = run = Experiment(stand_in.model, stand_in.data, loss)
+        self._budget, self._table = budget or run.length, TrialTable()
         self._unchecked: list[str] = []
         self._is_auto = any(map(auto_rate_of, run.optimizers))
 
     def investigate(self) -> Investigation:
-        run = self._run
-        found, inspector = examine(run.model, run.data)
-        findings, self._unchecked = [*found], [*inspector.setup.unchecked]
+        found, inspector = examine(self._stand_in)
+        self._unchecked = [*found.unchecked]
+        new: list[Finding] = []
         # With a certain fault of the set-up, a trial would only measure its effects.
         if not any(x.kind in order.SETUP and not x.is_hint for x in found):
-            batches = run.read(self._budget + _HELD_OUT_ROWS // (run.data.size or 32))
-            # A stream may come sorted.
-            np.random.default_rng(0).shuffle(batches)
-            size = arrays.length(Batch.of(batches[0]).x)
-            held = min(_HELD_OUT_SHARE * len(batches), _HELD_OUT_ROWS / size)
-            self._batches = batches[math.ceil(held) :] or batches
-            self._held_out = [*map(Batch.of, batches[: math.ceil(held)])]
-            new: list[tuple[str, Evidence]] = []
-            with self._trying("what the output depends on"):
-                new += (
-                    shortcuts.find(run.model, self._held_out) if run.model.built else []
-                )
-            with run.showing_progress(self._budget):
-                new += self._by_trials(inspector)
-            kinds = {kind for kind, _ in new}
-            kept = [x for x in findings if x.kind not in kinds]
-            findings = sorted(
-                [*(_finding(*x) for x in new), *kept], key=lambda x: x.is_hint
-            )
+            try:
+                with self._stand_in.copy.reporting_refusals():
+                    new = [_finding(*each) for each in self._experiment(inspector)]
+            except CannotCopy as error:
+                self._unchecked.append(f"any trial, as {error}")
+        kinds = {finding.kind for finding in new}
+        kept = [finding for finding in found if finding.kind not in kinds]
+        findings = sorted([*new, *kept], key=lambda finding: finding.is_hint)
         return Investigation(findings, self._table, self._unchecked)
+
+    def _experiment(self, inspector: Inspector) -> list[tuple[str, Evidence]]:
+        """Return the kind and the evidence of each fault that an experiment shows."""
+        run = self._run
+        self._shape = self._real_shape()
+        if not self._given_budget:
+            with self._trying("where `EarlyStopping` ends the run"):
+                self._stop_where_the_run_would()
+        batches = run.read(self._budget + _HELD_OUT_ROWS // (run.data.size or 32))
+        # A stream may come sorted.
+        np.random.default_rng(0).shuffle(batches)
+        size = arrays.length(Batch.of(batches[0]).x)
+        held = math.ceil(min(_HELD_OUT_SHARE * len(batches), _HELD_OUT_ROWS / size))
+        self._batches = batches[held:] or batches
+        self._held_out = [*map(Batch.of, batches[:held])]
+        found: list[tuple[str, Evidence]] = []
+        if run.model.built:
+            with self._trying("what the output depends on"):
+                found += shortcuts.find(run.model, self._held_out)
+        with run.showing_progress(self._budget):
+            return found + self._by_trials(inspector)
+
+    def _stop_where_the_run_would(self) -> None:
+        """Under `EarlyStopping`, `epochs` is only a ceiling, and often far off."""
+        run = self._run
+        if length := early_stopping.updates_until_stopped(run, self._shape):
+            self._shape = self._shape.cut_to(length)
+            run.length, self._budget = length, max(length, _LEAST_STOPPED_BUDGET)
 
     @contextlib.contextmanager
     def _trying(self, subject: str) -> Iterator[None]:
         """The user's code may refuse a part or an input of our making."""
         try:
             yield
+        except NotApplicable:
+            self._unchecked.append(subject)
         except Exception as error:
             FAULT_LOG.debug("Could not check %s", subject, exc_info=True)
             self._unchecked.append(f"{subject} ({type(error).__name__})")
@@ -203,19 +226,21 @@ class _Investigator:
             self._unchecked.append("the loss, the penalties, the dropout, the inputs")
             return found
         with self._trying("the loss"):
-            found += swaps.of_the_loss(model, setup, self._held_out)
+            found += swaps.of_the_loss(inspector.heads, setup, self._held_out)
         found += swaps.of_the_penalties(run, self._shape.peak)
         found += swaps.of_the_dropout(model)
         return [*found, *swaps.of_the_inputs(model, setup, self._held_out)]
 
     def _by_trials(self, inspector: Inspector) -> list[tuple[str, Evidence]]:
         run = self._run
-        self._scorer = Scorer(run.model, inspector.heads, inspector.setup.outputs)
-        self._shape = self._real_shape()
+        self._scorer = Scorer(inspector.heads, inspector.setup.outputs)
         candidates = self._swaps(inspector)
         # One more, to try the most promising swap at a higher rate too.
         count = _OWN_TRIALS + len(candidates) + bool(candidates)
         self._length = min((self._budget - 1) // count, run.length)
+        if run.length < _SHORTEST_TRIAL:
+            self._unchecked.append(f"any trial, as the run has {run.length} updates")
+            return []
         if self._length < _SHORTEST_TRIAL:
             least = max(count * _SHORTEST_TRIAL + 1, LEAST_BUDGET)
             self._unchecked.append(f"any trial, which needs a `budget` of {least}")
@@ -224,7 +249,7 @@ class _Investigator:
         self._speed = min(run.length / self._length, _TENFOLD)
         by_rate: dict[float, Result] = {}
         if run.model.trainable_variables:
-            with run.trials(self._batches) as trials:
+            with self._trials() as trials:
                 by_rate = self._by_rate(trials)
         else:
             self._plain = self._faster = self._whole = Result(0.0, "cannot learn")
@@ -254,15 +279,25 @@ class _Investigator:
         for scheduler in (
             x for x in fit_hook.callbacks_of(given) if isinstance(x, kind)
         ):
-            rates = [shape.peak]
-            for epoch in range(given.get("initial_epoch", 0), given["epochs"]):
+            # The schedule is the user's code, and may keep count of its calls.
+            schedule = Copier().copy(scheduler.schedule)
+            rates, first = [shape.peak], given.get("initial_epoch", 0)
+            # As `Experiment` does, take a run with no epoch left to have one.
+            for epoch in range(first, max(given["epochs"], first + 1)):
                 try:
-                    rates.append(float(scheduler.schedule(epoch, rates[-1])))
+                    rates.append(float(schedule(epoch, rates[-1])))
                 except TypeError:  # As in Keras, it may take only the epoch.
-                    rates.append(float(scheduler.schedule(epoch)))
+                    rates.append(float(schedule(epoch)))
             each = np.repeat(rates[1:], math.ceil(run.length / len(rates[1:])))
             shape = Shape.of(each.__getitem__, run.length)
         return shape
+
+    @contextlib.contextmanager
+    def _trials(self, swap: Swap | None = None) -> Iterator[Trials]:
+        batches = _ConvertedBatches(self._batches, swap) if swap else self._batches
+        with self._run.trials(batches, swap.apply if swap else None) as trials:
+            self._score = self._scorer.for_model(trials.model)
+            yield trials
 
     def _by_rate(self, trials: Trials) -> dict[float, Result]:
         """Train as it is, and at other rates. Return their results, by the factor."""
@@ -294,8 +329,7 @@ class _Investigator:
 
     def _with(self, swap: Swap, swaps_left: int) -> tuple[Result, str]:
         """Return its best result, and that in words."""
-        batches = [_converted(each, swap) for each in self._batches]
-        with swap.context(), self._run.trials(batches) as trials:
+        with self._trials(swap) as trials:
             result = faster = self._trial(trials, swap=swap)
             has_room = self._run.spent + (swaps_left + 1) * self._length <= self._budget
             is_promising = result.skill > self._plain.skill + self._noise
@@ -327,9 +361,7 @@ class _Investigator:
             result = BLOWN_UP
         elif self._scorer:
             convert = swap.convert if swap else lambda x: x
-            result = self._scorer(
-                [Batch(convert(x), *rest) for x, *rest in self._held_out]
-            )
+            result = self._score(self._held_out, convert)
         else:
             last = float(np.mean(losses[-len(losses) // 4 :]))
             skill = (losses[0] - last) / (abs(losses[0]) or 1)
@@ -369,10 +401,20 @@ class _Investigator:
         )
 
 
-def _converted(data: Any, swap: Swap) -> Any:
-    if isinstance(data, tuple | list) and isinstance(data[0], np.ndarray):
-        return swap.convert(data[0]), *data[1:]
-    return data
+class _ConvertedBatches(Sequence[Any]):
+    """Converts each batch as it is used: floats take four times the room of bytes."""
+
+    def __init__(self, batches: list[Any], swap: Swap) -> None:
+        self._batches, self._convert = batches, swap.convert
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __getitem__(self, index: Any) -> Any:
+        data = self._batches[index]
+        if isinstance(data, tuple | list) and isinstance(data[0], np.ndarray):
+            return self._convert(data[0]), *data[1:]
+        return data
 
 
 def _finding(kind: str, seen: Evidence) -> Finding:

@@ -4,12 +4,11 @@ from typing import Any
 
 import keras
 
-from keras_adamtype.backend import keras_private
 from keras_adamtype.checks.engine import Engine
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.measure.data import PASSING_BATCHES
 from keras_adamtype.measure.inspector import Inspector
-from keras_adamtype.model.batches import Batches
+from keras_adamtype.model.stand_in import StandIn, standing_in
 from keras_adamtype.records.markup import as_html, findings_as_html
 from keras_adamtype.records.point import Finding, not_checked
 
@@ -23,7 +22,7 @@ class Preflight(list[Finding]):
         self, findings: list[Finding], checked: list[str], unchecked: list[str]
     ) -> None:
         super().__init__(findings)
-        self._checked, self._unchecked = checked, unchecked
+        self._checked, self.unchecked = checked, unchecked
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *map(str, self)])
@@ -37,7 +36,7 @@ class Preflight(list[Finding]):
             text = f"{count} problem{'s' * (count > 1)} before training."
         elif not self._checked:
             return "Nothing could be checked before training."
-        return text + not_checked(self._unchecked)
+        return text + not_checked(self.unchecked)
 
 
 def preflight(
@@ -49,8 +48,8 @@ def preflight(
     print(preflight(model, x, y, validation_split=0.1))
     ```
 
-    It leaves the model, its optimizer and the random state as they were. A model that
-    is not yet built is built. A `tf.data` shuffle moves on to its next order.
+    It works on a copy, so the model, its optimizer and the random state stay as they
+    are. Only a `tf.data` shuffle moves on to its next order.
 
     Args:
         model: A compiled model.
@@ -60,9 +59,8 @@ def preflight(
     """
     if not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(f"`preflight` takes a compiled model. Received: {model=}")
-    data = Batches.for_a_call(model, {"x": x, "y": y, **fit_arguments})
-    with keras_private.with_a_spare_loss(model):
-        findings, inspector = examine(model, data)
+    with standing_in(model, {"x": x, "y": y, **fit_arguments}) as stand_in:
+        findings, inspector = examine(stand_in)
     is_unexplained = all(each.is_hint for each in findings)
     if inspector.fault and is_unexplained:
         raise ValueError(
@@ -72,8 +70,10 @@ def preflight(
 
 
 def examine(
-    model: Any, data: Batches, already_read: list[Any] | None = None
+    stand_in: StandIn, already_read: list[Any] | None = None
 ) -> tuple[Preflight, Inspector]:
+    """Run the checks of the set-up. Return their findings, and what was measured."""
+    model, data = stand_in.model, stand_in.data
     inspector = Inspector(model, data, Failsafe("`preflight`", is_quiet=True))
     if not inspector.take_arrays():
         batches = already_read or data.read(PASSING_BATCHES, _MOST_BYTES)
@@ -85,5 +85,5 @@ def examine(
         inspector.check_leakage_and_metrics()
     setup, engine = inspector.setup, Engine()
     findings = engine.examine([], setup=setup)
-    unchecked = [*setup.unchecked, *engine.unchecked]
+    unchecked = [*stand_in.unchecked, *setup.unchecked, *engine.unchecked]
     return Preflight(findings, setup.checked, unchecked), inspector

@@ -1,22 +1,23 @@
-"""Runs each trial from the same start, with a copy of the user's optimizer."""
+"""Runs each trial from the same start, on a copy of the model and its optimizer."""
 
 import contextlib
 import math
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
 import numpy as np
 
 from keras_adamtype import ensure
-from keras_adamtype.backend import isolation, keras_private
+from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers
 from keras_adamtype.backend.parts import is_kernel
-from keras_adamtype.model import arrays, state
+from keras_adamtype.model import arrays
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.model.passes import TrainStep, build_for_a_step, stepping
+from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.passes import train_step_of
 from keras_adamtype.model.state import Snapshot
 from keras_adamtype.optimizers import warm_up
 from keras_adamtype.optimizers.schedules import Shape, shape_of
@@ -94,6 +95,7 @@ class Experiment:
     """What all the trials of one call share: the real run's length, and a budget.
 
     Attributes:
+        model: A `StandIn`'s, of which each series of trials gets a copy.
         length: The updates of the real run.
         period: The batches of one update.
         spent: The updates that trials have taken so far.
@@ -124,7 +126,7 @@ class Experiment:
         if arrays.size_in_bytes(batches[-1]) < arrays.size_in_bytes(batches[0]):
             # A short last batch would compile the step again.
             batches = batches[:-1]
-        build_for_a_step(self.model, batches[0])
+        ops.build_step(self.model, arrays.as_tensors(batches[0]))
         return batches
 
     @contextlib.contextmanager
@@ -144,20 +146,34 @@ class Experiment:
         self._bar.update(self.spent, finalize=False)
 
     @contextlib.contextmanager
-    def trials(self, batches: list[Any]) -> Iterator["Trials"]:
-        """Compile the model's step as it is now. At the end, undo all training."""
-        model = self.model
+    def trials(
+        self,
+        batches: Sequence[Any],
+        change: Callable[[ModelCopy], None] | None = None,
+    ) -> Iterator["Trials"]:
+        """Yield trials on a new copy of the model, to which `change` is made first."""
+        with self.training_a_copy(change) as (copy, scratch, reseed):
+            yield Trials(self, copy, scratch, batches, reseed)
+
+    @contextlib.contextmanager
+    def training_a_copy(
+        self, change: Callable[[ModelCopy], None] | None = None
+    ) -> Iterator[tuple[ModelCopy, TrialOptimizer, Callable[[], None]]]:
+        """Yield a copy, an optimizer for it, and what rewinds its random draws."""
+        copy = ModelCopy.with_own_variables(self.model, may_unfreeze=bool(change))
+        if change:
+            change(copy)
+        model = copy.model
         if not model.trainable_variables:
             raise ValueError("The model has no trainable weights, so no rate matters.")
-        with keras_private.strategy_scope(model.optimizer):
-            scratch = TrialOptimizer(model.optimizer, model.trainable_variables)
         with (
-            isolation.rewinding_generators() as reseed,
-            stepping(model, scratch.optimizer, self.loss) as step,
+            copy.training() as reseed,
             # Rates that are far too high are tried on purpose.
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
-            yield Trials(self, scratch, step, batches, reseed)
+            with keras_private.strategy_scope(model.optimizer):
+                scratch = TrialOptimizer(model.optimizer, model.trainable_variables)
+            yield copy, scratch, reseed
 
 
 def checked_budget(budget: int | None) -> int | None:
@@ -170,14 +186,15 @@ class Trials:
     def __init__(
         self,
         experiment: Experiment,
+        copy: ModelCopy,
         scratch: TrialOptimizer,
-        step: TrainStep,
-        batches: list[Any],
+        batches: Sequence[Any],
         reseed: Callable[[], None],
     ) -> None:
-        self._experiment, self._model = experiment, experiment.model
-        self._scratch, self._step, self._batches = scratch, step, batches
-        self._start = Snapshot(state.of_a_step(self._model, []))
+        self._experiment, self.model = experiment, copy.model
+        self._scratch, self._batches = scratch, batches
+        self._step = train_step_of(copy, scratch.optimizer, experiment.loss)
+        self._start = Snapshot(copy.changing_variables)
         self._fresh, self._reseed = Snapshot(scratch.optimizer.variables), reseed
         self.shape = scratch.follow(experiment.length)
         self._warm_up = scratch.warm_up_of(experiment.length)
@@ -192,7 +209,7 @@ class Trials:
 
     def step_per_rate(self) -> float:
         """Return the first change of the kernels, over their size and the rate."""
-        scratch, variables = self._scratch, self._model.trainable_variables
+        scratch, variables = self._scratch, self.model.trainable_variables
         scratch.set_rate(_PROBING_RATE)
         while not scratch.has_stepped and self.spent < _MOST_SKIPS:
             self._update(self.spent)

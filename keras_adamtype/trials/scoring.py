@@ -1,6 +1,8 @@
 """Scores a trial on held-out rows, in a way that does not depend on the user's loss."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +12,7 @@ from keras_adamtype.backend import keras_private, swaps
 from keras_adamtype.facts.setup import Output
 from keras_adamtype.measure.outputs import Head
 from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.copies import ModelCopy
 from keras_adamtype.model.passes import ForwardPass, predict
 from keras_adamtype.model.state import layers_with_statistics
 
@@ -47,18 +50,17 @@ def kind_of(output: Output) -> str | None:
 class Scorer:
     """It takes the mean over the outputs that can be held against their targets."""
 
-    def __init__(self, model: Any, heads: list[Head], outputs: Any) -> None:
+    def __init__(self, heads: list[Head], outputs: Any) -> None:
         each = zip(heads, outputs, map(kind_of, outputs), strict=False)
         self._parts = [(head, output, kind) for head, output, kind in each if kind]
-        self._pass = ForwardPass(model, self._traced)
 
     def __bool__(self) -> bool:
         return bool(self._parts)
 
-    def _traced(self, model: Any, batch: Batch) -> Any:
+    def _traced(self, copy: ModelCopy, batch: Batch) -> Any:
         # After a short trial, the running statistics lag far behind.
-        with swaps.in_mode(layers_with_statistics(model), training=True):
-            outputs = keras.tree.flatten(predict(model, batch))
+        swaps.fix_mode(layers_with_statistics(copy.model), training=True)
+        outputs = keras.tree.flatten(predict(copy, batch))
         found = []
         for head, _, kind in self._parts:
             output = outputs[head.position]
@@ -69,8 +71,17 @@ class Scorer:
             found.append([guess, keras_private.mask_of(output)])
         return found
 
-    def __call__(self, batches: list[Batch]) -> Result:
-        guesses = [self._pass(Batch(batch.x)) for batch in batches]
+    def for_model(self, model: Any) -> Callable[[list[Batch], Any], Result]:
+        """Return what scores the model's current weights.
+
+        It takes some batches, and a function that converts their inputs.
+        """
+        return functools.partial(self._score, ForwardPass(model, self._traced))
+
+    def _score(
+        self, forward: ForwardPass, batches: list[Batch], convert: Callable[[Any], Any]
+    ) -> Result:
+        guesses = [forward(Batch(convert(batch.x))) for batch in batches]
         results = []
         for i, (head, output, kind) in enumerate(self._parts):
             pairs = [

@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from keras import layers, ops
 
-from keras_adamtype.backend import isolation
 from keras_adamtype.checks.engine import Evidence
 from keras_adamtype.measure.layers import is_dense_float, outside_loops
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.copies import ModelCopy
 from keras_adamtype.model.passes import ForwardPass, predict
 
 # Of a value's size. A GPU's rounding stays below.
@@ -30,11 +30,12 @@ class _FirstRow:
     """Reads one number for each place of the first row, from each layer's output."""
 
     def __init__(self, model: Any, x: Any) -> None:
+        self._model = model
         self._layers: list[Any] = []
         self._pass = ForwardPass(model, self._traced)
         self._plain = self._pass(Batch(x))
 
-    def _traced(self, model: Any, batch: Batch) -> list[Any]:
+    def _traced(self, copy: ModelCopy, batch: Batch) -> list[Any]:
         found, rows = [], arrays.length(batch.x)
 
         def note(layer: Any, result: Any) -> None:
@@ -50,8 +51,8 @@ class _FirstRow:
             note(layer, result := call(*arguments, **options))
             return result
 
-        with isolation.around_layer_calls(model, outside_loops(model)[1:], observe):
-            note(model, predict(model, batch))
+        copy.tap_calls(outside_loops(self._model)[1:], observe)
+        note(self._model, predict(copy, batch))
         self._layers = [layer for layer, _ in found]
         return [values for _, values in found]
 
@@ -76,7 +77,7 @@ class _FirstRow:
 def find(model: Any, batches: list[Batch]) -> Iterator[tuple[str, Evidence]]:
     """Yield each one's kind and evidence."""
     x, y, _ = batches[0]
-    if not all(map(arrays.is_dense, arrays.leaves([x, y]))) or arrays.length(x) < 2:
+    if not arrays.are_dense([x, y]) or arrays.length(x) < 2:
         return
     if seen := _column_with_the_target(batches):
         yield "target_in_inputs", seen

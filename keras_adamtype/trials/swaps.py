@@ -1,7 +1,5 @@
 """The parts of a user's program that a trial can replace by plain ones."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,8 +12,10 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.checks.advice import NORMALIZE, listed
 from keras_adamtype.facts.setup import Output, Setup
 from keras_adamtype.measure.layers import noise_layers
+from keras_adamtype.measure.outputs import Head
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
+from keras_adamtype.model.copies import ModelCopy
 from keras_adamtype.optimizers.schedules import Shape
 from keras_adamtype.trials.runner import Experiment
 from keras_adamtype.trials.scoring import kind_of
@@ -24,6 +24,7 @@ from keras_adamtype.trials.scoring import kind_of
 _SPENT = 0.25
 # Of the values that reach a layer: a size beyond this factor of 1.
 _OFF_SCALE = 5.0
+_MOST_VALUES = 2**20  # from which the inputs' mean and spread are taken
 _FEW_ROWS, _NEARLY_ALL = 0.1, 0.9
 _PLAIN_LOSSES = {
     "sparse": "SparseCategoricalCrossentropy",
@@ -42,7 +43,7 @@ class Swap:
     advice: str
     layers: list[str] = field(default_factory=list)
     detail: str = ""
-    context: Callable[[], Any] = contextlib.nullcontext
+    apply: Callable[[ModelCopy], None] | None = None  # to the trials' copy
     convert: Callable[[Any], Any] = lambda x: x  # the inputs
     shape: Shape | None = None
 
@@ -68,10 +69,16 @@ def of_the_frozen_layers(model: Any) -> Iterator[Swap]:
         yield Swap(
             "frozen_layers",
             f"{listed(names)} unfrozen",
-            "Set `model.trainable = True`, and then call `compile`.",
+            f"Set `trainable = True` on {listed(names)}, and then call `compile`.",
             names,
-            context=functools.partial(swaps.unfrozen, model),
+            apply=_unfreeze,
         )
+
+
+def _unfreeze(copy: ModelCopy) -> None:
+    # On TensorFlow, a model that is itself trainable would not pass the setting on.
+    for layer in keras_private.all_layers(copy.model):
+        layer.trainable = True
 
 
 def of_the_dropout(model: Any) -> Iterator[Swap]:
@@ -82,7 +89,7 @@ def of_the_dropout(model: Any) -> Iterator[Swap]:
             f"{listed(names)} switched off",
             f"Remove {listed(names)}. A dropout's `rate` is the share that is dropped.",
             names,
-            context=functools.partial(swaps.in_mode, layers, training=False),
+            apply=lambda copy: swaps.fix_mode(copy.of(layers), training=False),
         )
 
 
@@ -103,17 +110,17 @@ def of_the_penalties(run: Experiment, rate: float) -> Iterator[Swap]:
             f"{' and '.join(parts)} switched off",
             f"Remove {' and '.join(parts)}, or make it 1,000 times weaker.",
             names,
-            context=functools.partial(
-                swaps.without_penalties, run.model, run.optimizers
-            ),
+            apply=lambda copy: swaps.remove_penalties(copy.model),
         )
 
 
-def of_the_loss(model: Any, setup: Setup, batches: list[Batch]) -> Iterator[Swap]:
+def of_the_loss(
+    heads: list[Head], setup: Setup, batches: list[Batch]
+) -> Iterator[Swap]:
     """A plain one takes the place of one that does not suit the kind of targets."""
     if len(setup.outputs) != 1 or len(arrays.leaves(batches[0].y)) != 1:
         return
-    (output,), ((_, own, _),) = setup.outputs, keras_private.resolved_losses(model)
+    output, own = setup.outputs[0], heads[0].loss
     if (kind := kind_of(output) or "") not in _PLAIN_LOSSES or kind == output.task:
         return
     takes_logits = kind != "regression" and not output.is_probability
@@ -124,24 +131,30 @@ def of_the_loss(model: Any, setup: Setup, batches: list[Batch]) -> Iterator[Swap
     def loss(y: Any, guess: Any, weights: Any = None) -> Any:
         return plain(*arrays.leaves([y, guess]), *arrays.leaves(weights))
 
-    y = np.concatenate([arrays.leaves(each.y)[0] for each in batches])
+    targets = [arrays.leaves(each.y)[0] for each in batches]
+    # Batches may be padded to lengths of their own.
+    y = np.concatenate([x for x in targets if x.shape[1:] == targets[0].shape[1:]])
     yield Swap(
         "wrong_loss",
         f"`{code}` as the loss",
         f"Use `loss={code}`.",
         detail=ops.run_once(lambda: _fault_of(own, kind, output, y)),
-        context=functools.partial(swaps.with_loss, model, loss),
+        apply=lambda copy: swaps.replace_loss(copy.model, loss),
     )
 
 
 def _fault_of(loss: Any, kind: str, output: Output, y: np.ndarray) -> str:
     """Say what a loss does with predictions of our making, if that is telling."""
+    copy = ModelCopy.of_a_loss(loss)
 
+    @copy.calling()
     def by_row(guess: np.ndarray) -> np.ndarray:
         given = map(keras.ops.convert_to_tensor, (y, guess.astype("float32")))
-        return ops.to_host(loss.call(*given)).astype("float64")
+        return ops.to_host(copy.model.call(*given)).astype("float64")
 
     shape = len(y), *output.shape
+    if y.shape[1:] != output.targets.shape:
+        return ""
     if kind == "regression":
         rows = np.sort(by_row(np.full(shape, y.mean())), None)
         few = rows[int((1 - _FEW_ROWS) * len(rows)) :].sum()
@@ -167,9 +180,10 @@ def of_the_inputs(model: Any, setup: Setup, batches: list[Batch]) -> Iterator[Sw
     entries = [each for each in setup.entries if is_off(each.size)]
     if has_ids or not (is_plain and entries):
         return
-    columns = np.concatenate(
-        [each.reshape(-1, each.shape[-1]) for each in x], dtype="f"
-    )
+    # An odd stride, which visits all columns of a picture.
+    stride = sum(each.size for each in x) // _MOST_VALUES | 1
+    rows = [each.reshape(-1, each.shape[-1])[::stride] for each in x]
+    columns = np.concatenate(rows, dtype="float32")
     mean, spread = columns.mean(0), np.maximum(columns.std(0), 1e-7)
     if is_off(np.hypot(mean, spread).max()):
         yield Swap(

@@ -61,16 +61,22 @@ PRIVATE = [
         "_compile_metrics "
         "_call_has_training_arg _trainable _trainable_variables _symbolic_build",
     ),
-    (None, lambda: keras.Variable(1.0), "_regularizer"),
     (
         None,
-        lambda: h.small_model("sgd")._compile_loss,
-        "_flat_losses _user_loss_weights",
+        lambda: h.small_model("sgd"),
+        "_tracker _inbound_nodes _outbound_nodes _loss_ids _maybe_build "
+        "_compile_config",
+    ),
+    (None, lambda: keras.Variable(1.0), "_value"),
+    (
+        "tensorflow",
+        imported("tensorflow.python.ops.stateful_random_ops"),
+        "global_generator",
     ),
     (
         None,
-        lambda: h.small_model("sgd", metrics=["mae"])._compile_metrics,
-        "_user_metrics _user_weighted_metrics",
+        lambda: h.small_model("sgd")._compile_loss,
+        "_flat_losses",
     ),
     (None, built_metrics, "_flat_metrics _flat_weighted_metrics"),
     (
@@ -90,7 +96,7 @@ PRIVATE = [
     (
         "tensorflow",
         lambda: imported("tensorflow:function")()(abs),
-        "_omit_frequent_tracing_warning",
+        "_omit_frequent_tracing_warning _clone",
     ),
     (None, imported("keras.src.backend.common.masking"), "get_keras_mask"),
     (

@@ -75,7 +75,13 @@ def loader():
 
 def test_no_draw_of_another_thread_is_undone(loader, tmp_path):
     # Keras' seeded dropout leaves PyTorch's generator to the loader.
-    model = network(lambda: layers.Lambda(loader.ask, lambda s: s), rate=0.95)
+    class Asking(layers.Layer):
+        ask = staticmethod(loader.ask)  # on the class, which copies share
+
+        def call(self, x):
+            return self.ask(x)
+
+    model = network(Asking, rate=0.95)
     model.layers[-2].noise_shape = (None, 8)
     keras.utils.set_random_seed(1)
     loader.drawn.clear()
@@ -132,8 +138,7 @@ class Stateful(layers.Layer):
         shift = self.numbers.random() + draw((1,))[0] + self.calls % 2
         if h.BACKEND == "tensorflow":
             shift += self.noise.normal(())
-            if not self.is_eager:
-                shift += h.tf.random.get_global_generator().normal(())
+            shift += h.tf.random.get_global_generator().normal(())
             if training:
                 self.mean.assign(0.9 * self.mean + 0.1 * ops.mean(x, 0))
         elif h.BACKEND == "torch" and training:
@@ -144,9 +149,7 @@ class Stateful(layers.Layer):
 @pytest.mark.parametrize(
     "is_eager", [False, pytest.param(True, marks=h.only_on("tensorflow"))]
 )
-def test_a_layers_own_state_is_left_alone(is_eager, tmp_path, monkeypatch):
-    monkeypatch.setattr(Stateful, "is_eager", is_eager, raising=False)
-
+def test_a_layers_own_state_is_left_alone(is_eager, tmp_path):
     def train(callbacks):
         model = network(Stateful, rate=0.95, run_eagerly=is_eager)
         model.fit(X, Y, 16, verbose=0, shuffle=False, callbacks=callbacks)
@@ -157,16 +160,16 @@ def test_a_layers_own_state_is_left_alone(is_eager, tmp_path, monkeypatch):
 
 def test_a_healthy_run_gets_no_further_pass_in_training_mode(tmp_path):
     def count(*callbacks):
-        modes = []
-
         class Witness(layers.Layer):
+            modes = []  # noqa: RUF012 - on the class, which copies share
+
             def call(self, x, training=False):
-                modes.append(training)
+                self.modes.append(training)
                 return x
 
         model = network(Witness, layers.BatchNormalization)
         model.fit(X, Y, 4, 2, verbose=0, shuffle=False, callbacks=callbacks)
-        return sum(map(bool, modes))
+        return sum(map(bool, Witness.modes))
 
     assert count(ConvergenceMonitor(tmp_path, verbose=False)) == count()
 

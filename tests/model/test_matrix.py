@@ -62,10 +62,12 @@ def test_the_next_fit_is_unchanged(form, kind, tmp_path):
 
 
 class Recording(keras.Sequential):
+    seen = []  # noqa: RUF012 - on the class, which copies share
+
     def train_step(self, *arguments):
         data = arguments[-1]
         dense = [keras.ops.convert_to_numpy(x) for x in data]
-        self.record([(str(x.dtype), x.tolist()) for x in dense])
+        self.seen.append(str([(str(x.dtype), x.tolist()) for x in dense]))
         return super().train_step(*arguments)
 
 
@@ -73,14 +75,13 @@ class Recording(keras.Sequential):
 def test_the_finder_trains_on_fits_batches(form):
     def batches_of(train):
         keras.utils.set_random_seed(0)
-        model, seen = Recording([keras.Input((3,)), keras.layers.Dense(2)]), []
-        model.record = lambda batch: seen.append(str(batch))
+        model = Recording([keras.Input((3,)), keras.layers.Dense(2)])
         model.compile("sgd", "mse", run_eagerly=True)
         # JAX and PyTorch would begin a spare epoch to build the rest.
         model.train_on_batch(X[:BATCH], Y[:BATCH])
-        seen.clear()
+        model.seen.clear()
         train(model, FORMS[form](X, Y))
-        return set(seen)
+        return set(model.seen)
 
     in_fit = batches_of(lambda model, data: model.fit(**data, verbose=0))
     assert batches_of(lambda m, data: find_learning_rate(m, **data, **QUICK)) == in_fit

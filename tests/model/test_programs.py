@@ -11,9 +11,11 @@ import pytest
 from keras import layers
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor, find_learning_rate, preflight
+from keras_adamtype.backend.active import ops
 from keras_adamtype.measure import data
 from keras_adamtype.model.batches import Batches
-from keras_adamtype.model.passes import build_for_a_step, stepping
+from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.passes import train_step_of
 from keras_adamtype.report.runs import find_runs
 from tests import helpers as h
 from tests.model.kinds import OwnStep
@@ -26,27 +28,28 @@ QUICK = {"budget": 120, "verbose": 0}
 def test_a_step_returns_its_own_batchs_loss():
     model, batches = h.small_model("sgd"), [(X[:8], Y[:8]), (X[8:16], 9 * Y[8:16])]
     expected = [np.mean((h.numpy(model(x)) - y) ** 2) for x, y in batches]
-    build_for_a_step(model, batches[0])
-    still = keras.optimizers.SGD(0.0)
-    still.build(model.trainable_variables)
-    with stepping(model, still) as step:
+    copy, still = ModelCopy.with_own_variables(model), keras.optimizers.SGD(0.0)
+    ops.build_step(copy.model, batches[0])
+    still.build(copy.model.trainable_variables)
+    with copy.training():
+        step = train_step_of(copy, still)
         assert [*map(step, batches)] == pytest.approx(expected, 1e-5)
 
 
 @h.only_on("tensorflow")
 def test_each_replica_gets_its_share():
-    sizes = []
-
     class Measuring(layers.Layer):
+        sizes = []  # noqa: RUF012 - on the class, which copies share
+
         def call(self, x, training=False):
-            sizes.extend([x.shape[0]] * bool(training))
+            self.sizes.extend([x.shape[0]] * bool(training))
             return x
 
     with h.two_replicas().scope():
         model = keras.Sequential([keras.Input((3,)), Measuring(), layers.Dense(2)])
         model.compile("sgd", "mse")
     assert find_learning_rate(model, X, Y, batch_size=32, **QUICK).learning_rate
-    assert set(sizes) == {16}
+    assert set(Measuring.sizes) == {16}
 
 
 @pytest.mark.parametrize(
@@ -217,24 +220,6 @@ def test_sound_arrays_are_read_again_only_once_they_change(tmp_path, monkeypatch
     unsampled = data.Arrays(Batches({"x": np.arange(320)}), False, 1).batches
     x[np.setdiff1d(range(320), [each.x for each in unsampled])[0]] = np.nan
     assert fit()[0] == "bad_inputs"
-
-
-@h.only_on("jax")
-def test_an_interrupted_step_loses_no_frozen_weight():
-    model = h.small_model("sgd")
-    model.layers[0].trainable = False
-    before, still = h.flat(model.weights), keras.optimizers.SGD(0.1)
-    build_for_a_step(model, (X, Y))
-    still.build(model.trainable_variables)
-
-    def interrupt(step):
-        compiled = model.train_function
-        model.train_function = lambda *arguments: [compiled(*arguments), 1 / 0]
-        step((X, Y))
-
-    with pytest.raises(ZeroDivisionError), stepping(model, still) as step:
-        interrupt(step)
-    np.testing.assert_array_equal(h.flat(model.weights), before)
 
 
 def test_fits_at_other_lengths_are_judged_by_their_own_shapes(tmp_path):

@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype import Adam, AssumptionProbe, ConvergenceMonitor
 from keras_adamtype.report.runs import find_runs, in_order
 from tests import helpers as h
 from tests.logs import Logs
@@ -121,3 +121,14 @@ def test_report_keeps_the_problems_of_an_earlier_stage(tmp_path):
     (run,) = find_runs(tmp_path, pytest.fail)
     earlier = [f for f in run.diagnosis.findings if f.message.startswith("In stage 1")]
     assert [finding.kind for finding in earlier] == kinds
+
+
+@h.only_on("torch")
+def test_a_probe_goes_on_counting_in_a_later_stage(tmp_path):
+    def probe():
+        return AssumptionProbe(*h.regression_data(), 4, tmp_path, 8, probe_size=8)
+
+    model, monitor = fit_frozen(tmp_path, Adam, probe())
+    unfreeze(model)
+    h.fit(model, monitor, probe(), initial_epoch=2, epochs=3)
+    assert Logs(tmp_path / "probe").steps("probe/grad_norm") == [1, 8, 16, 17, 24]

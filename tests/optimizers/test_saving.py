@@ -131,7 +131,7 @@ def test_every_other_rules_file_gives_a_warning(saved, tmp_path):
 def test_a_released_file_is_known_by_its_optimizers_name(rule):
     model = runs.new_model("ClippedSGD")
     model.compile(h.make(rule), "mse")
-    model.load_weights(DATA / "format_1/ClippedSGD/model.weights.h5")
+    model.load_weights(DATA / "releases/0.1.0/ClippedSGD/model.weights.h5")
     with pytest.warns(UserWarning, match="belongs to ClippedSGD"):
         model.optimizer.build(model.trainable_variables)
 

@@ -1,5 +1,6 @@
 """Trains on four JAX host devices, and checks the result against one device."""
 
+import logging
 import sys
 import tempfile
 
@@ -8,7 +9,7 @@ import keras
 import numpy as np
 import pytest
 
-from keras_adamtype import ConvergenceMonitor
+from keras_adamtype import ConvergenceMonitor, preflight
 from keras_adamtype.assumption_probe import Gradients, ProbeSet
 from keras_adamtype.backend.active import ops
 from tests import helpers as h
@@ -51,16 +52,16 @@ def assert_only_samples_leave_their_shards(model):
 
 
 def assert_no_device_gets_more_rows_than_in_training():
-    rows = set()
-
     class Subclassed(keras.Model):
+        rows = set()  # noqa: RUF012 - on the class, which copies share
+
         def __init__(self):
             super().__init__()
             self.dense = keras.layers.Dense(2)
 
         def call(self, x):
             def note(sharding):
-                rows.add(sharding.shard_shape(x.shape)[0])
+                self.rows.add(sharding.shard_shape(x.shape)[0])
 
             jax.debug.inspect_array_sharding(x := 2 * x, callback=note)
             return self.dense(x)
@@ -70,10 +71,23 @@ def assert_no_device_gets_more_rows_than_in_training():
     model.compile("adam", "mse")
     with tempfile.TemporaryDirectory() as folder:
         h.fit(model, ConvergenceMonitor(folder, verbose=False), batch_size=16)
-    assert rows == {4}
+    assert Subclassed.rows == {4}
+
+
+def assert_preflight_compiles_its_pass_once():
+    distribution.set_distribution(distribution.DataParallel())
+    model, messages = h.small_model("adam"), []
+    handler = logging.Handler()
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logging.getLogger("jax").addHandler(handler)
+    with jax.log_compiles():
+        preflight(model, *h.regression_data(), batch_size=16)
+    compiled = [x for x in messages if x.startswith("Compiling") and "_stateless" in x]
+    assert len(compiled) == 1, compiled
 
 
 assert_no_device_gets_more_rows_than_in_training()
+assert_preflight_compiles_its_pass_once()
 mesh = distribution.DeviceMesh((2, 2), ["batch", "model"], distribution.list_devices())
 layouts = distribution.LayoutMap(mesh)
 layouts[".*hidden/kernel"] = (None, "model")

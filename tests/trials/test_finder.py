@@ -120,7 +120,7 @@ def test_an_unbuilt_subclass_with_two_inputs_and_outputs_compiles_once():
         model.traces == {"jax": 1, "tensorflow": 3, "torch": found.updates}[h.BACKEND]
     )
     assert not model.optimizer.built
-    assert not h.flat([model.a.bias]).any()
+    assert not model.a.built
 
 
 class Rising(keras.optimizers.schedules.LearningRateSchedule):

@@ -194,9 +194,8 @@ def test_a_certain_fault_or_a_small_budget_leaves_no_trial():
     model = digits(dense())
     found = investigate(model, X, Y + 1, verbose=0)
     assert ([x.kind for x in found], found.trials) == (["bad_labels"], [])
-    assert "needs a `budget` of 60" in repr(
-        investigate(model, X[:64], Y[:64], verbose=0)
-    )
+    for rows, reason in (64, "the run has 2 updates"), (640, "needs a `budget` of 60"):
+        assert reason in repr(investigate(model, X[:rows], Y[:rows], verbose=0))
 
 
 @h.once

@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.jax.running import placed
-from keras_adamtype.backend.protocol import Tensor, Variable
+from keras_adamtype.backend.protocol import Copier, Tensor, Variable
 
 
 def _variables(model: Any) -> tuple[list[Variable], ...]:
@@ -55,6 +55,27 @@ def batches_from(adapter: Any) -> Any:
 
 
 build_step = keras_private.build_as_fit_does
+
+
+def copy_foreign(original: Any, copier: Copier) -> Any:
+    if isinstance(original, jax.stages.Wrapped):
+        # Its cache of traces holds the original's objects. The caller compiles anyway.
+        return copier.copy(original.__wrapped__)
+    return NotImplemented
+
+
+def copy_variable(original: Variable, copier: Copier, is_read_only: bool) -> Variable:
+    duplicate = copier.copy_instance(original)
+    # A training step uses up the arrays that it is given, even those of frozen weights.
+    duplicate.assign(jax.numpy.copy(original.value))
+    return duplicate
+
+
+def placed_like(value: Any, variable: Variable) -> Tensor:
+    """A pass would be compiled again for a value that lies on other devices."""
+    if isinstance(value, np.ndarray) and len(variable.value.devices()) > 1:
+        return placed(value.astype(variable.dtype), variable.value.sharding)
+    return keras.ops.convert_to_tensor(value)
 
 
 def overwrite(variable: Variable, value: Tensor) -> None:

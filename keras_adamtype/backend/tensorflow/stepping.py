@@ -1,6 +1,5 @@
 """What happens around a Keras training step, on one worker or several."""
 
-import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -47,12 +46,6 @@ def _variables_in(x: Any) -> list[Variable]:
 def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
     traced: Any = compiled(function)
 
-    def eagerly(*arguments: Any) -> Any:
-        with contextlib.ExitStack() as undo:
-            for variable in foreign_state(model):
-                undo.callback(variable.assign, variable.read_value())
-            return function(*arguments)
-
     def on_copies(*arguments: Any) -> Any:
         """The graph names every variable that it uses, wherever a layer keeps it."""
         # A variable in place of a tensor would be traced anew.
@@ -69,7 +62,7 @@ def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
             graph.set_external_captures(own)
 
     is_eager = model.run_eagerly or tf.config.functions_run_eagerly()
-    return eagerly if is_eager else on_copies
+    return function if is_eager else on_copies
 
 
 def _read(x: Any) -> Any:
@@ -84,7 +77,8 @@ def batches_from(adapter: Any) -> Any:
 
 
 def build_step(model: Any, batch: Any) -> None:
-    if not has_own_step(model) or model._distribute_strategy:
+    is_ragged = any(isinstance(x, tf.RaggedTensor) for x in tf.nest.flatten(batch))
+    if model._distribute_strategy or not (has_own_step(model) or is_ragged):
         local = model.distribute_strategy.experimental_local_results(batch)[0]
         with model.distribute_strategy.scope():
             keras_private.build_as_fit_does(model, local)

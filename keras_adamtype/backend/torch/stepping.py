@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_adamtype.backend import keras_private
-from keras_adamtype.backend.protocol import Loss, Tensor, Variable
+from keras_adamtype.backend.protocol import Copier, Loss, Tensor, Variable
 from keras_adamtype.backend.torch import shards
 
 
@@ -92,22 +92,32 @@ def call_with(
         return torch.func.functional_call(raw, replacements, ())
 
 
-@contextlib.contextmanager
-def keeping_modules(model: Any) -> Iterator[None]:
-    modes = {module: module.training for module in _modules(model)}
-    buffers = [
-        (module, name, x, x.detach().clone())
-        for module in modes
-        for name, x in _tensors_of(module).items()
-    ]
-    try:
-        yield
-    finally:
-        for module, is_training in modes.items():
-            module.training = is_training
-        for module, name, x, value in buffers:
-            x.data.copy_(value)
-            setattr(module, name, x)
+def copy_foreign(original: Any, copier: Copier) -> Any:
+    if isinstance(original, torch.nn.Parameter):
+        if not copier.owns_variables:
+            return original
+        return torch.nn.Parameter(original.detach().clone(), original.requires_grad)
+    if isinstance(original, torch.Tensor):
+        # A buffer or a plain attribute, which a call may change in place.
+        copier.variables.append(duplicate := original.detach().clone())
+        return duplicate
+    if isinstance(original, torch.Generator):
+        return torch.Generator(original.device).set_state(original.get_state())
+    if isinstance(original, torch.nn.parallel.DistributedDataParallel):
+        return copier.copy(original.module)
+    if isinstance(original, torch.jit.ScriptModule):
+        return copier.unavailable("a TorchScript module")
+    kinds = torch.nn.Module, torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler
+    if isinstance(original, kinds):
+        return copier.copy_instance(original)
+    return NotImplemented
+
+
+def copy_variable(original: Variable, copier: Copier, is_read_only: bool) -> Variable:
+    if is_read_only:
+        value = original.value
+        copier.remember(value, torch.nn.Parameter(value.detach(), value.requires_grad))
+    return copier.copy_instance(original)
 
 
 def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
@@ -166,14 +176,18 @@ def private_generator() -> Iterator[None]:
         restore()
 
 
-def random_state() -> Callable[[], None]:
+@contextlib.contextmanager
+def rewinding_generator() -> Iterator[Callable[[], None]]:
     on_cpu, restore_accelerators = torch.get_rng_state(), _accelerators_state()
 
-    def restore() -> None:
+    def rewind() -> None:
         torch.set_rng_state(on_cpu)
         restore_accelerators()
 
-    return restore
+    try:
+        yield rewind
+    finally:
+        rewind()
 
 
 def _accelerators_state() -> Callable[[], None]:
