@@ -17,7 +17,7 @@ class StandIn:
     """A model and its data, as Keras' own `fit` would get them.
 
     Attributes:
-        copy: A copy of the model, which may be built, but whose variables must not be written.
+        copy: A copy of the model. It may be built, but not trained.
         data: The batches that it would train on.
         unchecked: What could not be run, for the list of what was not checked.
     """

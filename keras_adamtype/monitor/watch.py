@@ -98,7 +98,7 @@ class Watch:
 
     def _forget_programs(self) -> None:
         """Drop the compiled updates, which write to the buffers of the old trace."""
-        self.optimizer._runtime.programs.forget()
+        self.optimizer._runtime.programs.clear()
 
     @contextlib.contextmanager
     def tracking(self, failsafe: Failsafe, terms: bool) -> Iterator[None]:
@@ -298,7 +298,7 @@ class Watched:
         """`outer` is the optimizer, or the wrapper that holds it."""
         self.watch, self._outer, self._model = watch, outer, model
         self.part, self.gets_loss = part, gets_loss
-        self._is_loss_scaled = hasattr(outer, "inner_optimizer")
+        self._is_loss_scaled = isinstance(outer, keras.optimizers.LossScaleOptimizer)
         self._described: tuple[Any, Optimizer] | None = None
         self._first_step = self._first_skipped = 0
 

@@ -122,7 +122,7 @@ class Programs:
             )
         return self._programs[case]
 
-    def forget(self) -> None:
+    def clear(self) -> None:
         """Drop the compiled updates, so that the next one is compiled again."""
         self._programs.clear()
 
@@ -141,7 +141,7 @@ class Programs:
 
     def forget(self, setting: str) -> None:
         """Make the next update use a changed setting, or warn that it will not."""
-        self._programs.clear()
+        self.clear()
         if not self._is_traced:
             return
         self._is_traced = False

@@ -44,7 +44,7 @@ class TrialOptimizer:
         self._shares = dict.fromkeys(self._copies.values(), 1.0)
 
     def _copy(self, optimizer: Any, variables: list[Any]) -> Any:
-        if hasattr(optimizer, "inner_optimizer"):
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             return keras.optimizers.LossScaleOptimizer(
                 self._copy(optimizer.inner_optimizer, variables),
                 optimizer.initial_scale,
