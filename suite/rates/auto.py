@@ -1,14 +1,16 @@
 """Print the test loss of `AMSGrad("auto")`, over Keras' default's and a tuned run's."""
 
 import functools
+import json
 import warnings
+from pathlib import Path
 
 import keras
 import numpy as np
 from tabulate import tabulate
 
 from keras_adamtype import AMSGrad
-from suite.rates import everyday, problems
+from suite.rates import everyday, misleading, problems
 from suite.reports.healthy import HEALTHY
 from suite.training import BATCH
 from suite.workers import in_processes
@@ -21,16 +23,24 @@ _ONE_PASS = (
     *("large_inputs", "small_inputs", "post_norm", "deep_layer_norm", "two_towers"),
 )
 TUNING = everyday.TUNING | {name: problems.KNOWN[name] for name in _ONE_PASS}
-FAMILIES = TUNING | everyday.HELD_OUT
+FAMILIES = TUNING | everyday.HELD_OUT | misleading.FAMILIES
+# The rivals' losses, by family. Delete a file if its family or Keras has changed.
+RIVALS = Path(".suite/rivals")
+
+
+def _as_32_bits(arrays):
+    return tuple(
+        a.astype("float32" if a.dtype.kind == "f" else "int32") for a in arrays
+    )
 
 
 @functools.cache
 def split(name, seed):
     """Return the rows to train on, in whole batches, to validate on, and to test on."""
     family = FAMILIES[name]
-    x, y = (
-        a.astype("float32" if a.dtype.kind == "f" else "int32") for a in family.data()
-    )
+    if name in misleading.FAMILIES:
+        return [*map(_as_32_bits, family.split(seed))]
+    x, y = _as_32_bits(family.data())
     rows = np.random.default_rng(seed).permutation(len(x))
     tested, validated = min(len(x) // 4, 2000), min(round(0.15 * len(x)), 1000)
     test, validation, train = np.split(rows, [tested, tested + validated])
@@ -51,6 +61,8 @@ def build(name, seed):
 
 
 def uses_of(name):
+    if name in misleading.FAMILIES:
+        return "validated", "stopped"
     is_long = epochs_of(name) >= MANY_EPOCHS
     return ("plain", "validated", "stopped") if is_long else ("plain",)
 
@@ -67,7 +79,7 @@ class Runs:
         self._starts = [build(name, seed).get_weights() for seed in SEEDS]
 
     def loss(self, use, first_rate=None):
-        return np.mean([self._loss(use, first_rate, seed) for seed in SEEDS])
+        return float(np.mean([self._loss(use, first_rate, seed) for seed in SEEDS]))
 
     def _loss(self, use, first_rate, seed):
         model, (train, validation, test) = self.model, split(self._name, seed)
@@ -78,8 +90,11 @@ class Runs:
             model.optimizer.learning_rate = first_rate
         keras.utils.set_random_seed(seed)
         stopper = keras.callbacks.EarlyStopping(patience=5, restore_best_weights=True)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(train)
         model.fit(
-            *train,
+            x,
+            y,
+            sample_weight=sample_weight,
             batch_size=BATCH,
             epochs=epochs_of(self._name),
             validation_data=None if use == "plain" else validation,
@@ -102,26 +117,40 @@ class _Scheduled(keras.optimizers.Adam):
         super().update_step(gradient, variable, share * learning_rate)
 
 
-def judge(name):
-    """Return, for each use, the losses of "auto", the default and the yardstick."""
-    scheduled, rows = _Scheduled(), {}
+def rivals(name):
+    """Return, for each use, the loss under Keras' default and the best tuned loss."""
+    path = RIVALS / f"{name}.json"
+    if path.exists():
+        return json.loads(path.read_text())
+    scheduled = _Scheduled()
     scheduled.length = epochs_of(name) * len(split(name, 0)[0][0]) // BATCH
-    optimizers = AMSGrad("auto"), keras.optimizers.Adam(), scheduled
-    auto, default, tuned = (Runs(name, each) for each in optimizers)
+    default, tuned = Runs(name, keras.optimizers.Adam()), Runs(name, scheduled)
 
     @functools.cache
-    def rivals(use):
-        return default.loss(use), min(tuned.loss(use, peak) for peak in PEAKS)
+    def losses(use):
+        usual = default.loss(use)
+        return usual, min(usual, *(tuned.loss(use, peak) for peak in PEAKS))
 
-    for use in uses_of(name):
-        with warnings.catch_warnings(action="ignore"):
-            # Validation alone changes nothing for them.
-            usual, best = rivals("plain" if use == "validated" else use)
-            rows[name, use] = ours, *_ = auto.loss(use), usual, min(usual, best)
-        print(
-            f"{name}, {use}: {ours / usual:.2f} {ours / min(usual, best):.2f}",
-            flush=True,
-        )
+    # Validation alone changes nothing for them.
+    found = {x: losses("plain" if x == "validated" else x) for x in uses_of(name)}
+    RIVALS.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(found))
+    return found
+
+
+def automatic_optimizer(name):
+    is_misleading = name in misleading.FAMILIES
+    return (FAMILIES[name].rule if is_misleading else AMSGrad)("auto")
+
+
+def judge(name):
+    """Return, for each use, the losses of "auto", the default and the tuned run."""
+    auto, rows = Runs(name, automatic_optimizer(name)), {}
+    with warnings.catch_warnings(action="ignore"):
+        for use, (usual, best) in rivals(name).items():
+            ours = auto.loss(use)
+            rows[name, use] = ours, usual, best
+            print(f"{name}, {use}: {ours / usual:.2f} {ours / best:.2f}", flush=True)
     return rows
 
 
@@ -146,13 +175,19 @@ def main(args):
         within = f"{sum(ratios <= BEHIND)} of {len(ratios)} within {BEHIND}"
         print(f"{within}; median {np.median(ratios):.2f}, worst {ratios.max():.2f}")
         return
-    names = args.only or (TUNING if args.tuning else everyday.HELD_OUT)
+    names = args.only or (
+        TUNING if args.tuning else everyday.HELD_OUT | misleading.FAMILIES
+    )
     print("The loss over that of Keras' default, and over the yardstick")
     runs = {k: x for rows in in_processes(judge, names, args) for k, x in rows.items()}
-    groups = {"All": [*runs]}
+    groups = {}
     for name, use in runs:
-        group = use if len(uses_of(name)) > 1 else "few passes"
-        groups.setdefault(group, []).append((name, use))
+        if name in misleading.FAMILIES:
+            titles = [f"misleading, {use}"]
+        else:
+            titles = ["everyday", use if len(uses_of(name)) > 1 else "few passes"]
+        for title in titles:
+            groups.setdefault(title, []).append((name, use))
     rows = []
     for group, keys in groups.items():
         ours, usual, best = np.transpose([runs[key] for key in keys])
