@@ -1,6 +1,7 @@
 """The host's side of "auto": its settings, and what a `fit` tells it of the run."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,14 +16,16 @@ from keras_adamtype.backend.protocol import Group, Tensor, Variable
 from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.failsafe import warn
 from keras_adamtype.model.batches import Batches
+from keras_adamtype.optimizers import auto_decay
+from keras_adamtype.optimizers.auto_memory import Memory
+from keras_adamtype.optimizers.auto_origin import Origin, origin_of_kernels
 from keras_adamtype.optimizers.auto_rate import LONGEST_RUN
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.records.format_1 import AUTO_FEEDBACK, AUTO_SCALARS
 
-# Over more passes a bold rate memorizes, and the trust in it falls by these powers.
-_FEW_PASSES, _WITH_VALIDATION, _WITHOUT = 5, 0.5, 5
-# Per update, times the root of the updates in a pass, by which their noise shrinks.
-_DECAY_AT_FULL_GAP = 0.18
+# Over more passes a bold rate memorizes, and the trust in it falls by these powers:
+# slowly if the automatic weight decay can correct that, and otherwise quickly.
+_FEW_PASSES, _WITH_DECAY, _WITHOUT_DECAY = 5, 0.5, 5
 # The share of the rate that is left when `EarlyStopping` runs out of patience.
 _LAST_SHARE = 1 / 3
 _NO_LENGTH = (
@@ -76,7 +79,7 @@ class AutoRate:
     @property
     def settings(self) -> list[Variable]:
         """The variables that only the host writes."""
-        names = "auto_course", "auto_limits", "auto_plan"
+        names = "auto_course", "auto_limits", "auto_plan", "auto_memory"
         return [self._state[name] for name in names if self._state]
 
     @property
@@ -103,6 +106,15 @@ class AutoRate:
     @cut.setter
     def cut(self, factor: float) -> None:
         self._set("auto_limits", factor, None)
+
+    @property
+    def memory(self) -> Memory:
+        """A copy of what the planner remembers. Assign it back to store a change."""
+        return Memory(*ops.to_host(self._state["auto_memory"]).tolist())
+
+    @memory.setter
+    def memory(self, memory: Memory) -> None:
+        self._set("auto_memory", *dataclasses.astuple(memory))
 
     def hold_below(self, rate: float) -> None:
         ceiling = ops.to_host(self._state["auto_limits"])[1]
@@ -193,78 +205,129 @@ def planned_fit(optimizer: Any, rate: AutoRate, arguments: Any) -> Iterator[None
 
 
 class _Planner(keras.callbacks.Callback):
-    """It plans anew after each epoch, ahead of any checkpoint."""
+    """Plans the length of the run, the trust in the bold rate and the weight decay.
+
+    It plans anew after each epoch, ahead of any checkpoint, and keeps what it learns in
+    the optimizer's variables.
+    """
 
     def __init__(self, optimizer: Any, rate: AutoRate, arguments: Any) -> None:
         super().__init__()
         self._optimizer, self._rate, self._data = optimizer, rate, Batches(arguments)
         given, kind = fit_hook.callbacks_of(arguments), keras.callbacks.EarlyStopping
-        # Each one's `wait` and `best`, as this epoch began.
-        self._stoppers = {x: (0, None) for x in given if isinstance(x, kind)}
+        self._stoppers = [x for x in given if isinstance(x, kind)]
         self._period = optimizer.gradient_accumulation_steps or 1
         self._first_epoch: int | None = None
-        self._first_calls = 0
+        self._calls_before_epoch = 0
+        # An epoch and its logs, if they lacked the score that `EarlyStopping` monitors.
+        self._unscored: tuple[int, Any] | None = None
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         # Not at the start of `fit`, where `BackupAndRestore` has yet to load.
         if self._first_epoch is None:
             self._rate.once_built(lambda: self._begin(epoch))
-        for stopper, (wait, best) in self._stoppers.items():
-            self._stoppers[stopper] = stopper.wait, stopper.best
-            if best is None or not self._rate.is_built:
-                continue
-            if stopper.best != best:
-                # A plateau may pass, and cuts that only add up would end a run on it.
-                self._rate.cut **= 1 / 2
-            elif stopper.wait > wait:
-                self._rate.cut *= _LAST_SHARE ** (1 / max(stopper.patience, 1))
+            return
+        self._calls_before_epoch = self._count()
+        if self._unscored:
+            # A later callback may have added the score.
+            self._follow_early_stopping(*self._unscored)
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         if self._first_epoch is None:
             return
-        done, calls = epoch + 1 - self._first_epoch, self._count()
+        logs = {} if logs is None else logs
+        calls, done = self._count(), epoch + 1 - self._first_epoch
+        batches = self._batches_in(done) - self._batches_in(done - 1)
         # A dataset may not know its size, and a GAN's critic steps several times.
-        per_batch = (calls - self._first_calls) / self._batches_in(done)
-        first, last = self._rate.span
+        per_batch = (calls - self._calls_before_epoch) / batches
         if total := self._optimizer.total_steps:
             self._rate.warn_if(calls > total, _PAST_THE_END)
         else:
-            left = self._batches_in(
-                self._epochs - self._first_epoch
-            ) - self._batches_in(done)
+            planned = self._batches_in(self._epochs - self._first_epoch)
+            left = planned - self._batches_in(done)
             end = round(calls + per_batch * left) // self._period
+            first, last = self._rate.span
             # Only now may there be a length to warm up and decay over.
             self._rate.span = calls // self._period if first == last else first, end
-        name = loss_name(self._model, logs or {}, None)
-        if name and f"val_{name}" in logs:
-            loss, validation = float(logs[name]), float(logs[f"val_{name}"])
-            gap = 1 - loss / validation if 0 < loss < validation else 0.0
-            updates = max(per_batch * self._batches_of_a_pass / self._period, 1)
-            self._rate.plan(shrink=_DECAY_AT_FULL_GAP * gap**2 / math.sqrt(updates))
+        memory = self._rate.memory
+        memory.epochs_left = self._epochs - epoch - 1
+        name = loss_name(self._model, logs, None)
+        if memory.may_decay and name and f"val_{name}" in logs:
+            losses = float(logs[name]), float(logs[f"val_{name}"])
+            auto_decay.record_losses(memory, *losses)
+        self._rate.memory = memory
+        updates = per_batch * self._batches_of_a_pass / self._period
+        shrink = auto_decay.shrink_per_update(memory.decay_strength, updates)
+        self._rate.plan(shrink=shrink)
+        if self._stoppers:
+            self._follow_early_stopping(epoch, logs)
 
     def on_train_end(self, logs: Any = None) -> None:
         if self._rate.is_built and any(x.stopped_epoch for x in self._stoppers):
             # That run is over, so a further `fit` begins a new one.
             self._rate.span = self._rate.span[0], self._count() // self._period
 
+    def _follow_early_stopping(self, epoch: int, logs: Any) -> None:
+        """Cut the rate at a validation without a gain, and raise it again at a gain.
+
+        `EarlyStopping` forgets its best score on a resume, so this keeps its own.
+        """
+        stopper = min(self._stoppers, key=lambda each: each.patience)
+        self._unscored = None if stopper.monitor in logs else (epoch, logs)
+        if self._unscored or epoch < stopper.start_from_epoch:
+            return
+        # Rounded as it is stored, or an equal score could pass for a gain.
+        score = float(np.float32(logs[stopper.monitor]))
+        if math.isnan(score):
+            return
+        if not _is_higher_better(stopper, self._model):
+            score = -score
+        memory = self._rate.memory
+        if not memory.has_score or score - abs(stopper.min_delta) > memory.best_score:
+            # A plateau may pass, and cuts that only add up would end a run on it.
+            self._rate.cut **= 1 / 2
+            memory.has_score, memory.best_score = True, score
+            self._rate.memory = memory
+        else:
+            self._rate.cut *= _LAST_SHARE ** (1 / max(stopper.patience, 1))
+
     def _begin(self, epoch: int) -> None:
-        self._first_epoch, self._first_calls = epoch, self._count()
-        now, (first, last) = self._first_calls // self._period, self._rate.span
-        left = self._batches_in(self._epochs - epoch)
-        has_size = self.params.get("steps")
-        end = (self._first_calls + left * bool(has_size)) // self._period
-        total = self._optimizer.total_steps
-        is_resumed = now < last and (epoch or end == last)
-        if not (total or is_resumed):
+        calls = self._count()
+        self._first_epoch, self._calls_before_epoch = epoch, calls
+        now, (first, last) = calls // self._period, self._rate.span
+        epochs_left, memory = self._epochs - epoch, self._rate.memory
+        left = self._batches_in(epochs_left)
+        has_size, total = self.params.get("steps"), self._optimizer.total_steps
+        end = (calls + left) // self._period if has_size else now
+        is_same_plan = end == last if has_size else epochs_left == memory.epochs_left
+        is_resumed = now < last and (epoch or is_same_plan)
+        if not calls or not (total or is_resumed):
             first = now
-            self._rate.cut = 1
-            self._rate.plan(shrink=0.0)
+            self._start_a_run(is_first=not calls)
+        elif is_resumed and not has_size and memory.epochs_left:
+            end = now + round((last - now) * epochs_left / memory.epochs_left)
         elif is_resumed and not has_size:
-            end = now + now * left // epoch
+            # Saved by a release that did not count the epochs.
+            end = now + now * epochs_left // epoch
         self._rate.span = first, end
         self._rate.warn_if(not total and end == first and left == 1, _NO_LENGTH)
-        batches = (total or self._first_calls + left) if has_size else self._epochs
-        self._rate.plan(trust=self._trust(batches / self._batches_of_a_pass))
+        if not (is_resumed and is_same_plan and memory.epochs_left):
+            batches = (total or calls + left) if has_size else self._epochs
+            self._rate.plan(trust=self._trust(batches / self._batches_of_a_pass))
+        if not memory.decay_strength:
+            # An earlier release's file may hold a decay that it took from the gap.
+            self._rate.plan(shrink=0.0)
+
+    def _start_a_run(self, is_first: bool) -> None:
+        """Forget any earlier run. Only the first can have weights that may decay."""
+        memory = Memory(has_loaded_weights=self._rate.memory.has_loaded_weights)
+        if is_first:
+            variables = keras_private.model_variables(self._optimizer)
+            origin = origin_of_kernels(self._model, variables)
+            memory.has_loaded_weights = origin is Origin.LOADED
+            memory.may_decay = origin is Origin.FRESH
+        self._rate.memory, self._rate.cut = memory, 1
+        self._rate.plan(shrink=0.0)
 
     def _trust(self, passes: float) -> float:
         if len(fit_hook.optimizers_of(self._model)) > 1:
@@ -272,7 +335,8 @@ class _Planner(keras.callbacks.Callback):
             return 0.0
         given = self._data.arguments.get
         validates = given("validation_data") is not None or given("validation_split")
-        power = _WITH_VALIDATION if validates else _WITHOUT
+        may_decay = self._rate.memory.may_decay and self._optimizer.weight_decay is None
+        power = _WITH_DECAY if validates and may_decay else _WITHOUT_DECAY
         return float(min(_FEW_PASSES / passes, 1) ** power)
 
     def _count(self) -> int:
@@ -297,3 +361,14 @@ class _Planner(keras.callbacks.Callback):
         # An epoch ends where the data does, and only the next one starts it again.
         passes, rest = divmod(epochs, math.ceil(size / most))
         return passes * size + rest * most
+
+
+def _is_higher_better(stopper: Any, model: Any) -> bool:
+    """Ask a new `EarlyStopping`, since the user's decides only at its first score."""
+    probe = keras.callbacks.EarlyStopping(
+        stopper.monitor, patience=2, mode=stopper.mode
+    )
+    probe.set_model(model)
+    for epoch, score in enumerate([0.0, 1.0]):
+        probe.on_epoch_end(epoch, {stopper.monitor: score})
+    return bool(probe.best == 1)

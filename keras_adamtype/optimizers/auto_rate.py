@@ -15,11 +15,12 @@ from keras_adamtype.backend.parts import (
     Gradient,
     bundles,
     is_kernel,
+    path_of,
     positions,
     spreader,
 )
 from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
-from keras_adamtype.optimizers import trace
+from keras_adamtype.optimizers import auto_memory, trace
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.records.format_1 import AUTO_FEEDBACK, AUTO_SCALARS, AUTO_WIDTH
 
@@ -50,10 +51,15 @@ class Layout:
 
     sizes: list[int]
     depths: list[float]  # the layers that it counts for: 0 unless it is a kernel
+    are_embeddings: list[bool]
 
     @classmethod
     def of(cls, variables: list[Variable]) -> "Layout":
-        return cls([math.prod(v.shape) for v in variables], [*map(_depth, variables)])
+        return cls(
+            [math.prod(v.shape) for v in variables],
+            [*map(_depth, variables)],
+            ["embed" in path_of(v).lower() for v in variables],
+        )
 
 
 def _depth(variable: Variable) -> float:
@@ -89,6 +95,9 @@ def advance(
     boost = _boost(peak / level) if "v_hat" in rule.coordinate_state else 1.0
     alive, most_alive, health = _health(layout, g, old, updates)
     trust, shrink = ops.unstack(shared["auto_plan"])
+    has_loaded = shared["auto_memory"][auto_memory.FIELDS.index("has_loaded_weights")]
+    # A bold rate that was sized for new weights would overwrite the loaded ones.
+    trust = trust * (1 - has_loaded * is_new)
     cut, ceiling = ops.unstack(shared["auto_limits"])
 
     bold = ops.maximum(start * boost, old["distance"])

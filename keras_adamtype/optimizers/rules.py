@@ -410,9 +410,19 @@ class ClippedSGD(_ByGradientNorm):
         return ops.maximum(state["norm"], self.gamma)
 
 
+class _Default(float):
+    """An argument's default, which can be told from the same number given by a user."""
+
+
+_KERAS_WEIGHT_DECAY = _Default(0.004)
+
+
 @register
 class AdamW(KerasAdam, GeneralizedAdam):
-    """Keras' AdamW: Adam or AMSGrad, with weight decay."""
+    """Keras' AdamW: Adam or AMSGrad, with weight decay.
+
+    With `learning_rate="auto"`, the default `weight_decay` is the automatic one.
+    """
 
     _ranges: ClassVar = {"amsgrad": ensure.flag}
     _fixed_once_built = ("amsgrad",)
@@ -421,15 +431,16 @@ class AdamW(KerasAdam, GeneralizedAdam):
     def __init__(
         self,
         learning_rate: Any = 1e-3,
-        weight_decay: float = 0.004,
+        weight_decay: float | None = _KERAS_WEIGHT_DECAY,
         beta_1: Any = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
         **kwargs: Any,
     ) -> None:
-        decay = ensure.number("weight_decay", weight_decay)
-        super().__init__(learning_rate, weight_decay=decay, **kwargs)
+        if isinstance(learning_rate, str) and weight_decay is _KERAS_WEIGHT_DECAY:
+            weight_decay = None
+        super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
         self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
         self.amsgrad = amsgrad
 

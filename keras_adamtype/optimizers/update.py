@@ -9,7 +9,15 @@ from typing import Any
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Gradient, Part, bundles
 from keras_adamtype.backend.protocol import Group, Move, Store, Tensor
-from keras_adamtype.optimizers import algorithm, auto_rate, clipping, guard, sums, trace
+from keras_adamtype.optimizers import (
+    algorithm,
+    auto_decay,
+    auto_rate,
+    clipping,
+    guard,
+    sums,
+    trace,
+)
 from keras_adamtype.optimizers.algorithm import Stepsizes
 from keras_adamtype.optimizers.clipping import Norms
 from keras_adamtype.optimizers.interface import Rule
@@ -66,15 +74,12 @@ class Update:
         shared, now, before = self._prepare(store, gradients, rates, t, norms, decided)
         moves: dict[Any, Move] = {}
         for part in (g.part for g in gradients):
-            if (kind := (part.dtype, part.decays)) not in moves:
-                previous = before(part) if rule.normalizes_first else None
-                moves[kind] = algorithm.step_function(
-                    now(part), previous, rates, part.decays, skips
-                )
+            if (kind := self._kind_of_move(part)) not in moves:
+                moves[kind] = self._move(part, now, before, rates, skips)
 
         def moved(g: Gradient) -> Group:
             own = {k: x for k, x in store[g.index].items() if k not in _KERAS_STATE}
-            return g.part.map(moves[g.part.dtype, g.part.decays], own, g.value, g.rows)
+            return g.part.map(moves[self._kind_of_move(g.part)], own, g.value, g.rows)
 
         new = [shared, *store[1:]]
         changes = ops.fused(lambda: [moved(g) for g in gradients])
@@ -85,6 +90,37 @@ class Update:
         if skips is not None:
             new[0] = guard.unless(skips, guard.skipped(rule, old, t), shared)
         return new
+
+    def _kind_of_move(self, part: Part) -> tuple[str, bool, bool]:
+        """Parts of one kind share a step function."""
+        return part.dtype, part.decays, self._spares_unused_rows(part)
+
+    def _spares_unused_rows(self, part: Part) -> bool:
+        """Whether the part holds an embedding under the weight decay of "auto"."""
+        has_embedding = any(self.layout.are_embeddings[i] for i in part.positions)
+        return has_embedding and part.decays and self.rule.weight_decay is None
+
+    def _move(
+        self,
+        part: Part,
+        now: Stepsizes,
+        before: Stepsizes,
+        rates: Group,
+        skips: Tensor | None,
+    ) -> Move:
+        rule = self.rule
+        previous = before(part) if rule.normalizes_first else None
+        if not self._spares_unused_rows(part):
+            return algorithm.step_function(
+                now(part), previous, rates, part.decays, skips
+            )
+        shrink = rates["learning_rate"] * rates["weight_decay"]
+        if skips is not None:
+            shrink = ops.where(skips, 0.0, shrink)
+        move = algorithm.step_function(now(part), previous, rates, False, skips)
+        return auto_decay.with_decay_where_used(
+            move, rule.coordinate_state[0], ops.cast(shrink, part.dtype)
+        )
 
     def _clip(self, gradients: list[Gradient], dtype: Any) -> tuple[Norms, Norms]:
         """Return the norms before and after."""

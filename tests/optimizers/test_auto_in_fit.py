@@ -12,7 +12,6 @@ from keras_adamtype import (
     find_learning_rate,
     preflight,
 )
-from keras_adamtype.backend.keras_private import sync_state
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from suite.reports import of_data
 from suite.reports.running import train
@@ -214,46 +213,56 @@ def test_also_when_a_stream_is_resumed_for_fewer_epochs():
     assert plans == [32]
 
 
-def run_with_a_gap(optimizer, *callbacks, is_trained=False):
-    """The validation targets are other ones, so that the gap is wide."""
-    model = h.small_model(optimizer)
-    if is_trained:
-        model.set_weights(
-            [h.numpy(v) for v in h.variables([w.shape for w in model.weights])]
-        )
-    logs = h.fit(model, *callbacks, epochs=2, validation_data=(X, Y + 3)).history
-    return model, 1 - logs["loss"][0] / logs["val_loss"][0]
+def weights_after_a_resume(tmp_path, fit, saved_after, **resume):
+    """Return the last weights of `fit(model, callbacks)`, unbroken and then resumed."""
+    path = tmp_path / "last.weights.h5"
+    unbroken, broken, resumed = (h.small_model(AMSGrad("auto")) for _ in range(3))
+    fit(unbroken, [])
+    saver = keras.callbacks.ModelCheckpoint(path, save_weights_only=True)
+    with pytest.raises(KeyboardInterrupt):
+        fit(broken, [saver, stop_after(saved_after)])
+    resumed.optimizer.build(resumed.trainable_variables)
+    resumed.load_weights(path)
+    fit(resumed, [], **resume)
+    return h.flat(unbroken.weights), h.flat(resumed.weights), resumed
 
 
 @pytest.mark.each_backend
-def test_a_gap_decays_the_kernels_and_is_charted(tmp_path):
-    states = []
+@pytest.mark.keras_behaviour
+def test_a_resume_under_early_stopping_and_decay_equals_an_unbroken_run(tmp_path):
+    def fit(model, callbacks, **options):
+        stopper = keras.callbacks.EarlyStopping(patience=8)
+        # The better the model fits the training data, the worse it does on these.
+        options["validation_data"] = X, -Y
+        h.fit(model, *callbacks, stopper, epochs=7, **options)
 
-    def note(batch, logs):
-        sync_state(callback.model)
-        states.append([h.numpy(w) for w in callback.model.weights])
+    unbroken, resumed, model = weights_after_a_resume(tmp_path, fit, 4, initial_epoch=4)
+    assert cut_of(model) < 1
+    assert auto_rate_of(model.optimizer).weight_decay > 0
+    np.testing.assert_allclose(resumed, unbroken, atol=1e-6)
 
-    callback = keras.callbacks.LambdaCallback(on_train_batch_end=note)
-    monitor = ConvergenceMonitor(tmp_path, 1, verbose=False)
-    _, gap = run_with_a_gap(AMSGrad("auto"), monitor, callback)
-    run_with_a_gap(AMSGrad("auto", weight_decay=0), callback)
-    # The ninth of 16 updates is the first after a validation.
-    shrink = 0.18 * gap**2 / 8**0.5 * 8 / 14.4
-    for before, decayed, kept in zip(states[7], states[8], states[24], strict=True):
-        wanted = shrink * before * (before.ndim > 1)
-        np.testing.assert_allclose(kept - decayed, wanted, atol=1e-6)
-    decay, rate = (Logs(tmp_path).values(k) for k in ("weight_decay", "learning_rate"))
-    assert not any(decay[:8])
-    assert decay[8] * rate[8] == pytest.approx(shrink, 1e-4)
+
+@h.only_on("tensorflow")
+@pytest.mark.parametrize("resume", [{"initial_epoch": 2}, {"epochs": 6}])
+def test_a_resumed_second_fit_on_a_stream_equals_an_unbroken_one(resume, tmp_path):
+    def fit(model, callbacks, **options):
+        if not options:
+            model.fit(stream(), epochs=3, verbose=0)
+        model.fit(stream(), verbose=0, callbacks=callbacks, **{"epochs": 8} | options)
+
+    unbroken, resumed, _ = weights_after_a_resume(tmp_path, fit, 2, **resume)
+    np.testing.assert_allclose(resumed, unbroken, atol=1e-6)
 
 
 @h.once
-def test_trained_weights_are_not_decayed():
-    ends = [
-        run_with_a_gap(AMSGrad("auto", weight_decay=x), is_trained=True)[0].weights
-        for x in (None, 0)
-    ]
-    np.testing.assert_allclose(*map(h.flat, ends), atol=1e-7)
+def test_a_rising_accuracy_counts_as_a_gain_for_early_stopping():
+    model = h.small_model(AMSGrad("auto"))
+    script = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda epoch, logs: logs.update(score=epoch)
+    )
+    stopper = keras.callbacks.EarlyStopping("score", patience=4, mode="max")
+    h.fit(model, script, stopper, epochs=4)
+    assert cut_of(model) == 1
 
 
 @h.once

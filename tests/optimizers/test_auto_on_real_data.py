@@ -6,7 +6,7 @@ import pytest
 from keras import layers, ops
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor
-from suite.rates import auto
+from suite.rates import auto, misleading
 from tests import helpers as h
 from tests.logs import Logs
 
@@ -29,6 +29,14 @@ def test_it_is_no_worse_than_the_default(name, use):
     ours, default = (
         auto.Runs(name, x).loss(use) for x in (AMSGrad("auto"), keras.optimizers.Adam())
     )
+    assert ours < auto.BEHIND * default
+
+
+@pytest.mark.parametrize("name", misleading.FAMILIES)
+@pytest.mark.matrix
+def test_misleading_losses_and_loaded_weights_leave_it_level_with_the_default(name):
+    optimizers = auto.automatic_optimizer(name), keras.optimizers.Adam()
+    ours, default = (auto.Runs(name, x).loss("validated") for x in optimizers)
     assert ours < auto.BEHIND * default
 
 
