@@ -56,17 +56,11 @@ def one_odd_target(seed):
 
 
 def series_with_a_trend(seed):
-    """Validation takes the series' end. The test repeats its start with new noise."""
-    random, time = np.random.default_rng(seed), np.arange(2012)
-    clean = np.sin(time / 3) * np.sin(time / 17) + (time / 1200) ** 3
-
-    def windows():
-        series = clean + 0.1 * random.normal(size=len(time))
-        rows = np.lib.stride_tricks.sliding_window_view(series, 13)
-        return rows[:, :-1], rows[:, -1:]
-
-    (x, y), test = windows(), [part[:TRAINED] for part in windows()]
-    return (x[:TRAINED], y[:TRAINED]), (x[TRAINED:], y[TRAINED:]), test
+    """Validation takes the series' end. The test repeats its start with new inputs."""
+    x, y = data.table(8, 0.2, 40 + seed)
+    time = np.r_[np.arange(2000), np.arange(TRAINED)][:, None] / 2000
+    x, y = np.hstack([x[: len(time)], time]), y[: len(time)] + 0.1 * np.exp(4.5 * time)
+    return [*zip(*(np.split(a, [TRAINED, 2000]) for a in (x, y)), strict=True)]
 
 
 def drifting_targets(seed):
