@@ -193,12 +193,17 @@ def global_seeds() -> list[Variable]:
 
 
 @contextlib.contextmanager
-def private_globals(copy_of: Callable[[Any], Any]) -> Iterator[None]:
+def private_globals(
+    copy_of: Callable[[Any], Any], spare_seed_generator: Any = None
+) -> Iterator[None]:
     """Use copies of Keras' global seed generator, and of its counts of names."""
     names = "global_seed_generator", "object_name_uids"
     originals = {name: global_state.get_global_attribute(name) for name in names}
+    seeds = {names[0]: originals[names[0]] or spare_seed_generator}
     try:
-        set_thread_settings({name: copy_of(x) for name, x in originals.items()})
+        set_thread_settings(
+            {name: copy_of(x) for name, x in (originals | seeds).items()}
+        )
         yield
     finally:
         set_thread_settings(originals)

@@ -330,6 +330,10 @@ class Backend(Required):
         """Whether the monitor's own passes over this model may use XLA."""
         return True
 
+    def without_traces(self, function: Callable[..., T]) -> Callable[..., T]:
+        """Return the function, with an empty cache if the user has compiled it."""
+        return function
+
     def current_trace(self) -> Any:
         """Return a value that differs inside a traced loop or branch."""
 

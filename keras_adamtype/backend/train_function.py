@@ -191,9 +191,12 @@ def _ids(variables: list[Any]) -> set[int]:
 
 
 def _step_of(model: Any, wrappers: list[StepWrapper]) -> Step:
+    # An old trace would pass the wrappers by, and a new one must not outlast them.
+    train_step = ops.without_traces(model.train_step)
+
     def step(*arguments: Any, depth: int = 0) -> Any:
         if depth == len(wrappers):
-            return model.train_step(*arguments)
+            return train_step(*arguments)
         return wrappers[depth].around(
             model, lambda *inner: step(*inner, depth=depth + 1), *arguments
         )

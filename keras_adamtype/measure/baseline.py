@@ -13,7 +13,7 @@ from keras_adamtype.backend.keras_private import options_of
 from keras_adamtype.failsafe import may_not_apply
 from keras_adamtype.measure.layers import Range
 from keras_adamtype.model.arrays import as_tensors
-from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.copies import harmless
 
 _OUTLIER = 20  # times the distance from the median that 99% of targets are within
 _BISECTIONS = 40
@@ -161,8 +161,7 @@ def find_range(
     loss: Any, y: np.ndarray, weights: Any, start: np.ndarray, bounds: Range
 ) -> Found:
     """`start` is a prediction for one row."""
-    copy = ModelCopy.of_a_loss(loss)
-    loss = copy.model
+    loss = harmless(loss)
 
     def predictions(raw: list[Any]) -> list[Any]:
         return [
@@ -174,7 +173,6 @@ def find_range(
     def losses(raw: list[Any], data: Any) -> Any:
         return ops.stack([loss(data[0], each, data[1]) for each in predictions(raw)])
 
-    @copy.calling()
     def descend() -> list[np.ndarray]:
         data = as_tensors((y, weights))
         total = backend.gradient_function(lambda *a: ops.sum(losses(*a)))

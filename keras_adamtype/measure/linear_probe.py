@@ -76,6 +76,15 @@ def of_inputs(x: Any, places: np.ndarray) -> list[np.ndarray]:
     return found + ([np.sum(bags, 0)] if bags and places.shape[-1] < 2 else [])
 
 
+def joined(*batches: np.ndarray) -> np.ndarray:
+    """Join the features of several batches. A very short sequence has fewer of them."""
+    if batches[0].ndim != 2:
+        return np.concatenate(batches)
+    width = max(each.shape[1] for each in batches)
+    padded = [np.pad(each, ((0, 0), (0, width - each.shape[1]))) for each in batches]
+    return np.concatenate(padded)
+
+
 def padding(x: Any) -> float:
     """Return the share of the longest input's steps that only repeat its last."""
     longest = max(arrays.leaves(x), key=lambda each: (*each.shape, 0)[1])

@@ -25,7 +25,7 @@ from keras_adamtype.measure import baseline, scanning
 from keras_adamtype.measure.baseline import LossRange
 from keras_adamtype.measure.data import TARGET_VALUES, View
 from keras_adamtype.measure.layers import ModelSurvey, PassSummary, Range
-from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.copies import harmless
 
 _SEARCHED_ROWS = 2048
 _ROUNDING = 0.02  # of a row's sum
@@ -334,9 +334,9 @@ def _best_for(head: Head, bit: int, y: np.ndarray) -> float:
     guesses = np.linspace(low, high, 19, dtype="float32")[1:-1]
     tensor = keras.ops.convert_to_tensor
     targets, shape = tensor(np.full_like(y, bit)), (len(y), *head.shape)
-    copy = ModelCopy.of_a_loss(head.loss)
-    with may_not_apply(), copy.calling():
-        losses = [copy.model(targets, tensor(np.full(shape, x))) for x in guesses]
+    loss = harmless(head.loss)
+    with may_not_apply():
+        losses = [loss(targets, tensor(np.full(shape, x))) for x in guesses]
     return float(guesses[np.argmin([ops.to_host(x).mean() for x in losses])])
 
 

@@ -63,7 +63,7 @@ class LayerReader:
             self._forward_pass(Batch(batch.x, (places, task.columns)), replaced)
             for batch, places in zip(task.batches[:batches], task.places, strict=False)
         ]
-        return Readings(*keras.tree.map_structure(lambda *x: np.concatenate(x), *each))
+        return Readings(*keras.tree.map_structure(linear_probe.joined, *each))
 
     def _traced(self, copy: ModelCopy, batch: Batch) -> Any:
         (places, columns), reading = batch.y, self._reading
@@ -224,7 +224,7 @@ class LayerProber:
             model = dataclasses.replace(model, explained=least, certainty=math.inf)
         pairs = zip(task.batches, task.places, strict=True)
         views = zip(*(linear_probe.of_inputs(b.x, at) for b, at in pairs), strict=True)
-        inputs = [np.concatenate(each) for each in views]
+        inputs = [linear_probe.joined(*each) for each in views]
         has_classes = task.reading.kind in ("classes", "bit")
         return ProbeScores(
             step,

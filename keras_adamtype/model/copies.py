@@ -51,11 +51,6 @@ class ModelCopy:
         # Outside any strategy's scope, each variable is copied as it is.
         return ops.run_once(lambda: cls(model, Copier(True, frozen)))
 
-    @classmethod
-    def of_a_loss(cls, loss: Any) -> "ModelCopy":
-        """Return a copy whose `model` is the loss, with its own variables."""
-        return ops.run_once(lambda: cls(loss, Copier(owns_variables=True)))
-
     def of(self, original: Any) -> Any:
         """Return the copy of a part of the model, or of a list of parts."""
         return self._copier.copy(original)
@@ -88,11 +83,14 @@ class ModelCopy:
     @contextlib.contextmanager
     def calling(self) -> Iterator[None]:
         """Enter this to call the copy while other threads may draw random numbers."""
+        spare = _spare_seed_generator() if self._copier.has_user_code else None
         with contextlib.ExitStack() as stack:
             if self._may_draw:
                 stack.enter_context(isolation.private_generators())
             stack.enter_context(ops.private_generator())
-            stack.enter_context(keras_private.private_globals(self._copy_a_global))
+            stack.enter_context(
+                keras_private.private_globals(self._copy_a_global, spare)
+            )
             stack.enter_context(self.reporting_refusals())
             yield
 
@@ -118,6 +116,23 @@ class ModelCopy:
             if self._copier.refusal in (None, error):
                 raise
             raise self._copier.refusal from error
+
+
+@functools.cache
+def _spare_seed_generator() -> Any:
+    """Return one for `keras.random` to draw on. It could not make one in a trace."""
+    return ops.run_once(lambda: keras.random.SeedGenerator(0))
+
+
+def harmless(loss: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a copy of a loss, or of its method, whose calls write to no variable."""
+    copy = ops.run_once(lambda: ModelCopy.sharing_variables(loss))
+
+    def call(*arguments: Any) -> Any:
+        with copy.calling(), keras.StatelessScope():
+            return copy.model(*arguments)
+
+    return call
 
 
 def unbuilt_layers(model: Any) -> list[Any]:

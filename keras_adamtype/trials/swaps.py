@@ -15,7 +15,7 @@ from keras_adamtype.measure.layers import noise_layers
 from keras_adamtype.measure.outputs import Head
 from keras_adamtype.model import arrays
 from keras_adamtype.model.arrays import Batch
-from keras_adamtype.model.copies import ModelCopy
+from keras_adamtype.model.copies import ModelCopy, harmless
 from keras_adamtype.optimizers.schedules import Shape
 from keras_adamtype.trials.runner import Experiment
 from keras_adamtype.trials.scoring import kind_of
@@ -145,12 +145,11 @@ def of_the_loss(
 
 def _fault_of(loss: Any, kind: str, output: Output, y: np.ndarray) -> str:
     """Say what a loss does with predictions of our making, if that is telling."""
-    copy = ModelCopy.of_a_loss(loss)
+    loss_by_row = harmless(loss.call)
 
-    @copy.calling()
     def by_row(guess: np.ndarray) -> np.ndarray:
         given = map(keras.ops.convert_to_tensor, (y, guess.astype("float32")))
-        return ops.to_host(copy.model.call(*given)).astype("float64")
+        return ops.to_host(loss_by_row(*given)).astype("float64")
 
     shape = len(y), *output.shape
     if y.shape[1:] != output.targets.shape:

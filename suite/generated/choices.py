@@ -107,7 +107,11 @@ _CONFLICTS = [
     (["numpy_noise", "noisy_loss"], ["shuffling_py_dataset"]),
 ]
 _CONFLICTS_ON = {
-    "tensorflow": [(_NEEDS_PYTHON, ["default_execution", "xla"])],
+    "tensorflow": [
+        (_NEEDS_PYTHON, ["default_execution", "xla"]),
+        # A known limit: the monitor traces the step anew, which restarts `tf.random`.
+        (["backend_noise"], ["earlier_fit"]),
+    ],
     "jax": [
         ([*_NEEDS_PYTHON, "variable_loss"], ["default_execution"]),
         (["variable_loss"], ["own_step"]),

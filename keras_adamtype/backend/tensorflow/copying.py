@@ -48,6 +48,12 @@ def copy_variable(original: Variable, copier: Copier, is_read_only: bool) -> Var
     return copier.copy_instance(original, _value=value, **checkpoint_links(original))
 
 
+def without_traces(function: Any) -> Any:
+    if isinstance(function, tf.types.experimental.PolymorphicFunction):
+        return function._clone(function.python_function)
+    return function
+
+
 def _copy_traced_function(original: Any, copier: Copier) -> Any:
     """Return a `tf.function` that has no traces, and calls the copies."""
     function = original.python_function
