@@ -19,7 +19,7 @@ from keras_adamtype.model.batches import Batches
 from keras_adamtype.optimizers import auto_decay
 from keras_adamtype.optimizers.auto_memory import Memory
 from keras_adamtype.optimizers.auto_origin import Origin, origin_of_kernels
-from keras_adamtype.optimizers.auto_rate import LONGEST_RUN
+from keras_adamtype.optimizers.auto_rate import LONGEST_RUN, Layout
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.records.format_1 import AUTO_FEEDBACK, AUTO_SCALARS
 
@@ -336,7 +336,10 @@ class _Planner(keras.callbacks.Callback):
         given = self._data.arguments.get
         validates = given("validation_data") is not None or given("validation_split")
         may_decay = self._rate.memory.may_decay and self._optimizer.weight_decay is None
-        power = _WITH_DECAY if validates and may_decay else _WITHOUT_DECAY
+        # A large embedding memorizes before a validation can call for the decay.
+        layout = Layout.of(keras_private.model_variables(self._optimizer))
+        decay_can_correct = validates and may_decay and not layout.is_mostly_embeddings
+        power = _WITH_DECAY if decay_can_correct else _WITHOUT_DECAY
         return float(min(_FEW_PASSES / passes, 1) ** power)
 
     def _count(self) -> int:

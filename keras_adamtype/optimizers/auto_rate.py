@@ -61,6 +61,12 @@ class Layout:
             ["embed" in path_of(v).lower() for v in variables],
         )
 
+    @property
+    def is_mostly_embeddings(self) -> bool:
+        pairs = zip(self.sizes, self.are_embeddings, strict=True)
+        embedded = sum(size for size, is_embedding in pairs if is_embedding)
+        return 2 * embedded > sum(self.sizes)
+
 
 def _depth(variable: Variable) -> float:
     is_ungated = "recurrent_kernel" in variable.name and len({*variable.shape}) == 1

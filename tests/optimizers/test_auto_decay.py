@@ -244,3 +244,10 @@ def test_the_rate_is_not_bold_over_many_passes_under_the_users_own_decay():
     model = h.small_model(AdamW("auto", weight_decay=0.004))
     h.fit(model, epochs=10, validation_data=OPPOSITE)
     assert h.numpy(model.optimizer._runtime.store[0]["auto_plan"])[0] == 1 / 32
+
+
+@h.once
+def test_the_rate_is_not_bold_over_many_passes_if_most_weights_are_embeddings():
+    model = word_model(AMSGrad("auto"))
+    fit_words(model, 10)
+    assert h.numpy(model.optimizer._runtime.store[0]["auto_plan"])[0] == 1 / 32
