@@ -85,7 +85,7 @@ docs: $(VENV)/.installed
 	$(BIN)/python docs/list_kinds.py
 
 QUICKLY := XLA_FLAGS="$(QUICK_XLA)" $(PYTEST)
-BY_BACKEND := tests/backend tests/model
+BY_BACKEND := tests/backend tests/diagnosis/model
 IN_CI := not (slow or default_xla)
 EACH := (each_backend or only_on)
 
@@ -117,7 +117,7 @@ test-old-keras: $(VENV)/keras-$(OLD_KERAS)
 	PYTHONPATH=$(abspath $<) KERAS_BACKEND=tensorflow $(QUICKLY) \
 		-m "keras_behaviour and not slow"
 	PYTHONPATH=$(abspath $<) KERAS_BACKEND=jax $(QUICKLY) -m "not slow" \
-		tests/model/test_programs.py tests/backend/test_private_api.py
+		tests/diagnosis/model/test_programs.py tests/backend/test_private_api.py
 
 # The lowest version of each dependency that pyproject.toml declares.
 test-floors:

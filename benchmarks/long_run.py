@@ -9,19 +9,20 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.running import print_table
-from keras_adamtype.checks.engine import Engine
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Optimizer, Training
-from keras_adamtype.facts.updates import Journal, Updates, summarize
-from keras_adamtype.monitor import charts
-from keras_adamtype.monitor.charts import RunningMeans
-from keras_adamtype.monitor.log import points_per_layer_chart
-from keras_adamtype.monitor.stepsizes import Spread, Spreads
+from keras_adamtype.diagnosis.checks.engine import Engine
+from keras_adamtype.diagnosis.facts.journal import Journal, summarize
+from keras_adamtype.diagnosis.facts.setup import Setup
+from keras_adamtype.diagnosis.facts.training import Optimizer, Training
+from keras_adamtype.diagnosis.summary import diagnose
 from keras_adamtype.records.events import TERMS_RECORD, EventWriter
 from keras_adamtype.records.point import KEYS, Point
+from keras_adamtype.records.updates import Updates
 from keras_adamtype.report.runs import find_runs
-from keras_adamtype.theory.diagnosis import diagnose
-from keras_adamtype.theory.history import History
+from keras_adamtype.terms import charts
+from keras_adamtype.terms.history import History
+from keras_adamtype.terms.log import points_per_layer_chart
+from keras_adamtype.terms.means import RunningMeans
+from keras_adamtype.terms.stepsizes import Spread, Spreads
 
 VARIABLES, PERIOD, MEASURED = 2000, 100, (10**4, 10**5, 10**6)
 NAMES = [f"layer_{i}/kernel" for i in range(VARIABLES)]

@@ -4,7 +4,7 @@ import inspect
 import re
 from pathlib import Path
 
-from keras_adamtype.checks.engine import built_in
+from keras_adamtype.diagnosis.checks.engine import built_in
 
 PAGE = Path(__file__).with_name("findings.md")
 START, END = "<!-- From the checks' docstrings, by `make docs` -->", "<!-- End -->"

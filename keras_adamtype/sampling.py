@@ -12,7 +12,7 @@ import numpy as np
 from keras_adamtype import ensure
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import FitParticipant
-from keras_adamtype.model import arrays
+from keras_adamtype.diagnosis.model import arrays
 
 
 class _CyclicBatches(FitParticipant, keras.utils.PyDataset):

@@ -6,20 +6,21 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from keras_adamtype.checks.engine import Engine, check
-from keras_adamtype.facts import probes, updates
-from keras_adamtype.facts import setup as setup_facts
-from keras_adamtype.facts import training as training_facts
-from keras_adamtype.facts.setup import Setup
-from keras_adamtype.facts.training import Optimizer, Skips, Training
-from keras_adamtype.facts.updates import Journal
+from keras_adamtype.diagnosis.checks.engine import Engine, check
+from keras_adamtype.diagnosis.facts import journal as journal_facts
+from keras_adamtype.diagnosis.facts import probes
+from keras_adamtype.diagnosis.facts import setup as setup_facts
+from keras_adamtype.diagnosis.facts import training as training_facts
+from keras_adamtype.diagnosis.facts.journal import Journal
+from keras_adamtype.diagnosis.facts.setup import Setup
+from keras_adamtype.diagnosis.facts.training import Optimizer, Skips, Training
 
 
 @dataclass
 class Moment:
     """One run of the checks, with what was new since the one before."""
 
-    window: updates.Window | None
+    window: journal_facts.Window | None
     epochs: list[dict]
     setup: Setup | None
     skips: Skips | None
@@ -101,7 +102,7 @@ def save(value, path) -> None:
     arrays = []
 
     def plain(x):
-        if isinstance(x, updates.Window):
+        if isinstance(x, journal_facts.Window):
             # A warm-up is told by the last digits of the rate.
             x = dataclasses.replace(
                 x, **{k: _rounded(a) for k, a in vars(x).items() if k != "rate"}
@@ -131,7 +132,7 @@ def load(path, *other_types):
         text, numbers = file["text"].item(), file["numbers"].T.copy()
     numbers, start = numbers.view("float64").ravel(), 0
     types = {x.__name__: x for x in (Moment, Recording, *other_types)}
-    for module in setup_facts, training_facts, probes, updates:
+    for module in setup_facts, training_facts, probes, journal_facts:
         types |= vars(module)
 
     def restore(x):

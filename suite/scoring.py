@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from tabulate import tabulate
 
-from keras_adamtype.checks.engine import built_in
+from keras_adamtype.diagnosis.checks.engine import built_in
 from suite.labels import HEALTHY, MILD, gap, label
 from suite.runs import Run
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 
 import keras_adamtype as ours
-from keras_adamtype.monitor import resuming
+from keras_adamtype.terms import resuming
 from suite.families import FAMILIES
 from suite.recording import recorder
 from suite.runs import Run

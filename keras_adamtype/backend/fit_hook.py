@@ -23,6 +23,20 @@ from keras_adamtype.backend.protocol import Context
 _intercepted_model = contextvars.ContextVar[Any]("intercepted_model", default=None)
 
 
+class FitReached(BaseException):
+    """Carries the arguments of Keras' `fit` past any `except Exception` on the way."""
+
+
+@contextlib.contextmanager
+def stopping_at_fit(model: Any) -> Iterator[None]:
+    """Have Keras' own `fit` of this model raise `FitReached`, and train nothing."""
+    token = _intercepted_model.set(model)
+    try:
+        yield
+    finally:
+        _intercepted_model.reset(token)
+
+
 class FitParticipant:
     """A callback, dataset or optimizer that must know where a `fit` starts and ends."""
 
@@ -79,7 +93,7 @@ def rate_setters(callbacks: list[Any]) -> list[Any]:
 
 
 @contextlib.contextmanager
-def led_by(callback: Any, arguments: dict[str, Any]) -> Iterator[None]:
+def prepend_callback(callback: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Put a callback first among `fit`'s arguments, whether or not it was there."""
     given: Any = arguments.get("callbacks")
     others = [each for each in callbacks_of(arguments) if each and each is not callback]
@@ -129,7 +143,7 @@ def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
     def fit_with_participants(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = _FitCall(args, kwargs)
         if model is _intercepted_model.get():
-            raise _Arrived(call.arguments)
+            raise FitReached(call.arguments)
         callbacks = callbacks_of(call.arguments)
         known = inner_optimizers_of(model)
         with contextlib.ExitStack() as contexts:
@@ -164,30 +178,3 @@ def _install_wrapper() -> None:
 
 
 _install_wrapper()
-
-
-class _Arrived(BaseException):
-    """Carries the arguments of Keras' `fit` past any `except Exception` on the way."""
-
-
-def has_own_fit(model: Any) -> bool:
-    return type(model).fit is not keras.Model.fit
-
-
-def arguments_passed_on(copy: Any, arguments: dict[str, Any]) -> dict[str, Any] | None:
-    """Run an overridden `fit` until it calls Keras' own, and return what that gets.
-
-    A KerasHub task's `fit` prepares the data so. It is the user's code, so `copy` must
-    be a copy of their model. Return None if the `fit` has a loop of its own instead.
-    """
-    # One that never names `fit` would only train at length.
-    if "fit" not in inspect.unwrap(type(copy).fit).__code__.co_names:
-        return None
-    token = _intercepted_model.set(copy)
-    try:
-        copy.fit(**arguments)
-    except _Arrived as arrival:
-        return dict(arrival.args[0])
-    finally:
-        _intercepted_model.reset(token)
-    return None

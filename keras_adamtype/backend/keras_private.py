@@ -1,10 +1,7 @@
 """Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
 
-import collections
 import contextlib
-import copy
 import sys
-from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -12,15 +9,10 @@ from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 from keras.src.trainers.data_adapters import (
     array_slicing,
-    data_adapter_utils,
-    get_data_adapter,
 )
 
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.protocol import Context, Group, Variable
-
-# What a call of a layer runs to build it, with a record of that call's arguments.
-BUILD_METHOD = "_maybe_build"
 
 
 def batch_counter(optimizer: Any) -> Variable:
@@ -38,7 +30,7 @@ def position(optimizer: Any, variable: Variable) -> int:
 
 def weight_decay_exclusions(optimizer: Any) -> tuple[list[Variable], list[str]]:
     """Return the arguments that `exclude_from_weight_decay` got, as far as known."""
-    keys, pattern = _exclusions(optimizer)
+    keys, pattern = exclusion_keys(optimizer)
     variables = model_variables(optimizer) if optimizer.built else []
     excluded = [v for v in variables if optimizer._var_key(v) in keys]
     return excluded, [pattern.pattern] if pattern else []
@@ -46,10 +38,10 @@ def weight_decay_exclusions(optimizer: Any) -> tuple[list[Variable], list[str]]:
 
 def copy_excluded_variables(source: Any, target: Any) -> None:
     """Before it is built, an optimizer knows them only by their keys."""
-    target._exclude_from_weight_decay = set(_exclusions(source)[0])
+    target._exclude_from_weight_decay = set(exclusion_keys(source)[0])
 
 
-def _exclusions(optimizer: Any) -> tuple[Any, Any]:
+def exclusion_keys(optimizer: Any) -> tuple[Any, Any]:
     # Keras sets these names only once something is excluded.
     if not any("exclude_from" in k and "cache" not in k for k in vars(optimizer)):
         return (), None
@@ -79,10 +71,6 @@ def beside_the_counter(optimizer: Any) -> Context:
     return scope
 
 
-def is_stateless() -> bool:
-    return bool(in_stateless_scope())
-
-
 def may_decay(optimizer: Any, variable: Variable) -> bool:
     return bool(optimizer._use_weight_decay(variable))
 
@@ -104,19 +92,6 @@ def base_state(optimizer: Any, index: int) -> Group:
     if optimizer.gradient_accumulation_steps:
         state["accumulator"] = optimizer._accumulated_gradients[index]
     return state
-
-
-def start_the_averages(optimizer: Any) -> None:
-    """Before any update they are zeros, which `fit` would write over the weights."""
-    if (
-        optimizer.use_ema
-        and optimizer.built
-        and not keras.ops.convert_to_numpy(optimizer.iterations)
-    ):
-        averages = optimizer._model_variables_moving_average
-        for variable, average in zip(model_variables(optimizer), averages, strict=True):
-            if average is not None:
-                average.assign(keras.ops.copy(variable))
 
 
 def public_class(optimizer: Any) -> Any:
@@ -148,67 +123,6 @@ def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
         return model.train_function
 
 
-def replace_optimizer(model: Any, optimizer: Any) -> None:
-    """Give a copy of a model another optimizer, under each name of the old one."""
-    attributes, compiled = vars(model), model.optimizer
-    aliases = [k for k, x in attributes.items() if x is compiled and x is not None]
-    attributes.update(dict.fromkeys(["optimizer", *aliases], optimizer))
-
-
-def prepare_for_steps(model: Any, optimizer: Any, step: Any) -> None:
-    """Have `train_on_batch` of a built copy of a model run `step` and `optimizer`."""
-    replace_optimizer(model, optimizer)
-    attributes = vars(model)
-    attributes["steps_per_execution"] = 1
-    for name in "_symbolic_build", "_maybe_symbolic_build":
-        # It would take a batch apart to build what the batch leaves unused.
-        attributes[name] = lambda **_: None
-    attributes["train_function"] = new_train_function(model, step)
-
-
-def copy_with_a_fixed_rate(optimizer: Any) -> Any:
-    # A schedule need not have a config.
-    with patched(optimizer, _learning_rate=keras.ops.ones(())):
-        config = optimizer.get_config()
-    if type(optimizer._learning_rate).__name__ == "AutoRate":
-        del config["total_steps"], config["rate_scale"]
-    fresh = public_class(optimizer).from_config(config | {"learning_rate": 1.0})
-    keys, pattern = _exclusions(optimizer)
-    if keys or pattern:
-        fresh.exclude_from_weight_decay(
-            var_names=[pattern.pattern] if pattern else None
-        )
-        fresh._exclude_from_weight_decay = set(keys)
-    return fresh
-
-
-def optimizer_chooser(multi_optimizer: Any) -> Any:
-    return multi_optimizer._optimizer_map
-
-
-def global_seeds() -> list[Variable]:
-    """Return the state on which `keras.random` draws where it is given no seed."""
-    found = global_state.get_global_attribute("global_seed_generator")
-    return [found.state] if found else []
-
-
-@contextlib.contextmanager
-def private_globals(
-    copy_of: Callable[[Any], Any], spare_seed_generator: Any = None
-) -> Iterator[None]:
-    """Use copies of Keras' global seed generator, and of its counts of names."""
-    names = "global_seed_generator", "object_name_uids"
-    originals = {name: global_state.get_global_attribute(name) for name in names}
-    seeds = {names[0]: originals[names[0]] or spare_seed_generator}
-    try:
-        set_thread_settings(
-            {name: copy_of(x) for name, x in (originals | seeds).items()}
-        )
-        yield
-    finally:
-        set_thread_settings(originals)
-
-
 def thread_settings() -> dict[str, Any]:
     """Return those of `keras.config` that Keras keeps for each thread."""
     names = "dtype_policy", "flash_attention"
@@ -233,155 +147,11 @@ def own_weights(layer: Any) -> list[Variable]:
     return list(layer._trainable_variables)
 
 
-def mask_of(tensor: Any) -> Any:
-    from keras.src.backend.common.masking import get_keras_mask
-
-    return get_keras_mask(tensor)
-
-
-def keeps_logits(tensor: Any) -> bool:
-    """Whether a cross-entropy would be given the input of this sigmoid or softmax."""
-    if keras.backend.backend() != "tensorflow":
-        return False
-    # The loss casts any other type, which drops them.
-    return hasattr(tensor, "_keras_logits") and tensor.dtype == keras.config.floatx()
-
-
-def resolved_losses(model: Any) -> list[tuple[tuple[Any, ...], Any, float | None]]:
-    """Return the path of each output that has a loss, that loss, and its weight."""
-    found = model._compile_loss._flat_losses if model._compile_loss else None
-    return [(each.path, each.loss, each.loss_weights) for each in found or ()]
-
-
-def metrics_of(model: Any, position: int) -> list[Any]:
-    """Return those that `compile` has given to one output."""
-    compiled = model._compile_metrics
-    if compiled is None or not compiled.built:
-        return []
-    groups = compiled._flat_metrics, compiled._flat_weighted_metrics
-    # In older releases, a group that was not given is empty.
-    own = [each[position] for each in groups if position < len(each)]
-    return [metric for each in own if each for metric in each.metrics]
-
-
-def build_metrics(model: Any, y: Any, outputs: Any) -> None:
-    if model._compile_metrics is not None and not model._compile_metrics.built:
-        model._compile_metrics.build(_symbolic(y), outputs)
-
-
-def options_of(loss: Any) -> dict[str, Any]:
-    """Return the arguments of a loss that wraps a function.
-
-    `get_config` would take seconds to import TensorFlow, on any back end.
-    """
-    return dict(loss._fn_kwargs) if hasattr(loss, "fn") else {}
-
-
-def batches_in(item: Any, steps_per_execution: int) -> Iterable[Any]:
-    """Return those in what JAX's iterator yields: later releases stack several."""
-
-    if steps_per_execution == 1 or not hasattr(data_adapter_utils, "PartialBatchList"):
-        return [item]
-    if isinstance(item, data_adapter_utils.PartialBatchList):
-        return list(item)
-    count = len(next(x for x in keras.tree.flatten(item) if x is not None))
-    return (
-        keras.tree.map_structure(lambda x, i=i: x if x is None else x[i], item)
-        for i in range(count)
-    )
-
-
-def _symbolic(arrays: Any) -> Any:
-    def convert(x: Any) -> Any:
-        # Keras would take a ragged tensor's stand-in for a dense one.
-        is_kept = x is None or type(x).__name__ == "RaggedTensor"
-        return x if is_kept else keras.KerasTensor(x.shape, x.dtype)
-
-    return keras.tree.map_structure(convert, arrays)
-
-
-def call_symbolically(model: Any, x: Any, training: bool) -> None:
-    """Call a model on the shapes and types of `x`, which builds its layers."""
-    from keras.src.backend import compute_output_spec
-
-    mode = {"training": training} if takes_training(model) else {}
-    compute_output_spec(model, _symbolic(x), **mode)
-
-
-def deferred_build(layer: Any, call: Any) -> Callable[[], None]:
-    """Return what builds a layer later, as a call of it would here and now.
-
-    Args:
-        layer: An unbuilt layer.
-        call: Keras' record of the arguments of a call, which `_maybe_build` takes.
-    """
-    open_scopes = global_state.get_global_attribute("name_scope_stack") or ()
-    scopes = [
-        keras.name_scope(each.name, override_parent=each.override_parent)
-        for each in open_scopes
-    ]
-    # Its tensors will be gone with their trace.
-    symbolic_call = copy.copy(call)
-    for name in "first_arg", "arguments_dict", "tensor_arguments_dict":
-        arguments = keras.tree.map_structure(
-            lambda x: _symbolic(x) if keras.ops.is_tensor(x) else x, getattr(call, name)
-        )
-        setattr(symbolic_call, name, arguments)
-
-    def build() -> None:
-        with contextlib.ExitStack() as stack:
-            for scope in scopes:
-                stack.enter_context(scope)
-            layer._maybe_build(symbolic_call)
-
-    return build
-
-
-def build_as_fit_does(model: Any, batch: Any) -> None:
-    """Build the layers, the loss and the metrics, and not the optimizer."""
-    with patched(model, optimizer=None):
-        model._symbolic_build(data_batch=batch)
-
-
-def build_loss(model: Any, y: Any, outputs: Any) -> None:
-    if model._compile_loss is not None and not model._compile_loss.built:
-        model._compile_loss.build(_symbolic(y), outputs)
-
-
-def is_array(x: Any) -> bool:
-    return bool(array_slicing.can_slice_array(x))
-
-
-def data_adapter(x: Any, y: Any, sample_weight: Any, **options: Any) -> Any:
-    return get_data_adapter(x, y, sample_weight, **options)
-
-
-def weights_of_classes(y: Any, class_weight: dict[int, float]) -> Any:
-    return data_adapter_utils.class_weight_to_sample_weights(y, class_weight)
-
-
-def pipeline_steps(dataset: Any) -> Iterator[tuple[Any, Any]]:
-    """Yield each traced function of a `tf.data.Dataset`, with its stage."""
-    stages = collections.deque([dataset] if hasattr(dataset, "_functions") else [])
-    while stages:
-        stage = stages.popleft()
-        stages += stage._inputs()
-        yield from ((stage, each.function) for each in stage._functions())
-
-
-def takes_training(model: Any) -> bool:
-    return bool(model._call_has_training_arg)
-
-
 def sync_state(model: Any) -> None:
     """On JAX, give the variables the values that `fit` holds for them."""
     if model is not None and keras.backend.backend() == "jax":
         # Older releases have only the second name.
         (getattr(model, "state_sync", None) or model.jax_state_sync)()
-
-
-def is_synced(model: Any) -> bool:
-    return bool(getattr(model, "_jax_state_synced", True))
 
 
 def restored_epoch(model: Any) -> int | None:
@@ -394,3 +164,11 @@ def file_attributes(store: Any) -> Any:
     """Return the attributes of an entry in a weights file. Loading ignores them."""
     is_h5 = type(store).__name__.endswith("H5IOStore")
     return getattr(store._h5_entry_group, "attrs", {}) if is_h5 else {}
+
+
+def is_array(x: Any) -> bool:
+    return bool(array_slicing.can_slice_array(x))
+
+
+def is_stateless() -> bool:
+    return bool(in_stateless_scope())

@@ -2,10 +2,9 @@
 
 import contextlib
 import enum
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Protocol, TypeVar
 
-import keras
 import numpy as np
 
 Tensor = Any
@@ -22,8 +21,6 @@ StoreFunction = Callable[[Store, Any], tuple[Store, Any]]
 Summand = Tensor | tuple[Tensor, Tensor]
 # A block of coordinates -> (values to add up, values to take the minimum of)
 Measure = Callable[[Group], tuple[list[Summand], list[Tensor]]]
-# (weights, other inputs) -> a scalar
-Loss = Callable[[list[Tensor], Any], Tensor]
 # A block of coordinates -> its new values
 Move = Callable[[Group], Group]
 T = TypeVar("T")
@@ -63,19 +60,6 @@ class Buffer(Protocol):
     def value(self) -> Tensor: ...
     def assign(self, value: Tensor) -> None: ...
     def numpy(self) -> np.ndarray: ...
-
-
-class Copier(Protocol):
-    """The walk that copies a model. `copying.Copier` describes it."""
-
-    owns_variables: bool
-    variables: list[Variable]
-
-    def copy(self, original: Any) -> Any: ...
-    def copy_instance(self, original: Any, **given: Any) -> Any: ...
-    def pairs(self) -> list[tuple[Any, Any]]: ...
-    def remember(self, original: Any, duplicate: Any) -> Any: ...
-    def unavailable(self, description: str) -> Any: ...
 
 
 class Required(Protocol):
@@ -135,12 +119,6 @@ class Required(Protocol):
     def add_to_row(self, buffer: Any, clock: Any, shift: int, row: Tensor, /) -> None:
         """Add to row `clock` + `shift` of a ring, from a training step's own code."""
 
-    def batches_from(self, adapter: Any, /) -> Iterable[Any]:
-        """Return an epoch of one of Keras' data adapters, as `fit` reads it."""
-
-    def build_step(self, model: Any, batch: Any, /) -> None:
-        """Make the variables that the first step would, apart from the optimizer's."""
-
     def observing_gradients(
         self, optimizer: Any, observe: Callable[[list[Any], Any], None], /
     ) -> Context:
@@ -154,20 +132,8 @@ class Required(Protocol):
         The call returns a value of which reading waits for the update.
         """
 
-    # Copying a model
-    def copy_foreign(self, original: Any, copier: Copier, /) -> Any:
-        """Copy an object of the framework that has state, or return NotImplemented."""
-
-    def copy_variable(
-        self, original: Variable, copier: Copier, is_read_only: bool, /
-    ) -> Variable:
-        """Copy a Keras variable. One that `is_read_only` may share its memory."""
-
     # Compiling, devices and processes
     def compiled(self, function: Callable[..., T], /) -> Callable[..., T]: ...
-    def gradient_function(
-        self, loss: Loss, /
-    ) -> Callable[[list[Tensor], Any], list[Tensor]]: ...
     def device_name(self, x: Tensor, /) -> str: ...
     def is_on_cpu(self, x: Tensor, /) -> bool: ...
     def is_chief(self, strategy: Any, /) -> bool: ...
@@ -277,55 +243,15 @@ class Backend(Required):
         """Run `step` between `first` and `last`, which see the current values."""
         return last(first(), step(*arguments))
 
-    def peek(self, model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
-        """Show `observe` a train function's batches, each before its step, until False.
-
-        Return arguments as good. The model's variables hold their current values.
-        """
-        all(map(observe, arguments[0]))
-        return arguments
-
-    def ready_for_a_step(self, model: Any, batch: Any) -> Any:
-        """Do what `fit` does before a step, and `train_on_batch` leaves out."""
-        return batch
-
     # A model's state
     def foreign_state(self, model: Any) -> list[Variable]:
         """Return what a forward pass may change outside Keras' variables."""
         return []
 
-    def call_with(self, model: Any, pairs: list[Any], call: Callable[[], T]) -> T:
-        """Call with these values in those variables, none of which is written to."""
-        with keras.StatelessScope(pairs, collect_losses=True):
-            return call()
-
-    def private_generator(self) -> Context:
-        """Return a context in which this thread leaves the global generator alone."""
-        return contextlib.nullcontext()
-
-    def rewinding_generator(self) -> Context:
-        """Return a context that leaves the framework's global generators as they are.
-
-        It yields a function that takes them back to where they were at its start.
-        """
-        return contextlib.nullcontext(lambda: None)
-
-    def placed_like(self, value: Any, variable: Variable) -> Tensor:
-        """Return the value as a tensor, on the variable's devices."""
-        return keras.ops.convert_to_tensor(value)
-
     def overwrite(self, variable: Variable, value: Tensor) -> None:
         variable.assign(value)
 
-    def reader(self, variables: list[Variable]) -> Callable[[], list[np.ndarray]]:
-        """Return the quickest way to take these `to_host` time after time."""
-        return lambda: [*map(self.to_host, variables)]
-
     # Tracing
-    def compile_pass(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
-        """Compile a call of the model, such that it writes to no foreign variable."""
-        return self.compiled(function)
-
     def may_compile(self, model: Any) -> bool:
         """Whether the monitor's own passes over this model may use XLA."""
         return True
@@ -333,9 +259,6 @@ class Backend(Required):
     def without_traces(self, function: Callable[..., T]) -> Callable[..., T]:
         """Return the function, with an empty cache if the user has compiled it."""
         return function
-
-    def current_trace(self) -> Any:
-        """Return a value that differs inside a traced loop or branch."""
 
     def is_traced(self, gradient: Any) -> bool:
         """Whether the caller compiles this update into a step of its own."""

@@ -34,9 +34,10 @@ class StepWrapper:
 
 
 @dataclass
-class _Wrapping:
+class StepWrapping:
     wrappers: list[StepWrapper] = field(default_factory=list)
-    batch_observers: list[Callable[[Any], bool]] = field(default_factory=list)
+    # Sees the arguments of each call of the train function, and returns those to use.
+    before_call: Callable[..., Any] | None = None
     installed: Any = None  # our function, while it replaces the model's
     plain: Any = None  # the model's own, to which the rest belongs
     # The ids of the variables that it trains, if it may have been traced.
@@ -47,7 +48,7 @@ class _Wrapping:
 
 @contextlib.contextmanager
 def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
-    state = model_cache(model, _Wrapping)
+    state = model_cache(model, StepWrapping)
     state.wrappers.append(wrapper)
     try:
         _install(model, state)
@@ -58,50 +59,9 @@ def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
             _install(model, state)
 
 
-@contextlib.contextmanager
-def peeking(model: Any, observe: Callable[[Any], bool]) -> Iterator[None]:
-    """Show `observe` a wrapped step's batches, for as long as it returns True."""
-    batch_observers = model_cache(model, _Wrapping).batch_observers
-    batch_observers.append(observe)
-    try:
-        yield
-    finally:
-        batch_observers[:] = [each for each in batch_observers if each is not observe]
-
-
-def is_between_steps(model: Any) -> bool:
-    """Whether it is neither a step nor Keras that would now be setting a variable."""
-    state = model_cache(model, _Wrapping)
-    is_busy = (
-        state.is_running or state.installed is None or keras_private.is_stateless()
-    )
-    return not is_busy and keras_private.is_synced(model)
-
-
-@contextlib.contextmanager
-def peeking_at_tests(model: Any, observe: Callable[[Any], bool]) -> Iterator[None]:
-    """Show `observe` the test function's batches, for as long as it returns True."""
-    plain = model.test_function
-
-    def observe_one(batch: Any) -> bool:
-        if not (wants_more := observe(batch)):
-            model.test_function = plain
-        return wants_more
-
-    def test_function(*arguments: Any) -> Any:
-        return plain(*ops.peek(model, observe_one, *arguments))
-
-    model.test_function = test_function
-    try:
-        yield
-    finally:
-        if model.test_function is test_function:
-            model.test_function = plain
-
-
 def retrace(model: Any) -> bool:
     """Make the next step use the settings as they are now. Return whether it will."""
-    state = model_cache(model, _Wrapping)
+    state = model_cache(model, StepWrapping)
     _uninstall(model, state)
     if model.train_function is None:
         return True
@@ -114,14 +74,14 @@ def retrace(model: Any) -> bool:
     return True
 
 
-def _uninstall(model: Any, state: _Wrapping) -> None:
+def _uninstall(model: Any, state: StepWrapping) -> None:
     # Otherwise `compile` or the user has replaced it since.
     if state.installed is not None and model.train_function is state.installed:
         model.train_function = state.plain
     state.installed = None
 
 
-def _install(model: Any, state: _Wrapping) -> None:
+def _install(model: Any, state: StepWrapping) -> None:
     _uninstall(model, state)
     if not state.wrappers or model.train_function is None:
         return
@@ -144,17 +104,11 @@ def _install(model: Any, state: _Wrapping) -> None:
     step = _step_of(model, [*wrappers.values()])
     function = ops.with_buffers(buffers, step, compile_step)
 
-    def show(batch: Any) -> bool:
-        state.batch_observers[:] = [
-            observe for observe in state.batch_observers if observe(batch)
-        ]
-        return bool(state.batch_observers)
-
     def train_function(*arguments: Any) -> Any:
         state.is_running = True
         try:
-            if state.batch_observers:
-                arguments = ops.peek(model, show, *arguments)
+            if state.before_call:
+                arguments = state.before_call(*arguments)
             return function(*arguments)
         finally:
             state.is_running = False
@@ -162,7 +116,7 @@ def _install(model: Any, state: _Wrapping) -> None:
     model.train_function = state.installed = train_function
 
 
-def _check_replaceable(model: Any, state: _Wrapping, ours: Any) -> None:
+def _check_replaceable(model: Any, state: StepWrapping, ours: Any) -> None:
     if _is_wrapped(state.plain, ours):
         raise StepLeftAlone(
             "`model.train_function` has been replaced, so it runs as it is."

@@ -12,10 +12,10 @@ import numpy as np
 from keras_adamtype import ensure
 from keras_adamtype.backend import fit_hook, keras_private
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.fit_data import count_batches
 from keras_adamtype.backend.protocol import Group, Tensor, Variable
 from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.failsafe import warn
-from keras_adamtype.model.batches import Batches
 from keras_adamtype.optimizers import auto_decay
 from keras_adamtype.optimizers.auto_memory import Memory
 from keras_adamtype.optimizers.auto_origin import Origin, origin_of_kernels
@@ -198,7 +198,7 @@ def planned_fit(optimizer: Any, rate: AutoRate, arguments: Any) -> Iterator[None
             "optimizer a number."
         )
     try:
-        with fit_hook.led_by(_Planner(optimizer, rate, arguments), arguments):
+        with fit_hook.prepend_callback(_Planner(optimizer, rate, arguments), arguments):
             yield
     finally:
         rate.once_built(None)
@@ -213,7 +213,7 @@ class _Planner(keras.callbacks.Callback):
 
     def __init__(self, optimizer: Any, rate: AutoRate, arguments: Any) -> None:
         super().__init__()
-        self._optimizer, self._rate, self._data = optimizer, rate, Batches(arguments)
+        self._optimizer, self._rate, self._arguments = optimizer, rate, arguments
         given, kind = fit_hook.callbacks_of(arguments), keras.callbacks.EarlyStopping
         self._stoppers = [x for x in given if isinstance(x, kind)]
         self._period = optimizer.gradient_accumulation_steps or 1
@@ -333,7 +333,7 @@ class _Planner(keras.callbacks.Callback):
         if len(fit_hook.optimizers_of(self._model)) > 1:
             # As in a GAN, each one moves the other's goal.
             return 0.0
-        given = self._data.arguments.get
+        given = self._arguments.get
         validates = given("validation_data") is not None or given("validation_split")
         may_decay = self._rate.memory.may_decay and self._optimizer.weight_decay is None
         # A large embedding memorizes before a validation can call for the decay.
@@ -347,12 +347,12 @@ class _Planner(keras.callbacks.Callback):
 
     @property
     def _epochs(self) -> int:
-        return int(self.params.get("epochs") or self._data.arguments.get("epochs", 1))
+        return int(self.params.get("epochs") or self._arguments.get("epochs", 1))
 
     @property
     def _batches_of_a_pass(self) -> int:
         steps = self.params.get("steps")
-        return int(self._data.count or steps) if steps else 1
+        return int(count_batches(self._arguments) or steps) if steps else 1
 
     def _batches_in(self, epochs: int) -> int:
         """Return those of this `fit`'s first epochs, or one each if that is unknown."""
@@ -360,7 +360,7 @@ class _Planner(keras.callbacks.Callback):
             return epochs
         per_call = self._model.steps_per_execution
         most = int(math.ceil(steps / per_call) * per_call)
-        size = self._data.count or most
+        size = count_batches(self._arguments) or most
         # An epoch ends where the data does, and only the next one starts it again.
         passes, rest = divmod(epochs, math.ceil(size / most))
         return passes * size + rest * most

@@ -11,11 +11,11 @@ import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.fit_hook import led_by
+from keras_adamtype.backend.fit_hook import prepend_callback
+from keras_adamtype.backend.model_state import variables_changed_by_forward_pass
 from keras_adamtype.backend.protocol import Tensor, Variable
 from keras_adamtype.backend.train_function import StepWrapper, wrapping_the_step
 from keras_adamtype.failsafe import Failsafe, warn
-from keras_adamtype.model.state import of_a_pass
 from keras_adamtype.records.format_1 import GUARD_COUNTS
 
 FROZEN_AFTER = 20  # skips in a row
@@ -65,7 +65,7 @@ class SkipWarning:
 def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
     """Add a callback to `fit`, ahead of those that read the logs."""
     with contextlib.ExitStack() as undo:
-        undo.enter_context(led_by(_GuardCallback(optimizer, undo), arguments))
+        undo.enter_context(prepend_callback(_GuardCallback(optimizer, undo), arguments))
         undo.enter_context(optimizer._runtime.skip_warning.in_fit())
         yield
 
@@ -110,7 +110,11 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
         return [group["guard_counts"] for group in optimizer._runtime.store[:1]]
 
     def remember() -> dict[int, Tensor]:
-        variables = of_a_pass(model) + model.metrics_variables + counts()
+        variables = (
+            variables_changed_by_forward_pass(model)
+            + model.metrics_variables
+            + counts()
+        )
         return {id(v): ops.unaliased(_value(v)) for v in variables}
 
     def undo(before: dict[int, Tensor], logs: Any) -> Any:
@@ -120,7 +124,7 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
         for v in model.metrics_variables + counts():
             if id(v) not in before:
                 before[id(v)] = ops.zeros_like(_value(v))
-        state = [v for v in of_a_pass(model) if id(v) in before]
+        state = [v for v in variables_changed_by_forward_pass(model) if id(v) in before]
         old, new = before[id(counts()[0])], _value(counts()[0])
         signs = [(new[_SKIPPED] != old[_SKIPPED]) & (new[_IN_A_ROW] > 0)]
         watched = state

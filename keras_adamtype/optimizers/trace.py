@@ -15,7 +15,7 @@ import numpy as np
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import Bundle, Gradient, joined, positions, spreader
 from keras_adamtype.backend.protocol import Buffer, Group, Store, Tensor, Variable
-from keras_adamtype.facts.updates import Updates
+from keras_adamtype.records.updates import Updates
 
 SAMPLE_SIZE = 128
 # The last two outlast a reading.

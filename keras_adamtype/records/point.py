@@ -17,6 +17,17 @@ _DIRECTION_WORDS = re.compile(
     r"|loss|errors?|mae|mse|mape|msle|crossentropy|divergence|distance|hinge|logcosh"
     r"|poisson|perplexity|false_positives|false_negatives)(?![a-z])"
 )
+# The fields of a `Point` that only the monitor's checks fill in.
+_OF_DIAGNOSIS = (
+    "findings",
+    "examined",
+    "checked",
+    "unchecked",
+    "scores",
+    "first_scores",
+    "is_near_baseline",
+    "baseline_loss",
+)
 
 
 def no_terms() -> Terms:
@@ -180,7 +191,7 @@ class Point(Summary):
     is_keras: bool = False  # the optimizer is Keras' own
 
     best_by: str = ""  # the metric by which a callback keeps the best epoch's weights
-    # Those of `theory/diagnosis.py` that are in use or of no use. None in earlier logs.
+    # Those of `terms/status.py` that are in use or of no use. None in earlier logs.
     remedies: list[str] | None = None
 
     epochs: int = 0  # the number that have ended, which tells equal `logs` apart
@@ -200,6 +211,22 @@ class Point(Summary):
     @property
     def problems(self) -> list[Finding]:
         return [each for each in self.findings if not each.is_hint]
+
+    @property
+    def problem_kinds(self) -> list[str]:
+        return [each.kind for each in self.problems]
+
+    @property
+    def broken_layers(self) -> list[str]:
+        """The variables in which a NaN or an infinity was first seen."""
+        return [x for f in self.findings if f.kind == "non_finite" for x in f.layers]
+
+    def without_diagnosis(self) -> "Point":
+        """Return the point as a `TermsLogger` would have made it."""
+        blank = Point(self.step, self.optimizer, self.terms)
+        return dataclasses.replace(
+            self, **{k: getattr(blank, k) for k in _OF_DIAGNOSIS}
+        )
 
     @classmethod
     def from_record(cls, step: int, record: dict[str, Any]) -> "Point":

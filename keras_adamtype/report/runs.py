@@ -9,14 +9,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from keras_adamtype.checks.engine import titled
+from keras_adamtype.diagnosis.checks.engine import titled
+from keras_adamtype.diagnosis.summary import Diagnosis, with_findings
+from keras_adamtype.papers.assumptions import Estimate, Measurement, estimate
 from keras_adamtype.records import events
 from keras_adamtype.records.events import read_records
 from keras_adamtype.records.folders import FILE_SUFFIX, event_files
 from keras_adamtype.records.point import Finding, Point, Terms, is_score
-from keras_adamtype.theory.assumptions import Estimate, Measurement, estimate
-from keras_adamtype.theory.diagnosis import Diagnosis, status_at, with_findings
-from keras_adamtype.theory.history import History
+from keras_adamtype.terms.history import History
+from keras_adamtype.terms.status import status_at
 
 Notify = Callable[[str], None]
 

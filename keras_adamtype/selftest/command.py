@@ -14,7 +14,7 @@ from tabulate import tabulate
 
 from keras_adamtype.backend import keras_private, xla
 from keras_adamtype.backend.active import ops, require_training
-from keras_adamtype.monitor.callback import ConvergenceMonitor
+from keras_adamtype.diagnosis.monitor import ConvergenceMonitor
 from keras_adamtype.optimizers import rules
 from keras_adamtype.selftest.installation import package_version
 from keras_adamtype.selftest.reference import ALL_RULES as RULES

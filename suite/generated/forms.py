@@ -1,5 +1,6 @@
 """The forms in which `fit` takes data. Each returns its arguments for some arrays."""
 
+import importlib.util
 import io
 
 import keras
@@ -8,6 +9,7 @@ import pandas as pd
 
 BACKEND = keras.backend.backend()
 BATCH = 8
+_HAS_TF = importlib.util.find_spec("tensorflow") is not None
 IN_ORDER = {"batch_size": BATCH, "shuffle": False}
 
 
@@ -89,8 +91,7 @@ FORMS = {
     "data frame": lambda x, y: {"x": pd.DataFrame(x), "y": pd.DataFrame(y), **IN_ORDER},
     "h5py": _h5py,
     "coo_matrix": _sparse,
-    "tf.Tensor": _tensors,
     "PyDataset": lambda x, y: {"x": Reusing(x, y), "shuffle": False},
-    "augmented tf.data": _augmented,
+    **({"tf.Tensor": _tensors, "augmented tf.data": _augmented} if _HAS_TF else {}),
     **({"DataLoader": _loader} if BACKEND == "torch" else {}),
 }

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_adamtype import ConvergenceMonitor
-from keras_adamtype.monitor import resuming
+from keras_adamtype.terms import resuming
 from suite.rates import problems
 from suite.training import BATCH
 

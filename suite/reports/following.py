@@ -6,8 +6,8 @@ import warnings
 
 import keras
 
-from keras_adamtype.backend import swaps
-from keras_adamtype.measure.layers import noise_layers
+from keras_adamtype.diagnosis.backend import swaps
+from keras_adamtype.diagnosis.measure.layers import noise_layers
 
 
 def error_after(build, finding, seed):

@@ -6,8 +6,8 @@ import pkgutil
 
 from tabulate import tabulate
 
-from keras_adamtype.checks.engine import built_in
-from keras_adamtype.trials.investigation import KINDS
+from keras_adamtype.diagnosis.checks.engine import built_in
+from keras_adamtype.diagnosis.trials.investigation import KINDS
 from suite.reports import following
 from suite.reports.healthy import HEALTHY
 from suite.reports.program import REPORTS

@@ -10,6 +10,7 @@ import keras
 import pytest
 
 from keras_adamtype.backend import keras_private
+from keras_adamtype.diagnosis.backend import model_private
 from tests import helpers as h
 
 pytestmark = [pytest.mark.each_backend, pytest.mark.keras_behaviour]
@@ -36,7 +37,7 @@ def weights_file():
 
 def built_metrics():
     model, rows = h.small_model("sgd", metrics=["mae"]), keras.KerasTensor((2, 1))
-    keras_private.build_metrics(model, rows, rows)
+    model_private.build_metrics(model, rows, rows)
     return model._compile_metrics
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from keras_adamtype import SGD, AdaGrad, ConvergenceMonitor
 from keras_adamtype.failsafe import Failsafe
-from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.terms.reader import OptimizerReader
 from tests import helpers as h
 
 if h.BACKEND != "tensorflow":
@@ -51,7 +51,7 @@ def test_each_operation_has_a_kernel_and_no_variable_is_pinned(rule, options):
     weights = h.variables([(60, 2), (3,), (3,), (3,)])
     optimizer = h.make(rule, False, jit_compile=False, **options)
     optimizer.build(weights)
-    watch = Watch(optimizer, 1)
+    watch = OptimizerReader(optimizer, 1)
 
     @tf.function(jit_compile=True, autograph=False)
     def step():
@@ -59,7 +59,7 @@ def test_each_operation_has_a_kernel_and_no_variable_is_pinned(rule, options):
         optimizer.apply([rows, *[tf.ones(3)] * 3], weights)
         watch.trace.add_loss(tf.ones([]), True)
 
-    with watch.tracking(Failsafe("The test"), True):
+    with watch.measuring(Failsafe("The test"), True):
         used = operations(step) - STRUCTURE
     # XLA registers its kernels as it first compiles.
     assert running.xla_runs_on("CPU:0")

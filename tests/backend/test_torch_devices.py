@@ -10,8 +10,9 @@ import pytest
 
 from keras_adamtype.backend import platform
 from keras_adamtype.failsafe import Failsafe
-from keras_adamtype.monitor.watch import StockWatch, Watch
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
+from keras_adamtype.terms.keras_reader import KerasOptimizerReader
+from keras_adamtype.terms.reader import OptimizerReader
 from tests import helpers as h
 
 if h.BACKEND != "torch":
@@ -52,13 +53,13 @@ class Recorder(TorchDispatchMode):
         return result
 
 
-def second_update(make, shapes=SHAPES, device="meta", kind=Watch):
+def second_update(make, shapes=SHAPES, device="meta", kind=OptimizerReader):
     """Return the record of a monitored update, after the first has set things up."""
     with keras.device(device):
         weights, optimizer = h.variables(shapes), make()
         gradients = [keras.ops.ones(shape) for shape in shapes]
         watch = kind(optimizer, 1)
-        with watch.tracking(failsafe := Failsafe("The test"), True):
+        with watch.measuring(failsafe := Failsafe("The test"), True):
             for recorder in Recorder(), Recorder():
                 with recorder:
                     optimizer.apply(gradients, weights)
@@ -126,7 +127,7 @@ def test_so_does_the_automatic_rate():
 
 
 def test_so_does_the_watch_of_keras_optimizer():
-    watched = second_update(keras.optimizers.Adam, kind=StockWatch)
+    watched = second_update(keras.optimizers.Adam, kind=KerasOptimizerReader)
     assert watched.devices == {"meta"}
     assert lacking(watched.calls, "MPS") == []
 
@@ -143,16 +144,18 @@ def test_so_does_the_watch_of_keras_optimizer():
 @pytest.mark.parametrize(
     ("make", "kind"),
     [
-        (lambda rate: h.make("Adam", learning_rate=rate), Watch),
-        (lambda rate: h.make("Adam", beta_1=rate), Watch),
-        (keras.optimizers.Adam, StockWatch),
+        (lambda rate: h.make("Adam", learning_rate=rate), OptimizerReader),
+        (lambda rate: h.make("Adam", beta_1=rate), OptimizerReader),
+        (keras.optimizers.Adam, KerasOptimizerReader),
     ],
     ids=["learning_rate", "beta_1", "keras"],
 )
 def test_a_rate_that_is_computed_on_the_host_moves_to_the_device(make, kind, rate):
     mixed = second_update(lambda: make(rate), kind=kind).mixed
     # Keras' own step multiplies by the host's scalar, which PyTorch allows.
-    assert set(mixed) <= ({"aten::mul.Tensor"} if kind is StockWatch else set())
+    assert set(mixed) <= (
+        {"aten::mul.Tensor"} if kind is KerasOptimizerReader else set()
+    )
 
 
 @pytest.mark.parametrize("start", [0.0, torch.finfo().min], ids=["zero", "lowest"])

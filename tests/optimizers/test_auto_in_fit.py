@@ -16,8 +16,8 @@ from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from suite.reports import of_data
 from suite.reports.running import train
 from tests import helpers as h
+from tests.diagnosis.recovery import runs
 from tests.logs import Logs
-from tests.recovery import runs
 
 pytestmark = pytest.mark.filterwarnings("error:.*does not know")
 X, Y = h.regression_data()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.monitor.watch import Watch
+from keras_adamtype.terms.reader import OptimizerReader
 from tests import helpers as h
 
 pytestmark = [
@@ -42,7 +42,7 @@ def test_each_variable_fares_as_it_would_alone(rule, dtype, options, monkeypatch
         optimizer = h.make(rule, **options)
         optimizer.exclude_from_weight_decay([weights[3]])
         h.train(optimizer, weights, steps)
-        layers = Watch(optimizer, 1).terms()[1]
+        layers = OptimizerReader(optimizer, 1).terms()[1]
         terms = [[*t.values()] for t in layers.values()]
         state = [v for v in optimizer.variables if "term_sums" not in v.path]
         return h.flat(weights + state), terms
@@ -58,7 +58,7 @@ def test_a_fault_is_laid_to_its_own_variable():
     steps[1][5][0, 1] = np.nan
     optimizer = h.make("Adam")
     h.train(optimizer, weights, steps)
-    watch = Watch(optimizer, 1)
+    watch = OptimizerReader(optimizer, 1)
     sums = watch.terms()[1]
     broken = [name for name in sums if np.isnan(sums[name]["grad_norm_sq"])]
     assert broken == [watch.names()[5]]

@@ -9,7 +9,7 @@ from pathlib import Path
 import keras
 
 from tests import helpers as h
-from tests.recovery.runs import X, Y, fit, model_with, recovering
+from tests.diagnosis.recovery.runs import X, Y, fit, model_with, recovering
 
 folder, order, form, last_epoch = sys.argv[1:]
 

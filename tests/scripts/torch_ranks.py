@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from keras_adamtype import ConvergenceMonitor, cyclic_batches
-from keras_adamtype.recovery import callback
+from keras_adamtype.diagnosis.recovery import callback
 from tests import helpers as h
 
 folder, rank = Path(sys.argv[1]), int(sys.argv[2])

@@ -67,7 +67,10 @@ def load(name, file):
 
         model.optimizer.build(model.trainable_variables)
         status = tf.train.Checkpoint(model=model).read(str(path.with_suffix("")))
-        status.assert_existing_objects_matched().expect_partial()
+        # A rule whose steps have changed may have appended variables.
+        if RUNS[name].has_same_steps:
+            status.assert_existing_objects_matched()
+        status.expect_partial()
         return model
     if not RUNS[name].loads_unbuilt:
         model.optimizer.build(model.trainable_variables)

@@ -12,10 +12,9 @@ import numpy as np
 from jax.experimental import multihost_utils
 
 from keras_adamtype.backend import patches
-from keras_adamtype.backend.jax.arithmetic import dense, is_for_cpu
+from keras_adamtype.backend.jax.arithmetic import dense
 from keras_adamtype.backend.protocol import (
     Group,
-    Loss,
     Sparse,
     Stacks,
     Step,
@@ -27,7 +26,6 @@ from keras_adamtype.backend.protocol import (
 
 compiled = jax.jit
 observing_gradients = patches.observing_gradients
-_SMALL_MODEL = 2**20  # parameters
 
 
 def has_peers(strategy: None) -> bool:
@@ -141,20 +139,6 @@ def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
     buffer.assign(rows.at[position % len(rows)].add(jax.lax.stop_gradient(row)))
 
 
-def compile_pass(model: Any, function: Callable[..., Any]) -> Any:
-    # On a CPU, optimizing a small model's pass takes longer than its few runs.
-    size = sum(math.prod(v.shape) for v in model.weights)
-    is_brief = size < _SMALL_MODEL and is_for_cpu()
-    options = {"xla_backend_optimization_level": 0} if is_brief else None
-    return jax.jit(function, compiler_options=options)
-
-
-def current_trace() -> Any:
-    # JAX 0.10 moved it.
-    is_moved = hasattr(jax.extend.core, "get_opaque_trace_state")
-    return (jax.extend.core if is_moved else jax.core).get_opaque_trace_state(None)
-
-
 def is_traced(gradient: Any) -> bool:
     return isinstance(gradient, jax.core.Tracer)
 
@@ -170,10 +154,6 @@ def device_name(x: Tensor) -> str:
 def run_once(action: Callable[[], Any]) -> Any:
     with jax.core.eval_context():
         return action()
-
-
-def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
-    return jax.grad(loss)
 
 
 def may_compile(model: Any) -> bool:

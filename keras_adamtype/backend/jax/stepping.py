@@ -1,6 +1,5 @@
 """What happens around a Keras training step, which here takes and returns the state."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +7,12 @@ import jax
 import keras
 import numpy as np
 
-from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.jax.running import placed
-from keras_adamtype.backend.protocol import Copier, Tensor, Variable
+from keras_adamtype.backend.protocol import Tensor, Variable
 
 
-def _variables(model: Any) -> tuple[list[Variable], ...]:
+def state_variables(model: Any) -> tuple[list[Variable], ...]:
+    """Return the variables behind the state that a training step takes and returns."""
     return (
         model.trainable_variables,
         model.non_trainable_variables,
@@ -23,7 +22,7 @@ def _variables(model: Any) -> tuple[list[Variable], ...]:
 
 
 def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
-    variables = _variables(model)
+    variables = state_variables(model)
 
     def holding(state: Any) -> Any:
         pairs = zip(*map(keras.tree.flatten, (variables, state)), strict=True)
@@ -35,47 +34,6 @@ def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -
     with holding(state) as scope:
         logs = last(before, logs)
     return logs, tuple([*map(scope.get_current_value, each)] for each in variables)
-
-
-def peek(model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
-    state, iterator = arguments
-    groups = _variables(model)
-    # A test step's state lacks the optimizer's.
-    groups = groups if len(state) == len(groups) else groups[:2]
-    for variables, values in zip(groups, state, strict=False):
-        for variable, value in zip(variables, values, strict=False):
-            variable.assign(value)
-    first = next(iterator)
-    all(map(observe, keras_private.batches_in(first, model.steps_per_execution)))
-    return state, itertools.chain([first], iterator)
-
-
-def batches_from(adapter: Any) -> Any:
-    return adapter.get_jax_iterator()
-
-
-build_step = keras_private.build_as_fit_does
-
-
-def copy_foreign(original: Any, copier: Copier) -> Any:
-    if isinstance(original, jax.stages.Wrapped):
-        # Its cache of traces holds the original's objects. The caller compiles anyway.
-        return copier.copy(original.__wrapped__)
-    return NotImplemented
-
-
-def copy_variable(original: Variable, copier: Copier, is_read_only: bool) -> Variable:
-    duplicate = copier.copy_instance(original)
-    # A training step uses up the arrays that it is given, even those of frozen weights.
-    duplicate.assign(jax.numpy.copy(original.value))
-    return duplicate
-
-
-def placed_like(value: Any, variable: Variable) -> Tensor:
-    """A pass would be compiled again for a value that lies on other devices."""
-    if isinstance(value, np.ndarray) and len(variable.value.devices()) > 1:
-        return placed(value.astype(variable.dtype), variable.value.sharding)
-    return keras.ops.convert_to_tensor(value)
 
 
 def overwrite(variable: Variable, value: Tensor) -> None:

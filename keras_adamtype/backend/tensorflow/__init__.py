@@ -2,6 +2,5 @@
 
 # ruff: noqa: F403
 from keras_adamtype.backend.tensorflow.arithmetic import *
-from keras_adamtype.backend.tensorflow.copying import *
 from keras_adamtype.backend.tensorflow.running import *
 from keras_adamtype.backend.tensorflow.stepping import *

@@ -18,7 +18,6 @@ from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.protocol import (
     Context,
     Group,
-    Loss,
     Sparse,
     Stacks,
     Store,
@@ -113,17 +112,6 @@ def _as_rows(
         first = tf.math.unsorted_segment_min(tf.range(count), rows, height)
         values = tf.math.unsorted_segment_sum(values, tf.gather(first, rows), count)
     return values, rows
-
-
-def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
-    def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
-        with tf.GradientTape() as tape:
-            tape.watch(weights)
-            value = loss(weights, inputs)
-        found = tape.gradient(value, weights, unconnected_gradients="zero")
-        return [dense(g) for g in found]
-
-    return gradient
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:

@@ -1,0 +1,38 @@
+from keras_adamtype.diagnosis.checks import advice, stalls
+from keras_adamtype.diagnosis.checks.blow_ups import USUAL_STEP
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.facts.training import Training
+
+UNDER_EPSILON = 10.0
+_MARGIN = 100  # of the gradient over the suggested ε
+_TINY_GRADIENT = 1e-8
+
+
+@check("epsilon_too_large", "Epsilon too large", "optimizer")
+def epsilon_too_large(training: Training) -> Evidence | None:
+    """See: An adaptive optimizer hardly moves, at a usual rate.
+    Why: It divides by the gradient's size plus ε, and here ε is most of that.
+    Fix: optimizer = keras.optimizers.Adam(epsilon=1e-14)  # as suggested
+    """
+    optimizer, epsilon = training.optimizer, training.optimizer.epsilon
+    gradient = training.typical(training.late.active_gradient)
+    if not (optimizer.is_adaptive and epsilon and gradient > 0):
+        return None
+    power = 2 if optimizer.is_epsilon_squared else 1
+    times = epsilon ** (1 / power) / gradient
+    usual = USUAL_STEP * training.typical(training.first.first_weight)
+    is_the_cause = not times < max(UNDER_EPSILON, usual / training.rate.max())
+    if not (is_the_cause and stalls.is_too_slow(training)):
+        return None
+    suggested = advice.rounded((gradient / _MARGIN) ** power)
+    todo = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."
+    if gradient < _TINY_GRADIENT:
+        todo += " Such gradients come from a tiny loss: scaling that up would do too."
+    return Evidence(
+        f"The gradients are about {gradient:.0e}, so small beside epsilon that it "
+        f"shrinks every step {times:,.0f}-fold, and the weights stand still.",
+        todo,
+        training.start + 1,
+        training.ranked(-training.late.active_gradient),
+        {"gradient": gradient, "epsilon": epsilon, "suggested_epsilon": suggested},
+    )

@@ -1,0 +1,40 @@
+import numpy as np
+
+from keras_adamtype.diagnosis.checks import stalls
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.facts.journal import Window
+from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
+
+ROUNDED_AWAY = 0.7
+
+
+@check("lost_in_rounding", "Steps lost in rounding", "optimizer")
+def lost_in_rounding(training: Training) -> Evidence | None:
+    """See: In 16 bits, the loss stops falling early.
+    Why: A step is under the last digit of the weight, and so changes nothing.
+    Fix: keras.config.set_dtype_policy("mixed_bfloat16")
+    """
+    late = training.late
+    half = training.kernels & training.optimizer.is_half & ~np.isnan(late.unmoved_share)
+    if not (half.any() and training.has_had_time) or training.is_warming_up:
+        return None
+
+    def lost(window: Window) -> float:
+        return float(np.mean(window.unmoved_share[half]))
+
+    is_held_back = stalls.has_consistent_gradient(training, MUCH_LEFT / 2)
+    if (
+        not is_held_back
+        or lost(late) < ROUNDED_AWAY
+        or stalls.has_schedule_ended(training)
+    ):
+        return None
+    layers = training.ranked(late.unmoved_share, half)
+    return Evidence(
+        f"The weights are stored in 16 bits, and {lost(late):.0%} of the steps are too "
+        f"small to change them, most of all in {layers[0]}.",
+        'Keep float32 weights: use the policy "mixed_bfloat16" or "mixed_float16".',
+        training.since(lambda window: lost(window) >= ROUNDED_AWAY),
+        layers,
+        {"lost_share": lost(late)},
+    )

@@ -1,0 +1,51 @@
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.facts.setup import Setup, UnfitMetric
+
+_BY_TASK = {
+    "sparse": "SparseCategoricalAccuracy",
+    "one_hot": "CategoricalAccuracy",
+    "binary": "BinaryAccuracy",
+}
+
+
+@check("metric_mismatch", "The metric does not fit", "evaluation")
+def metric_mismatch(setup: Setup) -> Evidence | None:
+    """See: The loss falls, while accuracy stays at 0 or at one value.
+    Why: The metric counts classes, and these targets or outputs are not what it takes.
+    Fix: model.compile(optimizer, "mse", metrics=["mae"])  # as suggested
+    """
+    if not (metric := setup.unfit_metric):
+        return None
+    message = (
+        f"`{metric.name}`{metric.output.of} gives {metric.perfect:.2g} for predictions "
+        f"that are all right, and {metric.wrong:.2g} for ones that are all wrong."
+    )
+    if _is_of_amounts(metric):
+        message = f"`{metric.name}`{metric.output.of} counts classes, but the targets "
+        message += "are amounts, so it says nothing of the model."
+    if not metric.output.task and metric.perfect < metric.wrong:
+        message += " It rewards the opposite of your loss, as it would of a distance."
+    figures = {"perfect": metric.perfect, "wrong": metric.wrong}
+    return Evidence(message, f"Use `metrics=[{_fitting(metric)}]`.", 0, figures=figures)
+
+
+def _is_of_amounts(metric: UnfitMetric) -> bool:
+    output = metric.output
+    return output.task in ("regression", "binary") and output.targets.distinct > 2
+
+
+def _fitting(metric: UnfitMetric) -> str:
+    output = metric.output
+    if _is_of_amounts(metric):
+        return '"mae"'
+    if not output.task and metric.perfect < metric.wrong:
+        return "lambda y, output: (output < 0.5) == (y > 0.5)"
+    name, options = _BY_TASK.get(output.task or "", "BinaryAccuracy"), ""
+    if "IoU" in metric.kind:
+        name, options = {
+            "sparse": ("MeanIoU", f"{output.units}, sparse_y_pred=False"),
+            "one_hot": ("OneHotMeanIoU", f"{output.units}"),
+        }.get(output.task or "", ("BinaryIoU", ""))
+    if name.startswith("Binary") and output.from_logits:
+        options = "threshold=0"
+    return f"keras.metrics.{name}({options})"

@@ -1,0 +1,92 @@
+from keras_adamtype.diagnosis.checks import probes, stalls
+from keras_adamtype.diagnosis.checks.advice import INVESTIGATE
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.facts.training import Training
+
+_PADDED = 0.2  # of a sequence
+_SATURATING = "sigmoid", "tanh", "softmax"
+_BY_ROLE = {
+    "recurrent": "It forgets before the sequence ends. Give it "
+    "`return_sequences=True`, and follow it with `GlobalMaxPooling1D()`.",
+    "embedding": "It takes whole numbers below `input_dim`. Give it ids unscaled, and "
+    "give measurements to a `Dense` layer instead.",
+    "pooling": "Pooling forgets where things are: put `Flatten()` in its place.",
+    "normalization": "It divides out what tells the rows apart: remove it, or check "
+    "its `axis`.",
+    "dropout": "Its `rate` is the share that is dropped, not kept: try 0.2.",
+    "random": "It is too strong for values of this size: weaken it, and set its "
+    "`value_range` if it has one.",
+    "other": "Print its output for two rows, and check each `axis` and reshape in it.",
+}
+
+
+@check("signal_lost", "The signal is lost at a layer", "layer")
+def signal_lost(training: Training) -> Evidence | None:
+    """See: Accuracy stays near chance, and every prediction is much the same.
+    Why: One layer drops what the inputs say: padding, dead units, a wrong axis.
+    Fix: layers.Embedding(20_000, 64, mask_zero=True)  # as suggested for that layer
+    """
+    if ends := probes.out_of_scale(training):
+        return Evidence(
+            f"The values' spread goes from {ends[0].size:.2g} after {ends[0].name} to "
+            f"{ends[1].size:.2g} after {ends[1].name}. {probes.compared(training)}",
+            'Give the layers `kernel_initializer="he_normal"`.',
+            training.start + 1,
+            [ends[1].name],
+        )
+    if stalls.is_over_regularized(training) or not (
+        lost := probes.loss_of_signal(training)
+    ):
+        return None
+    if stalls.is_too_slow(training) and not lost.is_beyond_any_rate:
+        # A layer that has hardly moved may yet learn to pass it on.
+        return None
+    stage = lost.stage
+    scores = probes.in_words(lost.score, stage.score, f"on the output of {stage.name}")
+    message = f"A linear model on {lost.before} {scores}."
+    message += " That layer gives much the same for every row." * stage.is_constant
+    message += " Before training it kept the signal." * lost.was_kept_at_first
+    figures = {"before": lost.score.explained, "after": stage.score.explained}
+    todo = _advice(training, lost)
+    return Evidence(message, todo, training.start + 1, [stage.name], figures)
+
+
+def _advice(training: Training, lost: probes.SignalLoss) -> str:
+    stage, setup = lost.stage, training.setup
+    assert setup.signal
+    if stage.role == "recurrent" and setup.signal.padding > _PADDED:
+        return (
+            f"The last {setup.signal.padding:.0%} of a sequence is padding, over which "
+            "it forgets. Mask that, with `Embedding(..., mask_zero=True)` or "
+            "`Masking()`, or pad in front."
+        )
+    penalized = [each.name for each in setup.signal.stages if each.has_penalty]
+    if lost.was_kept_at_first and penalized:
+        return (
+            f"The penalty that {penalized[0]} adds outweighs the data: make it 100 "
+            "times weaker, or sum the other loss over a row's values."
+        )
+    if (
+        stage.width <= probes.NARROW
+        and stage.role == "weighted"
+        and not stage.is_constant
+    ):
+        return f"{stage.width} wide, it is too narrow: give it 32 units or more."
+    if lost.was_kept_at_first and training.setup.has_own_loss:
+        return (
+            "Your loss lets the outputs collapse to one point. Check that each batch "
+            "holds the pairs that it needs."
+        )
+    if stage.activation == "softmax":
+        return (
+            "A softmax belongs at the end, over two classes or more: remove this one."
+        )
+    if stage.role not in ("weighted", "other") or not stage.activation:
+        return _BY_ROLE.get(stage.role, _BY_ROLE["other"])
+    if stage.activation in _SATURATING:
+        return 'Its units are saturated: use `activation="relu"`.'
+    if setup.is_partly_frozen:
+        return INVESTIGATE
+    if stage.activation == "relu" and (stage.is_constant or lost.was_kept_at_first):
+        return 'Its units are off: use `activation="leaky_relu"`.'
+    return "The first weights may be at fault: keep the default `kernel_initializer`."

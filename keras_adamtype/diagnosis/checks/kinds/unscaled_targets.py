@@ -1,0 +1,38 @@
+import math
+
+from keras_adamtype.diagnosis.checks import probes, setup_faults
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.checks.setup_faults import suspect
+from keras_adamtype.diagnosis.facts.setup import Setup
+from keras_adamtype.diagnosis.facts.training import NO_BETTER, SHORTEST_RUN, Training
+
+FAR, TINY = 50.0, 0.01
+
+
+@check("unscaled_targets", "Unscaled targets", "data")
+def unscaled_targets(setup: Setup, training: Training | None = None) -> Evidence | None:
+    """See: A regression's loss is huge, and explodes or creeps.
+    Why: The model starts with outputs of about 1, and its steps are made for those.
+    Fix: y = (y - y.mean(0)) / y.std(0)  # and undo it on the predictions
+    """
+    for output in setup.outputs:
+        targets = output.targets
+        if output.task != "regression" or not targets.spread > 0 or targets.flaw:
+            continue
+        size = math.hypot(targets.centre, targets.spread)
+        # Large inputs make a large first error too.
+        is_tiny = targets.spread < TINY * min(output.first_miss, max(size, 1))
+        if min(size, output.first_miss) > FAR or is_tiny:
+            is_harmful = setup_faults.stays_above(training, NO_BETTER)
+            if training and training.is_over and training.count >= SHORTEST_RUN:
+                is_harmful |= probes.has_learnt_nothing(training)
+            return suspect(
+                f"The targets{output.of} lie around {targets.centre:.3g}, with a "
+                f"spread of {targets.spread:.3g}, where 0 and 1 are usual.",
+                "Train on `(y - y.mean(0)) / y.std(0)`, and undo that on the "
+                "predictions.",
+                setup_faults.symptoms(training),
+                is_harmful,
+                figures={"centre": targets.centre, "spread": targets.spread},
+            )
+    return None

@@ -1,0 +1,32 @@
+from keras_adamtype.diagnosis.checks import stalls
+from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
+
+_UNIMPROVED = 0.9  # of the baseline, half-way
+
+
+@check("vanishing_gradient", "Vanishing gradient", "layer")
+def vanishing_gradient(training: Training) -> Evidence | None:
+    """See: A deep network stays near the baseline for a long time.
+    Why: Each sigmoid or tanh shrinks the gradient on its way back.
+    Fix: layers.Dense(64, "relu", kernel_initializer="he_normal")
+    """
+    faint = stalls.faint_kernels(training)
+    is_due = training.has_had_time and not training.loss_left < MUCH_LEFT
+    if not (is_due and faint.any()):
+        return None
+    whole = training.baseline or training.first_loss
+    if not training.loss_in(training.half_way) > _UNIMPROVED * whole > 0:
+        return None
+    shares = stalls.gradient_shares(training)
+    layers, share = training.ranked(-shares, faint), float(shares[faint].min())
+    return Evidence(
+        f"The gradient fades on its way back: {layers[0]} gets {share:.0e} of what the "
+        "last layers get, so the first layers hardly learn.",
+        'Replace sigmoid or tanh between the layers by `activation="relu"`.'
+        if training.setup.saturates
+        else 'Give the layers `kernel_initializer="he_normal"`.',
+        training.start + 1,
+        layers,
+        {"gradient_share": share},
+    )

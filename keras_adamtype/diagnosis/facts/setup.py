@@ -1,0 +1,288 @@
+"""What is known of a model, its loss and its data. It never holds a row of the data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from keras_adamtype.diagnosis.facts.probes import ProbeScores
+
+# Two means, in spreads; and two spreads, as a factor.
+_APART, _WIDER = 0.7, 1.7
+NOISE = 3.0  # standard errors
+FEWEST_ROWS = 16  # from which to judge data
+_SORTED = 0.5
+_TASKS = {
+    "sparse": ("sparse_categorical_crossentropy",),
+    "one_hot": (
+        "categorical_crossentropy",
+        "categorical_focal_crossentropy",
+        "kl_divergence",
+    ),
+    "binary": ("binary_crossentropy", "binary_focal_crossentropy"),
+    "regression": ("mean_squared_error", "mean_absolute_error", "huber", "log_cosh"),
+}
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """A NaN, an infinity or a sentinel such as −9999."""
+
+    name: str  # of the array, as code: `x`, or `x["age"]`
+    value: float
+    row: int
+    column: str  # empty, unless the array is a table
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arrays that go into the model."""
+
+    is_constant: bool = False  # all rows are alike, in every input
+    low: float = 0.0
+    high: float = 0.0
+    flaw: Flaw | None = None  # one that the model does not take out by itself
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What reaches a layer with weights before any weight has acted on it."""
+
+    layer: str
+    low: float
+    high: float
+    size: float  # the root mean square of the largest column
+    widest: float  # the spreads of columns that are seldom zero
+    narrowest: float
+    is_frozen: bool
+    is_normalized: bool = False  # the next layer undoes their common scale
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Those of one output that count: not masked, ignored or of weight 0."""
+
+    shape: tuple[int, ...]  # of one
+    rows: int  # that were seen
+    is_complete: bool  # `low`, `high` and `flaw` are of the whole data set
+    low: float
+    high: float
+    centre: float  # the median
+    spread: float  # without outliers
+    is_whole: bool
+    distinct: int
+    # The shares of rows whose last axis sums to 0, to over 1, and to anything but 1.
+    empty: float
+    several: float
+    unnormalized: float
+    flaw: Flaw | None = None
+    outliers: int = 0  # batches with an amount far beyond 99% of the others
+
+
+@dataclass(frozen=True)
+class Order:
+    """How the rows follow each other."""
+
+    # From 0 in a random order, to 1 where a class only changes when it is used up.
+    sortedness: float = 0.0
+    # The share of the rows cut off by `validation_split` whose class is too frequent
+    # there, or whose value is beyond all training targets; and the same for classes
+    # that training lacks.
+    unlike: float = 0.0
+    unseen: float = 0.0
+    has_one_class: bool = False
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.sortedness > _SORTED
+
+
+@dataclass(frozen=True)
+class Shift:
+    """How the validation inputs differ from the training inputs."""
+
+    name: str
+    means: tuple[float, float]  # training, then validation
+    spreads: tuple[float, float]
+
+    @property
+    def excess(self) -> float:
+        """The difference, where 1 is more than samples and augmentation account for."""
+        small, large = sorted(self.spreads)
+        if not large > 0:
+            return 0.0
+        apart = abs(self.means[0] - self.means[1]) / large
+        return max(apart / _APART, large / max(small, 1e-9 * large) / _WIDER)
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """How rows recur within the first epoch, as far as they were seen."""
+
+    rows: int
+    distinct: int
+    # The share of rows that the batch before had too, beyond what chance explains.
+    echo: float
+    is_rich: bool  # no two rows would be equal by chance
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The validation rows whose inputs are among the training rows that were seen."""
+
+    rows: int
+    found: int
+    chance: float  # the share that natural duplicates explain
+    searched: int  # training rows
+    total: int | None  # of those, where that is known
+    batch_size: int
+    is_split: bool  # by `validation_split`
+
+
+def task_of(loss: str | None) -> str | None:
+    return next((task for task, names in _TASKS.items() if loss in names), None)
+
+
+@dataclass(frozen=True)
+class Output:
+    """Its range is found by computing, whatever its layers are called.
+
+    Attributes:
+        loss: The function's name, if the loss is one of Keras' own.
+        shape: That of one prediction.
+        low: The lowest value that any weights could give. NaN if unknown.
+        high: The highest.
+        is_distribution: Whether the last axis always sums to 1.
+        keeps_logits: Whether the back end hands the loss the activation's input.
+        first_miss: The root mean square of the untrained model's error.
+        out_of_reach: The share of the targets' variance that lies outside the range.
+        floor: For a user's loss: the lowest that it gets within the range, as a share
+            of the way from its lowest of all (0) to the baseline (1).
+        mixes_rows: Whether a user's loss pairs a prediction with other rows' targets.
+    """
+
+    name: str  # empty, if it is the only one
+    loss: str | None
+    from_logits: bool
+    shape: tuple[int, ...]
+    targets: Targets
+    low: float = math.nan
+    high: float = math.nan
+    is_distribution: bool = False
+    keeps_logits: bool = False
+    first_miss: float = 0.0
+    out_of_reach: float = 0.0
+    floor: float = 0.0
+    mixes_rows: bool = False
+
+    @property
+    def task(self) -> str | None:
+        return task_of(self.loss)
+
+    @property
+    def units(self) -> int:
+        return self.shape[-1] if self.shape else 1
+
+    @property
+    def is_probability(self) -> bool:
+        return self.low >= -1e-3 and self.high <= 1 + 1e-2
+
+    @property
+    def subject(self) -> str:
+        return f"The output {self.name}" if self.name else "The output"
+
+    @property
+    def of(self) -> str:
+        """To go after "the targets"."""
+        return f" of {self.name}" if self.name else ""
+
+
+@dataclass(frozen=True)
+class UnfitMetric:
+    """A metric of Keras' own that cannot tell a good model from a bad one here."""
+
+    name: str
+    kind: str  # its class
+    output: Output
+    perfect: float  # what it gives for predictions that are all right
+    wrong: float  # and all wrong
+
+
+@dataclass(frozen=True)
+class Modes:
+    """The trained model's loss on a sample of its training data."""
+
+    training: float
+    inference: float
+    momentum: float | None  # the highest of its BatchNormalization layers
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The facts of a model, its loss and its data. A custom loop has the defaults.
+
+    Attributes:
+        baseline_loss: That of the best prediction that ignores the inputs, or a little
+            above it.
+        lowest_loss: That of predictions that equal the targets.
+        is_cross_entropy: Whether a negative loss would show labels out of range.
+        has_penalty: Whether a regularizer adds to the loss.
+        unused: The variables that the loss does not depend on, or None if unknown.
+        has_own_step: Whether a `train_step` or `compute_loss` of the user's may change
+            the data, so that nothing seen in it is certain.
+        survives_nan: Whether the optimizer skips a bad batch.
+        best_by: The metric by which a callback keeps the weights of the best epoch.
+        has_statistics: Whether inference uses running statistics.
+        has_strong_noise: Whether a layer augments, or drops over half of its inputs.
+        saturates: Whether several layers have a sigmoid or a tanh.
+        rate_setter: The callback or schedule that sets the rate, as code.
+        modes: Measured only where the run gives reason to.
+        signal: Likewise.
+        is_stopped: Whether a callback has ended `fit`.
+        unchecked: What could not be measured, in words.
+    """
+
+    baseline_loss: float | None = None
+    lowest_loss: float = 0.0
+    is_cross_entropy: bool = False
+    has_penalty: bool = False
+    unused: tuple[str, ...] | None = None
+    has_own_step: bool = False
+    survives_nan: bool = False
+    best_by: str = ""
+    has_statistics: bool = False
+    is_partly_frozen: bool = False
+    has_strong_noise: bool = False
+    saturates: bool = True
+    rate_setter: str = ""
+    inputs: Inputs | None = None
+    entries: Sequence[Entry] = ()
+    outputs: Sequence[Output] = ()
+    order: Order = field(default_factory=Order)
+    shift: Shift | None = None
+    repeats: Repeats | None = None
+    overlap: Overlap | None = None
+    unfit_metric: UnfitMetric | None = None
+    modes: Modes | None = None
+    signal: ProbeScores | None = None
+    is_stopped: bool = False
+    unchecked: Sequence[str] = ()
+
+    @property
+    def has_own_loss(self) -> bool:
+        return self.has_own_step or not all(each.task for each in self.outputs)
+
+    @property
+    def keeps_best(self) -> bool:
+        return bool(self.best_by)
+
+    @property
+    def checked(self) -> list[str]:
+        seen = {
+            "inputs": self.inputs,
+            "their scale": self.entries,
+            "targets": self.outputs,
+            "the output against its loss": self.outputs,
+            "leakage": self.overlap,
+            "the model against a linear one": self.signal and self.signal.inputs,
+        }
+        return [name for name, is_seen in seen.items() if is_seen]

@@ -1,0 +1,144 @@
+"""The user's arrays, in any form that `fit` takes, as rows on the host."""
+
+import math
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.fit_data import are_arrays
+
+# What cannot be indexed by rows is read in stretches of at most so many values.
+_STRETCH = 2**16
+
+
+PARTS = ("x", "y", "sample_weight")
+
+
+class Batch(NamedTuple):
+    x: Any
+    y: Any = None
+    sample_weight: Any = None
+
+    @property
+    def without_inputs(self) -> "Batch":
+        return Batch(None, self.y, self.sample_weight)
+
+    @classmethod
+    def of(cls, data: Any) -> "Batch":
+        """Take apart what `train_step` gets. It may share the memory of `data`."""
+        return cls(*mapped(as_array, keras.utils.unpack_x_y_sample_weight(data)))
+
+
+def mapped(function: Any, arrays: Any) -> Any:
+    return keras.tree.map_structure(lambda x: x if x is None else function(x), arrays)
+
+
+def leaves(arrays: Any) -> list[Any]:
+    return [each for each in keras.tree.flatten(arrays) if each is not None]
+
+
+def is_dense(x: Any) -> bool:
+    """Not a ragged, sparse or distributed tensor, which NumPy cannot hold."""
+    kind = type(x).__name__
+    is_special = kind in ("RaggedTensor", "SparseTensor", "BCOO", "BCSR", "PerReplica")
+    return not (is_special or getattr(x, "is_sparse", False) is True)
+
+
+def are_dense(arrays: Any) -> bool:
+    return all(map(is_dense, leaves(arrays)))
+
+
+def as_array(values: Any) -> Any:
+    """Return them as `fit` would convert them."""
+    if not is_dense(values):
+        return values
+    array = on_the_host(values.toarray() if hasattr(values, "toarray") else values)
+    if hasattr(values, "iloc") and array.ndim == 1:
+        array = array[:, None]
+    if array.dtype.kind in "OSU":
+        is_text = array.size and isinstance(array.flat[0], str | bytes)
+        return array.astype(object if is_text else keras.config.floatx())
+    is_float = array.dtype.kind not in "iubc"
+    return array.astype(keras.config.floatx(), copy=False) if is_float else array
+
+
+def on_the_host(x: Any) -> np.ndarray:
+    return np.asarray(ops.to_host(x) if keras.ops.is_tensor(x) else x)
+
+
+def copied(data: Any) -> Any:
+    """Return a batch on the host, apart from any buffer that its source reuses."""
+    return mapped(lambda x: on_the_host(x).copy() if is_dense(x) else x, data)
+
+
+def copied_if_numpy(x: Any) -> Any:
+    """Return a copy of an array in memory, and anything else as it is."""
+    return x.copy() if type(x) is np.ndarray else x
+
+
+def as_tensors(arrays: Any) -> Any:
+    def convert(x: Any) -> Any:
+        if not isinstance(x, np.ndarray | np.generic):
+            return x
+        return keras.ops.convert_to_tensor(x, "string" if x.dtype == object else None)
+
+    return mapped(convert, arrays)
+
+
+def sliceable(arrays: Any) -> Any:
+    def convert(x: Any) -> Any:
+        if hasattr(x, "tocsr"):
+            return x.tocsr()
+        # JAX would compile each slice. It keeps this copy, which `fit` makes too.
+        return np.asarray(x) if getattr(x, "is_fully_addressable", False) else x
+
+    return mapped(convert, arrays)
+
+
+def checked(x: Any, y: Any) -> tuple[Any, int]:
+    """Return `(x, y)`, or `(x,)` without targets, as `sliceable`; and their length."""
+    # A list of numbers is one array; a list of arrays is several inputs.
+    parts = [
+        np.asarray(part) if isinstance(part, list) and not are_arrays(part) else part
+        for part in ((x,) if y is None else (x, y))
+    ]
+    parts = [part if are_arrays(part) else mapped(np.asarray, part) for part in parts]
+    lengths = [each.shape[0] if len(each.shape) else 0 for each in leaves(parts)]
+    if len(set(lengths)) != 1 or not lengths[0]:
+        raise ValueError(
+            "`x` and `y` must be arrays with the same number of samples, at least one. "
+            f"Received lengths: {lengths}"
+        )
+    return sliceable(tuple(parts)), int(lengths[0])
+
+
+def rows_of(arrays: Any, rows: np.ndarray | slice) -> Any:
+    """Return these rows of `sliceable` arrays, and read few others."""
+
+    def take(array: Any) -> Any:
+        is_indexed = isinstance(array, np.ndarray) or hasattr(array, "tocsr")
+        if is_indexed or hasattr(array, "iloc") or isinstance(rows, slice):
+            return as_array(getattr(array, "iloc", array)[rows])
+        # A tensor of any back end, or a file such as h5py's.
+        wanted, places = np.unique(rows, return_inverse=True)
+        stretch = wanted // max(_STRETCH // row_size(array), 1)
+        groups = np.split(wanted, np.flatnonzero(np.diff(stretch)) + 1)
+        found = [as_array(array[g[0] : g[-1] + 1])[g - g[0]] for g in groups]
+        return np.concatenate(found)[places]
+
+    return mapped(take, arrays)
+
+
+def length(arrays: Any) -> int:
+    return int(leaves(arrays)[0].shape[0])
+
+
+def row_size(arrays: Any) -> int:
+    dense = filter(is_dense, leaves(arrays))
+    return max(sum(math.prod(each.shape[1:]) for each in dense), 1)
+
+
+def size_in_bytes(arrays: Any) -> int:
+    return sum(getattr(each, "nbytes", 0) for each in leaves(arrays))

@@ -1,0 +1,203 @@
+"""The batches that `fit` would give `train_step`, read with no side effect."""
+
+import contextlib
+import functools
+import inspect
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_adamtype import ensure
+from keras_adamtype.backend import fit_hook, model_state
+from keras_adamtype.backend.fit_data import are_arrays, array_sizes, count_batches
+from keras_adamtype.diagnosis.backend import isolation, model_private
+from keras_adamtype.diagnosis.backend.active import model_ops
+from keras_adamtype.diagnosis.model import arrays, state
+from keras_adamtype.diagnosis.model.arrays import Batch
+from keras_adamtype.failsafe import warn
+
+
+class Batches:
+    """The data among the arguments that Keras' `fit` gets.
+
+    Attributes:
+        arrays: The inputs, targets and weights, if their rows can be read out of turn.
+        total: The count of those rows.
+        rows: The count of the first ones, which `validation_split` leaves to training.
+        size: That of a batch of them.
+    """
+
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
+        self._given: tuple[Any, ...] = tuple(map(arguments.get, arrays.PARTS))
+        self.arrays: Batch | None = None
+        self.total, self.rows, self.size = array_sizes(arguments)
+        if are_arrays(self._given[0]) and arrays.are_dense(self._given):
+            self.arrays = Batch(*arrays.sliceable(self._given))
+
+    @classmethod
+    def checked(cls, arguments: dict[str, Any]) -> "Batches":
+        """As the constructor, but raise `ValueError` for data that `fit` refuses."""
+        _check_the_data(*map(arguments.get, arrays.PARTS))
+        return cls(arguments)
+
+    @property
+    def validation(self) -> "Batches | None":
+        """Those of `validation_data`."""
+        if (given := self.arguments.get("validation_data")) is None:
+            return None
+        parts = keras.utils.unpack_x_y_sample_weight(given)
+        return Batches(dict(zip(arrays.PARTS, parts, strict=True), shuffle=False))
+
+    @functools.cached_property
+    def count(self) -> int | None:
+        """The batches of one pass over the data, if it tells them."""
+        return count_batches(self.arguments)
+
+    @property
+    def per_epoch(self) -> int | None:
+        return self.arguments.get("steps_per_epoch") or self.count
+
+    def of_rows(self, rows: np.ndarray | slice, has_inputs: bool = True) -> Batch:
+        """Return some rows of the `arrays`, with the weights of their classes."""
+        assert self.arrays
+        wanted = self.arrays if has_inputs else self.arrays.without_inputs
+        batch = Batch(*arrays.rows_of(tuple(wanted), rows))
+        if class_weight := self.arguments.get("class_weight"):
+            weights = model_private.weights_of_classes(batch.y, class_weight)
+            return Batch(batch.x, batch.y, arrays.as_array(weights))
+        return batch
+
+    def read(self, count: int, most_bytes: int, fewest: int = 1) -> list[Any]:
+        """Return copies of the first ones, each in the structure that `fit` gives."""
+        found, size = [], 0
+        with self._epoch() as epoch:
+            for data in itertools.islice(epoch, count):
+                found.append(arrays.copied(data))
+                size += arrays.size_in_bytes(found[-1])
+                if size > most_bytes and len(found) >= fewest:
+                    break
+        if not found:
+            raise ValueError("`x` has no batches.")
+        check_that_it_starts_again(self._given[0], len(found))
+        return found
+
+    @contextlib.contextmanager
+    def _epoch(self) -> Iterator[Iterator[Any]]:
+        with left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
+            adapter = self._adapter()
+            # `fit` starts so too.
+            adapter.on_epoch_end()
+            adapter.on_epoch_begin()
+            undo.callback(adapter.on_epoch_end)
+            # Closing it stops what reads ahead, before the seeds go back.
+            epoch = (data for data in model_ops.batches_from(adapter))
+            yield undo.enter_context(contextlib.closing(epoch))
+
+    def _training_rows(self, array: Any) -> Any:
+        return getattr(array, "iloc", array)[: self.rows]
+
+    def _adapter(self) -> Any:
+        given, option = self._given, self.arguments.get
+        keeps_its_order = isinstance(given[0], fit_hook.FitParticipant)
+        if self.rows < self.total:
+            given = arrays.mapped(self._training_rows, arrays.sliceable(given))
+        with warnings.catch_warnings():
+            # `fit` will say so.
+            warnings.filterwarnings("ignore", "`shuffle=True` was passed")
+            return model_private.data_adapter(
+                *given,
+                batch_size=option("batch_size"),
+                steps_per_epoch=option("steps_per_epoch"),
+                shuffle=not keeps_its_order and option("shuffle", True),
+                class_weight=option("class_weight"),
+            )
+
+
+def check_fit_arguments(model: Any, arguments: dict[str, Any]) -> None:
+    """Raise unless `fit` takes them, and the data can be read before it runs."""
+    inspect.signature(type(model).fit).bind(model, **arguments)
+    if any(isinstance(arguments.get(k), Iterator) for k in ("x", "validation_data")):
+        raise ValueError(
+            "Reading it before `fit` would use up a generator's batches. Pass "
+            "arrays or a dataset. `ConvergenceMonitor()` checks them as they pass."
+        )
+    for name in ("epochs", "batch_size", "steps_per_epoch"):
+        if arguments.get(name) is not None:
+            ensure.integer(name, arguments[name])
+    ensure.number("validation_split", arguments.get("validation_split") or 0, 1)
+
+
+def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:
+    if are_arrays(x):
+        given = arrays.leaves([x, y, sample_weight])
+        lengths = {a.shape[0] for a in given} if are_arrays(given) else set()
+        if len(lengths) != 1 or 0 in lengths:
+            raise ValueError(
+                "`x`, `y` and `sample_weight` must be arrays with the same number of "
+                f"rows, at least one. Received lengths: {sorted(lengths)}"
+            )
+    elif isinstance(x, list | tuple | dict | str | None) or y is not None:
+        raise ValueError(
+            "`x` must be arrays, or a dataset that holds its own targets. Received: "
+            f"x of type {type(x).__name__}, y of type {type(y).__name__}"
+        )
+
+
+@contextlib.contextmanager
+def left_as_it_was(dataset: Any) -> Iterator[None]:
+    """Undo what reading does to the global seeds, its own seeds, and its order."""
+    with contextlib.ExitStack() as undo:
+        undo.enter_context(isolation.rewinding_generators())
+        undo.enter_context(isolation.keeping_dataset(dataset))
+        for _, function in model_private.pipeline_steps(dataset):
+            for variable in function.variables:
+                undo.callback(variable.assign, variable.numpy())
+        for layer in (
+            vars(dataset).values() if isinstance(dataset, keras.utils.PyDataset) else ()
+        ):
+            if isinstance(layer, keras.Layer):
+                undo.callback(
+                    state.Snapshot(
+                        model_state.variables_changed_by_forward_pass(layer)
+                    ).restore
+                )
+        yield
+
+
+def check_that_it_starts_again(dataset: Any, read: int) -> None:
+    """A dataset around a generator object goes on from where it was left."""
+    for source in _python_sources(dataset):
+        first, second = _first_of(source), _first_of(source)
+        cure = "Make the generator anew for `fit`, or pass the function that makes it."
+        if not second:
+            raise ValueError(
+                f"`x` can be read only once, and reading it has used it up. {cure}"
+            )
+        if not all(map(np.array_equal, first, second)):
+            warn(
+                "`x` gave other data when it was started again. If it draws on a "
+                f"generator object, about {read} batches of that are gone. {cure}"
+            )
+
+
+def _python_sources(dataset: Any) -> list[Any]:
+    """Return the parts of a dataset that only an iterator of the user's can read."""
+    inner = getattr(dataset, "dataset", None)
+    if hasattr(dataset, "collate_fn") and hasattr(inner, "__iter__"):
+        return [inner]
+    return [
+        stage
+        for stage, function in model_private.pipeline_steps(dataset)
+        if any(op.type == "GeneratorDataset" for op in function.graph.get_operations())
+    ]
+
+
+def _first_of(source: Any) -> list[Any]:
+    with isolation.rewinding_generators(), isolation.keeping_dataset(source):
+        found = arrays.leaves(arrays.copied([*itertools.islice(source, 1)]))
+    return [np.nan_to_num(x) if arrays.is_dense(x) else 0 for x in found]

@@ -1,1 +1,0 @@
-"""`ConvergenceMonitor`: what it watches, when it logs, and its charts."""

@@ -1,0 +1,185 @@
+"""What a run writes, and when: records for `report`, and charts for TensorBoard."""
+
+import dataclasses
+import functools
+from typing import Any
+
+from keras_adamtype.backend import keras_private
+from keras_adamtype.records.event_log import EventLog, Fill
+from keras_adamtype.records.events import TERMS_RECORD, EventWriter
+from keras_adamtype.records.point import Point, Terms, no_terms
+from keras_adamtype.terms import charts
+from keras_adamtype.terms.means import RunningMeans
+from keras_adamtype.terms.reader import OptimizerReader
+from keras_adamtype.terms.status import Status
+from keras_adamtype.terms.stepsizes import Spreads
+from keras_adamtype.terms.tags import tag_names
+
+# A larger model has its variables charted less often, so that a point stays cheap.
+_ALWAYS_CHARTED, _CHARTED_PER_POINT = 50, 8
+
+
+def points_per_layer_chart(variable_count: int) -> int:
+    """Return how many points pass between two that chart each variable."""
+    is_small = variable_count <= _ALWAYS_CHARTED
+    return 1 if is_small else variable_count // _CHARTED_PER_POINT
+
+
+class RunLog:
+    """Writes one run's points to its event file.
+
+    Args:
+        reader: Gives the stepsizes. Every process reads them, as sharded state needs.
+        model: Names the layers. A custom loop has none.
+        events: Where to write. Only the chief process has one.
+        inherited: The points of the run from which this one branches.
+        charts_stepsizes: False leaves the stepsizes unread.
+    """
+
+    def __init__(
+        self,
+        reader: OptimizerReader,
+        model: Any,
+        events: EventLog | None,
+        inherited: list[Point],
+        charts_stepsizes: bool,
+    ) -> None:
+        self._reader, self._model, self._events = reader, model, events
+        self._inherited, self._charts_stepsizes = inherited, charts_stepsizes
+        self._step_offset = 0
+        self._point_count = 0
+        self._point_count_at_layers = 0
+        # What the last record and the last texts said, to tell news from repetition.
+        self._recorded_findings: list[tuple[str, str]] = []
+        self._recorded_state: tuple[Any, ...] | None = None
+        self._texts_about: tuple[Any, ...] | None = None
+        self._texts_step = -1
+        self.start_from(no_terms(), {})
+
+    @functools.cached_property
+    def _tags(self) -> dict[str, str]:
+        layers = keras_private.all_layers(self._model) if self._model else []
+        return tag_names(self._reader.names(), [layer.name for layer in layers])
+
+    def start_from(self, terms: Terms, layer_terms: dict[str, Terms]) -> None:
+        """Set the sums from which the next point's means per update are taken."""
+        self._terms, self._layer_terms = terms, layer_terms
+
+    def add_point(
+        self,
+        point: Point,
+        terms: Terms,
+        layer_terms: dict[str, Terms],
+        means: RunningMeans,
+        is_kept: bool,
+        is_last: bool,
+    ) -> None:
+        """Record the point if it has news, and chart it if it `is_charted`.
+
+        Args:
+            point: The run as it is now.
+            terms: The sums over all variables, even where the stepsize is unknown.
+            layer_terms: The sums over each variable, by its name.
+            means: The traced updates since the last chart.
+            is_kept: Whether to record any change, as at the end of an epoch.
+            is_last: Whether the `fit` is ending, so that each variable is charted.
+        """
+        self._step_offset = point.step_offset
+        has_changed = _state_of(point) != self._recorded_state
+        has_new_findings = _findings_of(point) != self._recorded_findings
+        if point.is_charted or has_new_findings or (is_kept and has_changed):
+            self._record(point)
+        charts_layers = point.is_charted and self._is_the_layers_turn()
+        self._point_count += point.is_charted
+        charts_layers |= is_last and self._point_count_at_layers != self._point_count
+        if not (point.is_charted or charts_layers):
+            return
+        spreads = self._reader.stepsizes() if self._charts_stepsizes else None
+        if point.is_charted:
+            self._chart_totals(point, terms, means, spreads)
+        if charts_layers:
+            self._chart_layers(point, layer_terms, means, spreads)
+
+    def _is_the_layers_turn(self) -> bool:
+        period = points_per_layer_chart(len(self._reader.variables))
+        return self._point_count % period == 0
+
+    def _chart_totals(
+        self, point: Point, terms: Terms, means: RunningMeans, spreads: Spreads | None
+    ) -> None:
+        figures = point, terms, self._terms, means.take("point"), spreads
+        self.write(point.step, lambda writer: charts.add_point(writer, *figures))
+        self._terms = terms
+
+    def _chart_layers(
+        self,
+        point: Point,
+        layer_terms: dict[str, Terms],
+        means: RunningMeans,
+        spreads: Spreads | None,
+    ) -> None:
+        figures = (
+            self._tags,
+            means.take("layers"),
+            spreads,
+            layer_terms,
+            self._layer_terms,
+        )
+        self.write(point.step, lambda writer: charts.add_layers(writer, *figures))
+        self._layer_terms, self._point_count_at_layers = layer_terms, self._point_count
+
+    def add_restored(self, point: Point) -> None:
+        """Record the point that a run has gone back to."""
+        self._step_offset = point.step_offset
+        self._record(point)
+        # The next point is recorded too, even if it says the same.
+        self._recorded_findings, self._recorded_state = [], None
+
+    def needs_texts(self, point: Point, status: Status) -> bool:
+        """Whether the last texts are out of date. TensorBoard keeps only a few."""
+        has_begun = bool(self._point_count or point.findings or point.scores)
+        return has_begun and _subject_of_texts(point, status) != self._texts_about
+
+    def has_texts_before(self, step: int) -> bool:
+        """Whether there are texts, and the last of them are from an earlier step."""
+        return self._texts_about is not None and self._texts_step != step
+
+    def add_texts(self, point: Point, status: Status, texts: Fill) -> None:
+        self._texts_about = _subject_of_texts(point, status)
+        self._texts_step = point.step
+        self.write(point.step, texts)
+
+    def write(self, step: int, fill: Fill) -> None:
+        """Write an event for the optimizer's count `step`, if this process writes."""
+        if self._events:
+            self._events.write(step + self._step_offset, fill)
+
+    def close(self) -> None:
+        if self._events:
+            self._events.close()
+
+    def _record(self, point: Point) -> None:
+        inherited, self._inherited = self._inherited, []
+        self._recorded_findings = _findings_of(point)
+        self._recorded_state = _state_of(point)
+
+        def fill(writer: EventWriter) -> None:
+            for earlier in inherited:
+                writer.record(TERMS_RECORD, dataclasses.asdict(earlier))
+                writer.commit(earlier.step + earlier.step_offset)
+            writer.record(TERMS_RECORD, dataclasses.asdict(point))
+
+        self.write(point.step, fill)
+
+
+def _findings_of(point: Point) -> list[tuple[str, str]]:
+    return [(finding.kind, finding.severity) for finding in point.findings]
+
+
+def _state_of(point: Point) -> tuple[Any, ...]:
+    # The logs as text, so that NaN equals NaN.
+    return point.step, point.mark, point.guard, point.epochs, str(point.kept_logs)
+
+
+def _subject_of_texts(point: Point, status: Status) -> tuple[Any, ...]:
+    return status.status, _findings_of(point), point.scores

@@ -1,0 +1,396 @@
+"""Each kind on made-up facts: a case that has it, and the nearest that is healthy."""
+
+import dataclasses
+import pkgutil
+
+import numpy as np
+import pytest
+
+from docs import list_kinds
+from keras_adamtype.diagnosis.checks import kinds, order
+from keras_adamtype.diagnosis.checks.engine import Engine, built_in, check
+from keras_adamtype.diagnosis.facts.probes import Ignored
+from keras_adamtype.diagnosis.facts.setup import (
+    Flaw,
+    Inputs,
+    Modes,
+    Order,
+    Overlap,
+    Repeats,
+    Shift,
+    UnfitMetric,
+)
+from keras_adamtype.diagnosis.facts.training import Skips
+from tests import helpers as h
+from tests.diagnosis.checks.made_up import (
+    NAMES,
+    ONES,
+    after,
+    at,
+    entry,
+    epochs,
+    examine,
+    output,
+    signal,
+    training,
+)
+
+pytestmark = h.once
+
+STUCK = {"loss": lambda t: 1.1}
+SLOW = {**STUCK, "step": lambda t: 1e-6}
+FALLING = {"loss": lambda t: 0.2}
+MEMORIZING = {
+    "updates": 1500,
+    "loss": lambda t: np.exp(-t / 100),
+    "gradient": lambda t: np.exp(-t / 100),
+}
+SPIKING = MEMORIZING | {
+    "loss": after(1400, 0.5, MEMORIZING["loss"]),
+    "gradient": after(1400, 0.5, MEMORIZING["gradient"]),
+}
+
+LINEAR = {"low": -np.inf, "high": np.inf, "is_distribution": False}
+REGRESSION = LINEAR | {"loss": "mean_squared_error", "shape": (1,), "first_miss": 1e4}
+TRAINING = [0.5, 0.3, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03]
+SHIFTED = {"shift": Shift("x", (0.1, 30), (0.3, 75))}
+ENDED = {"loss": lambda t: 0.6, "is_over": True}
+BLIND = UnfitMetric("acc", "Accuracy", output()["outputs"][0], 0, 0)
+
+# The facts that have the kind, and the change that makes them healthy.
+CASES = {
+    "unbounded_loss": (
+        {"loss": lambda t: 0.5 - t / 100, "setup": {"is_cross_entropy": True}},
+        {"setup": {"baseline_loss": None}},
+    ),
+    "runaway_stepsize": (SPIKING, {"optimizer": {"forgets": False}, **MEMORIZING}),
+    "gradient_spike": (
+        {"gradient": at(150, 100, 1), "loss": after(150, 0.6, 0.2)},
+        FALLING,
+    ),
+    "rate_too_high": (
+        {"step": lambda t: 0.5, "loss": after(1, 5, 1)},
+        {"loss": after(1, 0.1, 1)},
+    ),
+    "non_finite": ({"gradient": after(150, np.nan, 1)}, {"gradient": lambda t: 1}),
+    "lost_in_rounding": (
+        {**STUCK, "unmoved_share": 0.9 * ONES, "optimizer": {"is_half": ONES > 0}},
+        FALLING,
+    ),
+    "no_gradient": (
+        {"by_kernel": np.array([1.0, 0, 1])},
+        {"setup": {"unused": (NAMES[1],)}},
+    ),
+    "vanishing_gradient": ({**STUCK, "by_kernel": np.array([1e-6, 1e-4, 1])}, FALLING),
+    "epsilon_too_large": ({**SLOW, "gradient": lambda t: 1e-9}, FALLING),
+    "rate_too_low": (SLOW, FALLING),
+    "not_learning": (STUCK, {"loss": lambda t: 0.9}),
+    "signal_lost": (
+        {**STUCK, "setup": signal(0.8, 0.7, 0, 0)},
+        {**ENDED, "setup": signal(0.8, 0.7, 0.3, 0.75)},
+    ),
+    "underfit": (
+        {**ENDED, "setup": signal(0.8, 0.7, 0.7, 0.4)},
+        {"setup": signal(0.5, 0.5, 0.4)},
+    ),
+    "classes_ignored": (
+        {**ENDED, "setup": signal(0.3, 0.3, ignored=Ignored([2], 0.15, 3, 9))},
+        {"setup": signal(0.3, 0.3, ignored=Ignored([2], 0.02, 3, 9))},
+    ),
+    "repeated_data": (
+        {"setup": {"repeats": Repeats(3200, 32, 1.0, True)}},
+        {"setup": {"repeats": Repeats(3200, 32, 0.1, False)}},
+    ),
+    "leakage": (
+        {"setup": {"overlap": Overlap(500, 400, 0.0, 3000, 3000, 32, False)}},
+        {"setup": {"overlap": Overlap(500, 400, 0.78, 3000, 3000, 32, False)}},
+    ),
+    "metric_mismatch": ({"setup": {"unfit_metric": BLIND}}, {"setup": {}}),
+    "output_mismatch": (
+        {"setup": output(**LINEAR)},
+        {"setup": output(**LINEAR, from_logits=True)},
+    ),
+    "bad_labels": (
+        {"setup": output(targets={"low": 1, "high": 10})},
+        {"setup": output()},
+    ),
+    "bad_inputs": (
+        {"setup": {"inputs": Inputs(flaw=Flaw("x", np.nan, 3, ""))}},
+        {"setup": {"inputs": Inputs()}},
+    ),
+    "unscaled_inputs": ({**STUCK, "setup": entry(80)}, {**FALLING, "setup": entry(8)}),
+    "unscaled_targets": (
+        {**STUCK, "setup": output(**REGRESSION, targets={"centre": 1e4})},
+        {**FALLING, "setup": output(**REGRESSION, targets={"centre": 20})},
+    ),
+    "ordered_data": (
+        {"setup": {"order": Order(unseen=0.5)}},
+        {"setup": {"order": Order(unseen=0.05)}},
+    ),
+    "evaluation_mismatch": (
+        {"setup": SHIFTED, "epochs": epochs(TRAINING, [0.9] * 8)},
+        {"setup": {}, "epochs": epochs(TRAINING, [0.4] * 8)},
+    ),
+    "overfitting": (
+        {"epochs": epochs(TRAINING, [0.5, 0.4, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6])},
+        {"epochs": epochs(TRAINING, [0.5, 0.4, 0.35, 0.4, 0.36, 0.5, 0.36, 0.6])},
+    ),
+    "stopped_early": (
+        {"loss": lambda t: 1 - t / 1000, "is_over": True},
+        {"loss": lambda t: 0.6 + 0.4 * np.exp(-t / 60)},
+    ),
+}
+
+
+@pytest.mark.parametrize("kind", CASES)
+def test_it_is_found_and_its_healthy_neighbour_is_left_alone(kind):
+    broken, cure = CASES[kind]
+    (finding,) = examine(**broken)
+    assert (finding.kind, finding.severity) == (kind, "problem")
+    assert examine(**broken | cure) == []
+
+
+def test_every_kind_has_a_case():
+    assert CASES.keys() == built_in().keys()
+
+
+def test_a_runaway_that_has_done_no_harm_is_a_hint_and_silences_nothing():
+    (hint,) = examine(**MEMORIZING)
+    assert (hint.kind, hint.severity) == ("runaway_stepsize", "hint")
+    assert examine([hint]) == []
+    for kind in ("not_learning", "gradient_spike", "rate_too_high"):
+        assert kind in [each.kind for each in examine([hint], **CASES[kind][0])]
+
+
+def test_an_event_lasts_and_a_stall_is_withdrawn():
+    spike, slow = (examine(**CASES[k][0]) for k in ("gradient_spike", "rate_too_low"))
+    assert (examine(spike), examine(slow)) == (spike, [])
+
+
+def test_a_suspect_is_a_hint_until_it_explains_a_symptom():
+    (hint,) = examine(setup=entry(80))
+    assert (hint.kind, hint.severity, hint.step) == ("unscaled_inputs", "hint", 0)
+    wrecked = CASES["rate_too_high"][0] | {"setup": entry(80)}
+    cause, effect = examine([hint], **wrecked)
+    assert (cause.kind, effect.kind) == ("unscaled_inputs", "rate_too_high")
+    assert "learning_rate=" not in effect.advice
+
+
+@pytest.mark.parametrize(
+    ("kind", "rate"), [("rate_too_high", 1), ("rate_too_low", 1e-7)]
+)
+def test_an_unusual_rate_is_not_laid_to_the_inputs(kind, rate):
+    first, hint = examine(**CASES[kind][0], setup=entry(80), rate=lambda t: rate)
+    assert (first.kind, hint.is_hint) == (kind, True)
+
+
+def test_a_cause_that_is_ignored_explains_nothing():
+    made = training(**CASES["unscaled_inputs"][0])
+    found = Engine().examine([], ["unscaled_inputs"], setup=made.setup, training=made)
+    assert "not_learning" in [each.kind for each in found]
+
+
+def test_large_steps_that_switch_every_unit_off():
+    dying = {"gradient": after(30, 0, 1), "loss": lambda t: 1.0}
+    assert examine(**dying, step=after(30, 0, 0.02))[0].kind == "rate_too_high"
+    assert examine(**dying, step=after(30, 0, 0.002))[0].kind == "no_gradient"
+
+
+def test_tiny_steps_are_never_too_high():
+    (finding,) = examine(loss=after(1, 3, 1), step=lambda t: 1e-6)
+    assert finding.kind == "rate_too_low"
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind", "words"),
+    [
+        (signal(0, 0, 0, 0), "not_learning", "A simple learner found no signal"),
+        (signal(0.8, 0.7, 0, 0, first=0), "signal_lost", "the output of layer_1 0%"),
+        (signal(0.8, 0, 0, 0, first=0), "signal_lost", "on the inputs explains 80%"),
+        (signal(0.8, 0, 0, 0, first=0.6), "rate_too_high", "With the first weights"),
+        (signal(0, 0.2, 0.6, 0), "underfit", "The suspects: the layers, the rate."),
+    ],
+)
+def test_the_probes_tell_where_a_stuck_run_has_its_fault(facts, kind, words):
+    (finding,) = examine(**STUCK, setup=facts)
+    assert (finding.kind, words in finding.message) == (kind, True)
+
+
+def test_an_autoencoder_may_pass_on_less_than_a_linear_model():
+    assert examine(**ENDED, setup=signal(1, 0.7, 0.3, 0.3, is_copy=True)) == []
+
+
+def test_a_leak_in_a_long_stream_is_judged_by_the_part_that_was_searched():
+    facts = {"overlap": Overlap(500, 30, 0.0, 3200, None, 32, False)}
+    for updates, count in (100, 0), (1000, 1):
+        ended = [{"epoch": 1, "step": updates}]
+        assert len(examine(setup=facts, epochs=ended)) == count
+
+
+def test_a_vast_step_is_told_in_plain_words():
+    (finding,) = examine(loss=after(1, 5, 1), step=lambda t: 229)
+    assert "by 229 times its size" in finding.message
+
+
+@pytest.mark.parametrize(("skipped", "count"), [(10, 0), (355, 1)])
+def test_skips_are_a_problem_once_they_are_many(skipped, count):
+    assert len(examine(skips=Skips(made=95, skipped=skipped))) == count
+
+
+def test_the_manual_is_what_the_declarations_say():
+    assert list_kinds.table() in list_kinds.PAGE.read_text("utf-8"), "make docs"
+
+
+@pytest.mark.parametrize("is_one_hot", [False, True])
+def test_suggested_class_weights_average_1_over_the_rows(is_one_hot):
+    facts = signal(0.3, 0.3, ignored=Ignored([2], 0.15, 3, 9))
+    labels = np.repeat([0, 1, 2], [70, 25, 5])
+    if is_one_hot:
+        facts |= output(loss="categorical_crossentropy", targets={"shape": (10,)})
+    (found,) = examine(**ENDED, setup=facts)
+    code = found.advice.split("class_weight=")[1].split("`")[0]
+    weights = eval(code, {"np": np, "y": np.eye(3)[labels] if is_one_hot else labels})
+    assert np.mean([weights[k] for k in labels]) == pytest.approx(1)
+    assert 70 * weights[0] == pytest.approx(5 * weights[2])
+
+
+def test_a_run_that_a_callback_ended_is_not_told_to_train_for_longer():
+    falling = {"loss": lambda t: 1 - t / 1000, "is_over": True}
+    assert [x.kind for x in examine(**falling)] == ["stopped_early"]
+    assert examine(**falling, setup={"is_stopped": True}) == []
+
+
+def test_a_fatal_problem_comes_before_an_earlier_one_of_the_metric():
+    found = examine(**CASES["non_finite"][0], **CASES["metric_mismatch"][0])
+    assert [(x.kind, x.place) for x in found] == [
+        ("non_finite", "data"),
+        ("metric_mismatch", "evaluation"),
+    ]
+
+
+def test_a_users_check_is_never_the_cause_of_ours():
+    engine = Engine(
+        [check("too_long", "Over budget", lasts=True)(lambda training: "!")]
+    )
+    before = engine.examine([], training=training(100), setup=training().setup)
+    made = training(**CASES["non_finite"][0])
+    ours, own = engine.examine(before, training=made, setup=made.setup)
+    assert [ours] == examine(**CASES["non_finite"][0])
+    assert [own] == before
+
+
+def test_a_cause_explains_only_kinds_that_exist():
+    effects = {kind for each in order.EFFECTS.values() for kind in each}
+    assert effects | order.EFFECTS.keys() <= {*order.KINDS}
+    assert {*order.KINDS} == {x.name for x in pkgutil.iter_modules(kinds.__path__)}
+
+
+def lost_at(padding=0.0, **layer):
+    """The second layer loses the signal."""
+    facts = signal(0.8, 0.7, 0, 0, padding=padding)
+    stages = facts["signal"].stages
+    stages[1] = dataclasses.replace(stages[1], **layer)
+    return {**STUCK, "setup": facts}
+
+
+BITS = {"loss": "binary_crossentropy", "shape": (1,), "is_distribution": False}
+ENDS = {**STUCK, "rate": after(40, 1e-9, 1e-3), "step": after(40, 1e-9, 1e-3)}
+LOGITS = {"from_logits": True, "is_distribution": False}
+STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
+
+
+@pytest.mark.parametrize(
+    ("facts", "kind", "words"),
+    [
+        (lost_at(0.8, role="recurrent"), "signal_lost", "mask_zero=True"),
+        (lost_at(activation="softmax"), "signal_lost", "belongs at the end"),
+        (lost_at(activation="tanh"), "signal_lost", "saturated"),
+        (
+            {**ENDS, "setup": {"rate_setter": "`ReduceLROnPlateau`"}},
+            "rate_too_low",
+            "min_lr=1e-05",
+        ),
+        ({**SLOW, "rate": lambda t: 0}, "rate_too_low", "0 from the start"),
+        ({"loss": after(1, 5, 1)}, "rate_too_high", "overshoots here"),
+        (
+            {
+                "gradient": lambda t: np.where(t > 20, np.nan, 2**t),
+                "optimizer": {"is_adaptive": False},
+            },
+            "rate_too_high",
+            "more than the last",
+        ),
+        ({"has_gradient": np.array([False, True, True])}, "no_gradient", "`argmax`"),
+        (
+            {"setup": output(**BITS, targets={"high": 1 / 255, "distinct": 2})},
+            "bad_labels",
+            "Drop one `/ 255`",
+        ),
+        ({"setup": output(**STEPS)}, "output_mismatch", "`Flatten()`"),
+        (
+            {**STUCK, "setup": output(**LOGITS, low=-1, high=1)},
+            "output_mismatch",
+            "as logits",
+        ),
+        ({**STUCK, "setup": entry(1 / 765)}, "unscaled_inputs", "divided twice"),
+        (
+            {
+                **STUCK,
+                "setup": output(targets={"rows": 3200, "is_complete": False})
+                | {"order": Order(has_one_class=True)},
+            },
+            "ordered_data",
+            "all of one class",
+        ),
+        (
+            {
+                "setup": {"repeats": Repeats(3200, 64, 0, True)},
+                "epochs": epochs(TRAINING, [0.5] * 8),
+            },
+            "repeated_data",
+            "by heart",
+        ),
+        (
+            {"setup": {"modes": Modes(0.1, 0.9, 0.5)}},
+            "evaluation_mismatch",
+            "GroupNormalization",
+        ),
+        (
+            {**ENDED, "setup": signal(0, 0, 0), "epochs": epochs([0.9] * 4, [1.0] * 4)},
+            "not_learning",
+            "on the validation rows",
+        ),
+    ],
+)
+def test_the_words_follow_the_evidence(facts, kind, words):
+    finding = examine(**facts)[0]
+    assert (finding.kind, finding.severity) == (kind, "problem")
+    assert words in str(finding)
+
+
+def test_units_that_die_for_want_of_a_signal_are_no_cause():
+    dying = {**STUCK, "gradient": after(60, 0, 1)}
+    assert examine(**dying)[0].kind == "no_gradient"
+    assert examine(**dying, setup=signal(0, 0, 0))[0].kind == "not_learning"
+
+
+@pytest.mark.parametrize(
+    ("step", "facts", "kind"),
+    [
+        (1e-4, {}, "rate_too_low"),
+        (1e-4, {"has_penalty": True}, "underfit"),
+        (1e-4, {"is_partly_frozen": True}, "underfit"),
+        (1e-8, {"has_penalty": True}, "rate_too_low"),
+    ],
+)
+def test_the_rate_is_blamed_only_where_nothing_else_could_be(step, facts, kind):
+    (finding,) = examine(**SLOW | {"step": lambda t: step}, setup=facts)
+    assert finding.kind == kind
+    assert ("investigate" in finding.advice) == (kind == "underfit")
+
+
+def test_a_noisy_task_overfits_once_it_loses_much_of_a_small_gain():
+    validation = [0.85, 0.79, 0.81, 0.84, 0.87, 0.89, 0.9, 0.9]
+    assert [x.kind for x in examine(epochs=epochs(TRAINING, validation))] == [
+        "overfitting"
+    ]

@@ -1,0 +1,248 @@
+"""`investigate`, and the monitor on the runs that need it."""
+
+import random
+
+import keras
+import numpy as np
+import pandas as pd
+import pytest
+from keras import layers
+
+from keras_adamtype import AMSGrad, investigate
+from suite.reports import hard_cases as cases
+from suite.reports import program as p
+from suite.reports.program import SPARSE
+from suite.reports.running import has_helped, investigated, train
+from suite.scenarios import Scenario
+from suite.training import Trainer
+from tests import helpers as h
+
+# What the monitor may say, and the kind and the words that one of the two must have.
+CASES = {
+    cases.softmax_twice: ("underfit", "wrong_loss", "softmax is applied twice"),
+    cases.percentages_of_zero: ("underfit", "wrong_loss", "a few rows hold nearly all"),
+    cases.penalized_code: ("signal_lost", "penalty_too_strong", "penalty on code"),
+    cases.decay_meant_by_the_epoch: ("underfit", "rate_too_low", "the rate to 0.0002"),
+    cases.attention_without_a_mask: (None, "sees_the_future", "use_causal_mask=True"),
+    cases.accuracy_of_a_distance: (None, "metric_mismatch", "opposite of your loss"),
+    cases.masks_shuffled_apart: (None, "not_learning", "beside their targets"),
+    cases.ratings_learnt_by_heart: (None, "overfitting", "EarlyStopping"),
+    cases.pretrained_at_too_high_a_rate: (None, "rate_too_high", "Start again"),
+}
+
+
+def problems(found):
+    return [each for each in found if not each.is_hint]
+
+
+@h.only_on("jax")
+@pytest.mark.parametrize("build", CASES, ids=lambda build: build.__name__)
+@pytest.mark.matrix
+def test_the_cause_is_named_and_the_cured_run_is_left_alone(build):
+    allowed, kind, words = CASES[build]
+    broken, cured = train(build, False), train(build, True)
+    assert set(broken.problems[:1]) <= {allowed, kind}
+    first = (investigated(build, False) or broken.findings)[0]
+    assert first.kind == kind
+    assert words in str(first)
+    assert has_helped(broken.error, cured.error)
+    assert (cured.problems, investigated(build, True)) == ([], [])
+
+
+X, Y = p.flat(1600)
+
+
+def digits(*hidden, optimizer="adam"):
+    keras.utils.set_random_seed(0)
+    model = p.stack((196,), *hidden, layers.Dense(10, "softmax"))
+    model.compile(optimizer, SPARSE)
+    return model
+
+
+def dense(**options):
+    return layers.Dense(32, "relu", **options)
+
+
+def frozen():
+    return layers.Dense(3, "tanh", trainable=False, name="base")
+
+
+def with_every_part(optimizer):
+    keras.utils.set_random_seed(0)
+    parts = dense(kernel_regularizer=keras.regularizers.L2(1e-4)), layers.Dropout(0.2)
+    model = digits(*parts, layers.BatchNormalization(), frozen(), optimizer=optimizer)
+    model.compile(optimizer, lambda y, output: keras.losses.get(SPARSE)(y, output))
+    return model
+
+
+def state_of(model):
+    flags = [(v.trainable, v.regularizer) for v in model.variables]
+    generators = random.getstate(), np.random.get_state()[1].tolist()
+    return h.flat(model.variables).tolist(), flags, generators
+
+
+@pytest.mark.each_backend
+@pytest.mark.keras_behaviour
+def test_it_tries_each_part_and_changes_nothing():
+    ends = []
+    for is_investigated in True, False:
+        model = with_every_part(keras.optimizers.Adam())
+        before = state_of(model)
+        if is_investigated:
+            found = investigate(model, X, Y, epochs=2, verbose=0)
+            assert state_of(model) == before
+        model.fit(X, Y, shuffle=False, verbose=0)
+        ends.append(h.flat(model.weights))
+    np.testing.assert_array_equal(*ends)
+    table = pd.DataFrame(found.trials)
+    assert table.updates.sum() <= 100
+    for part in "unfrozen", "as the loss", "penalty on", "dropout", "times the rate":
+        assert table.change.str.contains(part).any()
+    assert "<table" in found._repr_html_()
+
+
+@pytest.mark.each_backend
+def test_also_on_ctrl_c(monkeypatch):
+    from keras_adamtype.diagnosis.trials.runner import Experiment
+
+    def interrupt(self):
+        self.spent += 1
+        if self.spent == 45:
+            raise KeyboardInterrupt
+
+    model = digits(dense(), frozen())
+    before = state_of(model)
+    monkeypatch.setattr(Experiment, "count_an_update", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        investigate(model, X, Y, budget=60, verbose=0)
+    assert state_of(model) == before
+
+
+PARTS = {
+    "frozen_layers": lambda: (digits(frozen(), dense(), optimizer=AMSGrad(0.01)), X),
+    "too_much_noise": lambda: (digits(dense(), layers.Dropout(0.97)), X),
+    "penalty_too_strong": lambda: (
+        digits(dense(), optimizer=keras.optimizers.AdamW(weight_decay=300)),
+        X,
+    ),
+    "unscaled_inputs": lambda: (digits(layers.Dense(32, "tanh")), X + 100),
+    "rate_too_low": lambda: (digits(dense(), optimizer=keras.optimizers.Adam(3e-6)), X),
+}
+
+
+@pytest.mark.each_backend
+@pytest.mark.parametrize("kind", PARTS)
+@pytest.mark.matrix
+def test_the_part_at_fault_is_found(kind):
+    model, x = PARTS[kind]()
+    found = problems(investigate(model, x, Y, epochs=10, verbose=0))
+    assert [each.kind for each in found] == [kind]
+
+
+@h.only_on("tensorflow")
+def test_a_dataset_under_a_scheduler():
+    rows = h.tf.data.Dataset.from_tensor_slices((X, Y)).batch(32)
+    scheduler = keras.callbacks.LearningRateScheduler(
+        lambda epoch: 0.1 if epoch == 19 else 0
+    )
+    model = digits(dense(), optimizer="sgd")
+    found = investigate(model, rows, epochs=20, callbacks=[scheduler], verbose=0)
+    assert "a steady rate of 0.1" in [each.change for each in found.trials]
+
+
+@h.once
+def test_with_a_step_of_its_own_it_says_what_it_could_not_try():
+    class Own(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense = layers.Dense(1)
+
+        def train_step(self, x):
+            with h.tf.GradientTape() as tape:
+                error = keras.ops.mean((self.dense(x) - x[:, 100:101] - 1) ** 2)
+            weights = self.trainable_variables
+            self.optimizer.apply(tape.gradient(error, weights), weights)
+            return {"error": error}
+
+    model = Own()
+    model.compile(keras.optimizers.Adam(1e-6))
+    found = investigate(model, X, epochs=10, loss="error", budget=1000, verbose=0)
+    assert [each.kind for each in found] == ["rate_too_low"]
+    assert "the loss, the penalties" in repr(found)
+
+
+@h.once
+def test_a_margin_is_scored_by_its_sign():
+    keras.utils.set_random_seed(0)
+    model, signs = p.stack((196,), dense(), layers.Dense(1)), np.where(Y < 5, 1.0, -1)
+    model.compile(keras.optimizers.Adam(1e-6), "squared_hinge")
+    (found,) = problems(investigate(model, X, signs[:, None], epochs=20, verbose=0))
+    assert found.kind == "rate_too_low"
+    assert "right" in found.message
+
+
+@h.only_on("jax")
+@pytest.mark.parametrize(("rate", "kind"), [(3e-4, ""), (3e-6, "rate_too_low")])
+@pytest.mark.matrix
+def test_an_adversarial_loss_blames_the_rate_only_if_the_steps_agree(rate, kind):
+    trainer = Trainer("narrow_gan", "Adam", Scenario(), rate)
+    assert trainer.investigate(Scenario(), rate, 0) == kind
+
+
+@h.once
+def test_a_certain_fault_or_a_small_budget_leaves_no_trial():
+    model = digits(dense())
+    found = investigate(model, X, Y + 1, verbose=0)
+    assert ([x.kind for x in found], found.trials) == (["bad_labels"], [])
+    for rows, reason in (64, "the run has 2 updates"), (640, "needs a `budget` of 60"):
+        assert reason in repr(investigate(model, X[:rows], Y[:rows], verbose=0))
+
+
+@h.once
+def test_auto_is_tried_at_a_usual_rate_and_never_blamed():
+    model = digits(dense(), optimizer=AMSGrad("auto", total_steps=99, rate_scale=2))
+    found = investigate(model, X, Y, epochs=2, verbose=0)
+    assert not found
+    assert [each.learning_rate for each in found.trials][:2] == [1e-3] * 2
+
+
+def hidden_faults(model, x, y, loss=SPARSE):
+    model.compile("adam", loss)
+    return [(f.kind, f.layers) for f in investigate(model, x[:192], y[:192], verbose=0)]
+
+
+@pytest.mark.each_backend
+def test_a_layer_that_mixes_rows_is_named():
+    mixing = layers.Softmax(axis=0, name="mixing")
+    model = p.stack((196,), dense(), mixing, layers.Dense(10, "softmax"))
+    assert hidden_faults(model, X, Y) == [("rows_mixed", ["mixing"])]
+
+
+@pytest.mark.each_backend
+@pytest.mark.parametrize(
+    ("make", "sees"),
+    [
+        (lambda: layers.Conv1D(8, 3, padding="same", name="it"), True),
+        (lambda: layers.Conv1D(8, 3, padding="causal"), False),
+        (
+            lambda: layers.Bidirectional(
+                layers.GRU(4, return_sequences=True), name="it"
+            ),
+            True,
+        ),
+        (lambda: layers.GRU(4, return_sequences=True), False),
+    ],
+)
+@pytest.mark.matrix
+def test_so_is_one_that_sees_later_places(make, sees):
+    tokens = np.random.default_rng(0).integers(1, 9, (192, 7))
+    model = p.stack((6,), layers.Embedding(9, 4), make(), layers.Dense(9, "softmax"))
+    found = hidden_faults(model, tokens[:, :-1], tokens[:, 1:])
+    assert found == [("sees_the_future", ["it"])] * sees
+
+
+@h.once
+def test_and_a_column_that_is_the_target():
+    x, y = p.table()
+    x = np.c_[x[:, :2], 0.5 * y + 0.1, x[:, 2:]]
+    assert hidden_faults(p.mlp(9, 1, None), x, y, "mse") == [("target_in_inputs", [])]
