@@ -5,8 +5,6 @@ It is stored in an optimizer variable, so that a resumed run equals an unbroken 
 
 import dataclasses
 
-from keras_adamtype.records.format_1 import Slot
-
 
 @dataclasses.dataclass
 class Memory:
@@ -35,8 +33,3 @@ class Memory:
 
 
 FIELDS = tuple(field.name for field in dataclasses.fields(Memory))
-
-
-def memory_slots() -> list[Slot]:
-    """Return what follows `format_1.feedback_slots`."""
-    return [Slot("auto_memory", (len(FIELDS),))]

@@ -15,7 +15,6 @@ from keras_adamtype.backend.parts import arithmetic_type, path_of
 from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.backend.whole_update import WholeUpdateOptimizer
 from keras_adamtype.optimizers import arguments, auto_plan, saving, sums
-from keras_adamtype.optimizers.auto_memory import memory_slots
 from keras_adamtype.optimizers.auto_plan import AutoRate, auto_rate_of, planned_fit
 from keras_adamtype.optimizers.guarded_fit import SkipWarning, guarded_fit
 from keras_adamtype.optimizers.interface import Rule
@@ -28,7 +27,7 @@ _RESERVED = {
     *("weight", "gradient", "momentum", "average", "accumulator", "calls"),
     *(slot.name for slot in format_1.shared_slots(0, ())),
     *(slot.name for slot in format_1.auto_slots(0) + format_1.guard_slots(0)),
-    *(slot.name for slot in format_1.feedback_slots() + memory_slots()),
+    *(slot.name for slot in format_1.feedback_slots() + format_1.memory_slots()),
 }
 _STATE_OF_SETTING = {
     "beta_1": "momentum",
@@ -266,7 +265,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         self._add_guard_state()
         if auto:
             runtime.store[0] |= self._add_slots(format_1.feedback_slots())
-            runtime.store[0] |= self._add_slots(memory_slots())
+            runtime.store[0] |= self._add_slots(format_1.memory_slots())
         pending, runtime.pending = runtime.pending, None
         if pending:
             pending.restore(self)

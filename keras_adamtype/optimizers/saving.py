@@ -13,7 +13,6 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import path_of
 from keras_adamtype.backend.protocol import Variable
-from keras_adamtype.optimizers.auto_memory import memory_slots
 from keras_adamtype.optimizers.interface import HOOKS, Rule, is_ours
 from keras_adamtype.records import format_1
 
@@ -47,7 +46,11 @@ class SavedState:
     def _fitted(self, optimizer: Any) -> list[np.ndarray]:
         """Return the values for its variables, whichever optional ones either has."""
         count = len(keras_private.model_variables(optimizer)) if optimizer.built else 0
-        groups = format_1.guard_slots(count), format_1.feedback_slots(), memory_slots()
+        groups = (
+            format_1.guard_slots(count),
+            format_1.feedback_slots(),
+            format_1.memory_slots(),
+        )
         slots = {slot.shape: slot for group in groups for slot in group}
         optional = {slot.name for slot in slots.values()}
         own = [tuple(v.shape) for v in optimizer.variables if v.name in optional]

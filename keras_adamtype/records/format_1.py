@@ -29,6 +29,21 @@ AUTO_SCALARS = ("rate", "updates", "start", "level", "peak", "gain", "distance")
 AUTO_WIDTH = 256
 # The entries of `auto_feedback`.
 AUTO_FEEDBACK = ("alive", "most_alive", "is_new", "weight_decay")
+# The entries of `auto_memory`, which `optimizers.auto_memory.Memory` describes.
+AUTO_MEMORY = (
+    "has_loaded_weights",
+    "may_decay",
+    "decay_strength",
+    "has_losses",
+    "best_validation_loss",
+    "training_loss_at_best",
+    "previous_validation_loss",
+    "previous_training_loss",
+    "lowest_training_loss",
+    "has_score",
+    "best_score",
+    "epochs_left",
+)
 
 
 class Slot(NamedTuple):
@@ -85,3 +100,8 @@ def feedback_slots() -> list[Slot]:
         # The trust in the bold rate, and the kernels' decay per step at the peak.
         Slot("auto_plan", (2,)),
     ]
+
+
+def memory_slots() -> list[Slot]:
+    """Return the variable after `feedback_slots`: what "auto" keeps between epochs."""
+    return [Slot("auto_memory", (len(AUTO_MEMORY),))]
