@@ -1,10 +1,16 @@
 """Algorithm 1 of Chen et al., for update t and any block of coordinates.
 
-    m_t     = β1_t·m_{t-1} + (1 − β1_t)·g_t
-    e_t     = α_t·c_t / D_t
-    x_{t+1} = x_t − e_t ⊙ m_t
+    m_t     = β1_t·m_{t-1} + (1 − β1_t)·g_t     the momentum
+    e_t     = α_t·c_t / D_t                     the effective stepsize
+    x_{t+1} = x_t − e_t ⊙ m_t                   the step
 
-It is written against `ops`, so each back end can trace, compile or run it as it stands.
+g is the gradient, α the learning rate, c the bias correction, and D the rule's
+denominator. `advance_scalars` computes α·c, `Stepsize` divides that by D, and
+`step_function` moves the momentum and the weights.
+
+A *block* is a dict of tensors of one shape: some coordinates' "weight", "gradient",
+"momentum" and rule state. The back end decides how many coordinates it holds. All is
+written against `ops`, so each back end can trace, compile or run it as it stands.
 """
 
 import math
@@ -19,19 +25,31 @@ from keras_adamtype.optimizers.interface import Rule
 
 # With an ε of at least this, D cannot round to zero and needs no check.
 _SAFE_EPSILON = 1e-30
-# Momentum that holds past rates is stored over the latest rate, or this if that is 0.
+# A rule that `keeps_past_rates` stores its momentum divided by the latest learning
+# rate. Where that rate is 0, this takes its place.
 LEAST_RATE = 1e-12
 
 
 def advance_scalars(
     rule: Rule, old: Group, rates: Group, norms: Norms, t: Tensor
 ) -> Group:
-    """Return the scalars of update t: the rule's own, and `rate` = α_t·c_t."""
-    new, t = dict(old), ops.cast(t, old["rate"].dtype)
+    """Return the shared group with the scalars of update `t`.
+
+    Those are the rule's `shared_state`, log Πβ1, and "rate", which is α_t·c_t.
+
+    Args:
+        old: The shared group before the update.
+        rates: The "learning_rate", and "beta_1" if that follows a schedule.
+        norms: The norms of the clipped gradients, computed only if the rule asks.
+    """
+    new = dict(old)
+    t = ops.cast(t, old["rate"].dtype)
     if rule.shared_state:
-        state, norm_sq = {name: old[name] for name in rule.shared_state}, None
+        state = {name: old[name] for name in rule.shared_state}
+        norm_sq = None
         if rule.needs_gradient_norm:
-            state, norm_sq = {"grad_norm": norms.total(), **state}, norms.total_sq
+            state = {"grad_norm": norms.total(), **state}
+            norm_sq = norms.total_sq
         new.update(rule.update_shared_state(state, norm_sq, t))
 
     rate = ops.cast(rates["learning_rate"], t.dtype)
@@ -43,52 +61,67 @@ def advance_scalars(
     else:
         new["log_beta_1_product"] = t * _log(rule.beta_1)
     if rule.bias_correction:
-        seen_1 = -ops.expm1(new["log_beta_1_product"])
+        # c = √(1 − β2^t) / (1 − Πβ1)
+        momentum_bias = -ops.expm1(new["log_beta_1_product"])
         if rule.corrects_denominator:
-            rate = rate * ops.sqrt(seen_share(rule.beta_2, t))
-        rate = rate / seen_1
+            rate = rate * ops.sqrt(one_minus_power(rule.beta_2, t))
+        rate = rate / momentum_bias
     return {**new, "rate": rate}
 
 
 class Stepsize:
-    """The effective stepsize e = α·c/D at one update, in one floating-point type."""
+    """Computes the effective stepsize e = α·c/D of one update, from a block's state.
+
+    Args:
+        scalars: The shared group, as `advance_scalars` left it at that update.
+        t: The number of that update.
+        floor: The least D that the guard allows, or None.
+        dtype: The floating-point type to compute in.
+
+    Attributes:
+        count: `t` as an integer, where the attribute `t` is a float.
+        rate: α·c.
+        may_be_undefined: Whether D can be 0, as with ε = 0 before any gradient.
+    """
 
     def __init__(
         self, rule: Rule, scalars: Group, t: Tensor, floor: Tensor | None, dtype: Any
     ) -> None:
         self.rule = rule
-        self.count, self.t = t, ops.cast(t, dtype)
+        self.count = t
+        self.t = ops.cast(t, dtype)
         self.rate = ops.cast(scalars["rate"], dtype)
         self.shared = {k: ops.cast(scalars[k], dtype) for k in rule.shared_state}
         self.state_names = rule.coordinate_state
         self.may_be_undefined = rule.epsilon < _SAFE_EPSILON
         self.log_beta_1_product = scalars["log_beta_1_product"]
         self.floor = None if floor is None else ops.cast(floor, dtype)
-        # Computed once, since it is the same for every coordinate.
-        self._scalar = None
+        # Without state per coordinate, e and D are scalars, and are computed once.
+        self._scalar_result = None
         if not rule.coordinate_state:
-            self._scalar = self.evaluate({})
+            self._scalar_result = self.evaluate({})
 
     def advance(self, block: Group) -> Group:
-        """Return the rule's state for a block of coordinates, after its gradient."""
+        """Return the rule's new state for a block, from its old state and gradient."""
         if not self.state_names:
             return {}
         state = {**self.shared, **{name: block[name] for name in self.state_names}}
         return self.rule.update_state(state, block["gradient"], self.t)
 
     def denominator(self, state: Group) -> Tensor:
+        """Return the rule's D for a block's `state`, raised to the guard's floor."""
         denominator = self.rule.denominator({**self.shared, **state}, self.t)
         if isinstance(denominator, int | float):
-            self.may_be_undefined = not denominator
+            self.may_be_undefined = denominator == 0
             denominator = ops.constant_like(denominator, self.rate)
         if self.floor is None:
             return denominator
         return ops.maximum(denominator, self.floor)
 
     def evaluate(self, state: Group) -> tuple[Tensor, Tensor]:
-        """Return e and D. Where D is 0 there is no stepsize, and e is 0."""
-        if self._scalar is not None:
-            return self._scalar
+        """Return e and D for a block's `state`. Where D is 0, e is 0: no step."""
+        if self._scalar_result is not None:
+            return self._scalar_result
         denominator = self.denominator(state)
         e = self.rate / denominator
         if self.may_be_undefined:
@@ -97,19 +130,27 @@ class Stepsize:
 
 
 class Stepsizes:
-    """One update's `Stepsize` for each part. Parts of one type share it."""
+    """Called with a part, gives one update's `Stepsize` in that part's type.
+
+    Args:
+        scalars: The shared group, as it was after update `t - ago`.
+        ago: 0 for the stepsizes of update `t`, and 1 for those of the update before.
+    """
 
     def __init__(self, rule: Rule, scalars: Group, t: Tensor, ago: int = 0) -> None:
-        self._rule, self._scalars, self._t, self._ago = rule, scalars, t, ago
-        self._by_type: dict[str, Stepsize] = {}
+        self._rule = rule
+        self._scalars = scalars
+        self._t = t
+        self._ago = ago
+        self._by_dtype: dict[str, Stepsize] = {}
 
     def __call__(self, part: Part) -> Stepsize:
-        if part.dtype not in self._by_type:
+        if part.dtype not in self._by_dtype:
             rule, scalars = self._rule, self._scalars
             t = self._t - self._ago if self._ago else self._t
-            floor = guard.floor(rule, scalars)
-            self._by_type[part.dtype] = Stepsize(rule, scalars, t, floor, part.dtype)
-        return self._by_type[part.dtype]
+            floor = guard.denominator_floor(rule, scalars)
+            self._by_dtype[part.dtype] = Stepsize(rule, scalars, t, floor, part.dtype)
+        return self._by_dtype[part.dtype]
 
 
 def step_function(
@@ -119,64 +160,85 @@ def step_function(
     decays: bool,
     skips: Tensor | None,
 ) -> Move:
-    """Return the step, as a function from a block's old values to its new ones.
+    """Return the step of Algorithm 1, as a function from a block to its new values.
 
-    `before` is given for a rule that normalizes the gradient before it averages.
-    Where the guard `skips`, all stays as it was.
+    The scalars are computed here, once for all blocks.
+
+    Args:
+        now: The stepsize of this update.
+        before: The stepsize of the previous update, if the rule `normalizes_first`.
+        rates: The "learning_rate", and any "beta_1" or "weight_decay" that varies.
+        decays: Whether to apply weight decay.
+        skips: Whether the guard skips the update, which leaves every value as it was.
+            None if it is known not to.
     """
     rule, dtype = now.rule, now.rate.dtype
     beta_1 = ops.cast(rates["beta_1"], dtype) if "beta_1" in rates else rule.beta_1
-    share, kept = 1 - beta_1, beta_1
+    gradient_share = 1 - beta_1
+    nesterov_share = beta_1
     if rule.nesterov and rule.bias_correction:
         # m is a step ahead of the gradient, and so has a smaller bias than c undoes.
-        seen = ops.cast(-ops.expm1(now.log_beta_1_product), dtype)
-        kept = beta_1 * seen / (share + beta_1 * seen)
+        bias = ops.cast(-ops.expm1(now.log_beta_1_product), dtype)
+        nesterov_share = beta_1 * bias / (gradient_share + beta_1 * bias)
+
     decay = None
     if decays:
         strength = rule.weight_decay or ops.cast(rates["weight_decay"], dtype)
         decay = ops.cast(rates["learning_rate"], dtype) * strength
 
-    carried = None
+    # Converts momentum that is stored over the previous rate to the present one.
+    rate_ratio = None
     if before and rule.keeps_past_rates:
-        unit = ops.maximum(now.rate, LEAST_RATE)
-        carried = ops.maximum(before.rate, LEAST_RATE) / unit
-    open_block = rounding.block_writer(rule, now.count, dtype, skips)
+        present_rate = ops.maximum(now.rate, LEAST_RATE)
+        rate_ratio = ops.maximum(before.rate, LEAST_RATE) / present_rate
+    open_block = rounding.block_opener(rule, now.count, dtype, skips)
 
-    def move(block: Group) -> Group:
+    def step(block: Group) -> Group:
+        # Each new value passes through `commit`, which rounds bfloat16 state and undoes
+        # a skipped update. With neither of those, it does nothing.
         block, commit = open_block(block)
         new = commit(now.advance(block))
+
         if before is None:
-            e, g = now.evaluate(new)[0], block["gradient"]
+            e, _ = now.evaluate(new)
+            g = block["gradient"]
         else:
+            # The rule divides the gradient by D itself, which leaves α·c for e.
             old = {name: block[name] for name in now.state_names}
-            both = {
+            denominators = {
                 "previous": before.denominator(old),
                 "current": now.denominator(new),
             }
-            e, g = now.rate, rule.normalized_gradient(both, block["gradient"], now.t)
+            e = now.rate
+            g = rule.normalized_gradient(denominators, block["gradient"], now.t)
+
         m = g
         if "momentum" in block:
             m = block["momentum"]
-            if carried is not None:
-                m, g, e = m * carried, g * (e / unit), unit
-            new |= commit({"momentum": ops.move_towards_(m, g, share)})
+            if rate_ratio is not None:
+                m = m * rate_ratio
+                g = g * (e / present_rate)
+                e = present_rate
+            new |= commit({"momentum": ops.move_towards_(m, g, gradient_share)})
             m = new["momentum"]
             if rule.nesterov:
-                m = kept * m + share * g
+                m = nesterov_share * m + gradient_share * g
+
         x = ops.cast(block["weight"], dtype)
         if decays:
             x = ops.subtract_product_(x, decay, x)
         x = ops.subtract_product_(x, e, m)
         new |= commit({"weight": ops.cast(x, block["weight"].dtype)})
-        return rounding.narrowed(rule, new)
+        return rounding.to_state_dtype(rule, new)
 
-    return move
+    return step
 
 
-def seen_share(beta: float, t: Tensor) -> Tensor:
-    """Return 1 − β^t, with the digits that the subtraction would cancel."""
+def one_minus_power(beta: float, t: Tensor) -> Tensor:
+    """Return 1 − β^t, keeping the digits that a plain subtraction would cancel."""
     return -ops.expm1(t * _log(beta))
 
 
 def _log(beta: float) -> float:
+    """Return log β, which is −∞ at β = 0."""
     return math.log(beta) if beta else -math.inf

@@ -12,38 +12,53 @@ from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers import guard
 from keras_adamtype.optimizers.interface import Rule
 
-_DROPPED = 2**16  # values of the bits that bfloat16 lacks
-# Strides of the golden ratio and of √2 − 1 spread more evenly than random draws. The
-# second is even, so the noise repeats after 2**15 coordinates, whatever the blocks.
-_PER_UPDATE, _PER_COORDINATE = 40503, 27146
+# bfloat16 is a float32 without its low 16 bits, which can take this many values.
+_DROPPED = 2**16
+# The noise advances by these strides, 2**16 times 0.618… (the golden ratio) and √2 − 1,
+# which spread more evenly than random draws. The second is even, so the noise repeats
+# after 2**15 coordinates, however the back end cuts a variable into blocks.
+_STRIDE_PER_UPDATE = 40503
+_STRIDE_PER_COORDINATE = 27146
+# The entries of a block that keep their own type.
 _NOT_STATE = ("weight", "gradient")
 
+# Turns a block's newly computed values into those to store.
 Commit = Callable[[Group], Group]
 
 
-def block_writer(
+def block_opener(
     rule: Rule, t: Tensor, dtype: str, skips: Tensor | None
 ) -> Callable[[Group], tuple[Group, Commit]]:
-    """Return `guard.revert_if_skipped`, which here also widens and rounds state."""
+    """Return a function from a stored block to one to compute with, and its `Commit`.
+
+    With float32 state that function is `guard.revert_if_skipped`. With bfloat16 state
+    it also widens the state to `dtype`, and the `Commit` rounds the new state with the
+    noise of update `t`.
+    """
     if rule.state_dtype != "bfloat16":
         return functools.partial(guard.revert_if_skipped, skips)
-    phase = (ops.cast(t, "int32") * _PER_UPDATE) & (_DROPPED - 1)
+    phase = (ops.cast(t, "int32") * _STRIDE_PER_UPDATE) & (_DROPPED - 1)
 
-    def open_rounded(stored: Group) -> tuple[Group, Commit]:
+    def open_bfloat16_block(stored: Group) -> tuple[Group, Commit]:
         wide = {k: ops.cast(x, dtype) for k, x in stored.items() if k not in _NOT_STATE}
         block, commit = guard.revert_if_skipped(skips, stored | wide)
         if not wide:
             return block, commit
-        places = ops.coordinates(block["gradient"])
-        noise = (places * _PER_COORDINATE + phase) & (_DROPPED - 1)
-        return block, lambda new: commit(
-            {k: _rounded(x, noise) if k in wide else x for k, x in new.items()}
-        )
+        indices = ops.coordinates(block["gradient"])
+        noise = (indices * _STRIDE_PER_COORDINATE + phase) & (_DROPPED - 1)
 
-    return open_rounded
+        def round_and_commit(new: Group) -> Group:
+            return commit(
+                {k: _rounded(x, noise) if k in wide else x for k, x in new.items()}
+            )
+
+        return block, round_and_commit
+
+    return open_bfloat16_block
 
 
-def narrowed(rule: Rule, new: Group) -> Group:
+def to_state_dtype(rule: Rule, new: Group) -> Group:
+    """Return a block's new values with the state cast to the type it is stored in."""
     if rule.state_dtype != "bfloat16":
         return new
     return {
@@ -52,7 +67,9 @@ def narrowed(rule: Rule, new: Group) -> Group:
 
 
 def _rounded(x: Tensor, noise: Tensor) -> Tensor:
+    """Round `x` to a bfloat16 value: add `noise` to its low 16 bits, and clear them."""
     single = ops.cast(x, "float32")
     bits = (ops.bitcast(single, "int32") + noise) & -_DROPPED
     # Noise would carry a NaN with every bit set over into the sign.
-    return ops.cast(ops.where(x != x, single, ops.bitcast(bits, "float32")), x.dtype)
+    is_nan = x != x
+    return ops.cast(ops.where(is_nan, single, ops.bitcast(bits, "float32")), x.dtype)

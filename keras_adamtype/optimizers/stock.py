@@ -1,7 +1,10 @@
 """Keras' own optimizers as `Rule`s, so that their updates can be measured.
 
-Each gives the effective stepsize of Keras' formula. Our `AdamW` and `RMSprop` step by
-two of them.
+A *stock* optimizer is one that is not a `GeneralizedAdam`. `rule_of` returns a rule
+whose α·c/D is the effective stepsize of that optimizer's formula, and `moments_of`
+finds the optimizer's state under the rule's names. `update.Observation` needs no more.
+
+`KerasAdam` and `KerasRMSprop` are also the formulas of our `AdamW` and `RMSprop`.
 """
 
 import collections
@@ -16,11 +19,20 @@ from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import path_of
 from keras_adamtype.backend.protocol import Group, Tensor
-from keras_adamtype.optimizers.algorithm import seen_share
+from keras_adamtype.optimizers.algorithm import one_minus_power
 from keras_adamtype.optimizers.interface import Rule
 
-_SETTINGS = ("beta_1", "beta_2", "rho", "epsilon", "momentum", "amsgrad", "centered")
-_OURS = {
+_HYPERPARAMETERS = (
+    "beta_1",
+    "beta_2",
+    "rho",
+    "epsilon",
+    "momentum",
+    "amsgrad",
+    "centered",
+)
+# By the suffix that Keras gives to the name of a state variable.
+_OUR_STATE_NAMES = {
     "momentum": "momentum",
     "velocity": "v",
     "velocity_hat": "v_hat",
@@ -31,16 +43,33 @@ _OURS = {
 
 
 def average_of_squares(v: Tensor, gradient: Tensor, beta_2: float) -> Tensor:
+    """Return β2·v + (1 − β2)·g², the next moving average of the squared gradient."""
     # Scale by the smaller of β2 and 1 − β2: the larger loses digits near 1.
     if beta_2 < 0.5:
         return ops.move_towards(gradient * gradient, v, beta_2)
     return ops.move_towards(v, gradient * gradient, 1 - beta_2)
 
 
-class KerasAdam(Rule):
-    """D = √v + ε, or with `amsgrad` from the largest v so far."""
+def _momentum_factor(momentum: float) -> float:
+    """Return the factor of D that turns Algorithm 1's average m into Keras' sum.
 
-    bias_correction, amsgrad = True, False
+    Keras' momentum is a decaying sum, 1/(1 − momentum) times the average. At a momentum
+    of 1 there is no such average, and the factor is 1.
+    """
+    return 1.0 if momentum == 1 else 1 - momentum
+
+
+class KerasAdam(Rule):
+    """The formula of Keras' Adam and AdamW.
+
+        v ← β2·v + (1 − β2)·g²
+        D = √v + ε
+
+    With `amsgrad`, the largest v so far takes the place of v in D.
+    """
+
+    bias_correction = True
+    amsgrad = False
 
     @property
     def coordinate_state(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -57,11 +86,17 @@ class KerasAdam(Rule):
         return {"v": v}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state[self.coordinate_state[-1]]) + self.epsilon
+        return ops.sqrt(state["v_hat" if self.amsgrad else "v"]) + self.epsilon
 
 
 class KerasRMSprop(Rule):
-    """D = √(v + ε)·(1 − momentum), as Keras' momentum is a sum and not an average."""
+    """The formula of Keras' RMSprop.
+
+        v ← ρ·v + (1 − ρ)·g²
+        D = √(v + ε)·(1 − momentum)
+
+    If `centered`, the square of the moving average of g is subtracted from v in D.
+    """
 
     rho: float
     momentum: float
@@ -77,7 +112,7 @@ class KerasRMSprop(Rule):
 
     @property
     def epsilon_threshold(self) -> float:
-        return float(2 * self.epsilon**0.5 * (1 - self.momentum or 1))
+        return float(2 * self.epsilon**0.5 * _momentum_factor(self.momentum))
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         new = {"v": average_of_squares(state["v"], gradient, self.rho)}
@@ -89,18 +124,29 @@ class KerasRMSprop(Rule):
         v = state["v"]
         if self.centered:
             v = ops.maximum(v - state["mean"] * state["mean"], 0.0)
-        return ops.sqrt(v + self.epsilon) * (1 - self.momentum or 1)
+        return ops.sqrt(v + self.epsilon) * _momentum_factor(self.momentum)
 
 
 class StockRule(Rule):
-    """An optimizer whose stepsize is unknown: its learning rate stands in."""
+    """The rule of a stock optimizer. Subclasses give the formulas that are known.
+
+    This class itself serves any other optimizer: D = 1, so the learning rate stands in
+    for the stepsize.
+
+    Attributes:
+        has_stepsize: Whether α·c/D is the optimizer's true stepsize.
+        settings: The `hyperparameters` that the rule was made with.
+    """
 
     has_stepsize = False
     elementwise = True
     sqrt_decay = False
     jit_compile: bool | str = "auto"
     # The gradients arrive clipped, and Keras applies the rest.
-    clipnorm = clipvalue = global_clipnorm = weight_decay = None
+    clipnorm = None
+    clipvalue = None
+    global_clipnorm = None
+    weight_decay = None
     use_ema = False
 
     def __init__(self, optimizer: Any) -> None:
@@ -114,16 +160,19 @@ class StockRule(Rule):
 
 
 class _SGD(StockRule):
+    """Keras' SGD: D = 1 − momentum."""
+
     has_stepsize = True
     forgets = False
     momentum: float
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        # Keras' momentum is a decaying sum, where Algorithm 1 has an average.
-        return 1 - self.momentum or 1.0
+        return _momentum_factor(self.momentum)
 
 
 class _Adagrad(StockRule):
+    """Keras' Adagrad: D = √(Σg² + ε)."""
+
     has_stepsize = True
     coordinate_state: tuple[str, ...] = ("square_sum",)
     forgets = False
@@ -152,15 +201,17 @@ class _Adam(KerasAdam, StockRule):
 
 
 class _Nadam(_Adam):
-    """Its momentum carries its own correction, so c is 1."""
+    """Keras' Nadam: D = √(v/(1 − β2^t)) + ε. It corrects m by itself, so c is 1."""
 
     bias_correction = False
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return ops.sqrt(state["v"] / seen_share(self.beta_2, t)) + self.epsilon
+        return ops.sqrt(state["v"] / one_minus_power(self.beta_2, t)) + self.epsilon
 
 
 class _Adamax(StockRule):
+    """Keras' Adamax: u ← max(β2·u, |g|), and D = (u + ε)·(1 − β1^t)."""
+
     has_stepsize = True
     coordinate_state = ("u",)
 
@@ -168,7 +219,7 @@ class _Adamax(StockRule):
         return {"u": ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return (state["u"] + self.epsilon) * seen_share(self.beta_1, t)
+        return (state["u"] + self.epsilon) * one_minus_power(self.beta_1, t)
 
 
 _RULES: dict[type, Callable[[Any], StockRule]] = {
@@ -183,39 +234,53 @@ _RULES: dict[type, Callable[[Any], StockRule]] = {
 
 
 def rule_of(optimizer: Any) -> StockRule:
+    """Return the rule of a stock optimizer, with its present hyperparameters."""
     # Not `isinstance`: a subclass may have an update of its own.
     return _RULES.get(keras_private.public_class(optimizer), StockRule)(optimizer)
 
 
 def hyperparameters(optimizer: Any) -> dict[str, float]:
-    """Return those that it has as Python's numbers, whatever they were given as."""
-    found = {name: getattr(optimizer, name, None) for name in _SETTINGS}
+    """Return the settings that a stock optimizer's stepsize depends on, as floats.
+
+    The result is empty if the optimizer's formula is unknown.
+    """
+    values = {name: getattr(optimizer, name, None) for name in _HYPERPARAMETERS}
     if keras_private.public_class(optimizer) in _RULES:
-        return {k: _number(x) for k, x in found.items() if x is not None}
+        return {name: _as_float(x) for name, x in values.items() if x is not None}
     return {}
 
 
-def _number(x: Any) -> float:
+def _as_float(x: Any) -> float:
+    """Return a number, array, tensor or variable as a float, even during a trace."""
     if isinstance(x, numbers.Real | np.generic | np.ndarray):
         return float(x)
     return float(ops.run_once(lambda: keras.ops.convert_to_numpy(x)))
 
 
 def is_adaptive(optimizer: Any) -> bool:
-    """Whether its steps do not follow the scale of the gradient, as far as known."""
+    """Return whether an optimizer scales each coordinate's step, as Adam does.
+
+    An optimizer whose formula is unknown counts as adaptive.
+    """
     rule = optimizer if isinstance(optimizer, Rule) else rule_of(optimizer)
     return bool(rule.coordinate_state) or not getattr(rule, "has_stepsize", True)
 
 
 def moments_of(optimizer: Any) -> list[Group]:
-    """Return them for each model variable, after which Keras names them."""
-    named = collections.defaultdict(list)
-    for each in optimizer.variables:
-        named[each.name].append(each)
+    """Return a stock optimizer's state for each model variable, under our names.
+
+    Keras names a state variable after its model variable, as "dense_kernel_velocity".
+    """
+    by_name = collections.defaultdict(list)
+    for state_variable in optimizer.variables:
+        by_name[state_variable.name].append(state_variable)
     groups = []
     for variable in keras_private.model_variables(optimizer):
         stem = path_of(variable).replace("/", "_").replace(":", "_")
-        found = {ours: named[f"{stem}_{theirs}"] for theirs, ours in _OURS.items()}
-        # Variables of one name get theirs in turn.
-        groups.append({name: each.pop(0) for name, each in found.items() if each})
+        group = {}
+        for suffix, our_name in _OUR_STATE_NAMES.items():
+            if candidates := by_name[f"{stem}_{suffix}"]:
+                # Model variables that share a name take their state in turn.
+                group[our_name] = candidates.pop(0)
+        groups.append(group)
     return groups

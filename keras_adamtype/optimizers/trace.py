@@ -1,8 +1,12 @@
-"""What findings rest on: a few numbers per update, and a sample of coordinates.
+"""The trace: a short record of the latest updates, kept on the device.
 
-It lives in buffers that no file holds, and the host empties it about every hundred
-updates. Steps are differences of sampled weights, so they are true of any optimizer,
-with its weight decay, constraints and rounding.
+It has a row per update (the learning rate, and each variable's gradient norm and step
+size), each update's loss, and running statistics of a sample of coordinates. The update
+writes it with `add_update`. The host empties it with `Trace.take`, about every hundred
+updates. It is never saved, and it has nothing to do with tracing a function.
+
+Steps are differences of sampled weights, so they are true of any optimizer, with its
+weight decay, constraints and rounding.
 """
 
 import functools
@@ -17,36 +21,41 @@ from keras_adamtype.backend.parts import Bundle, Gradient, joined, positions, sp
 from keras_adamtype.backend.protocol import Buffer, Group, Store, Tensor, Variable
 from keras_adamtype.records.updates import Updates
 
+# The coordinates that are sampled of each variable.
 SAMPLE_SIZE = 128
-# The last two outlast a reading.
-_PLANES = (
-    "gradient_sum",
-    "gradient_sq_sum",
-    "nonzero",
-    "moved",
-    "weight",
-    "first_weight",
-)
+# A *plane* holds one value per sampled coordinate. `Updates` describes each of them.
+# The totals start again at every reading, and the weights outlast it.
+_TOTAL_PLANES = ("gradient_sum", "gradient_sq_sum", "nonzero", "moved")
+_WEIGHT_PLANES = ("weight", "first_weight")
+_PLANES = _TOTAL_PLANES + _WEIGHT_PLANES
 
 
 class Trace:
-    """Its buffers live `beside` a variable of the optimizer."""
+    """Owns the buffers of one optimizer's trace, and reads them on the host.
+
+    Args:
+        length: The updates that it holds. Further ones overwrite the oldest.
+        beside: A variable of the optimizer, on whose device the buffers are placed.
+    """
 
     def __init__(self, length: int, beside: Variable) -> None:
-        self.length, self._beside = length, beside
+        self.length = length
+        self._beside = beside
+        # The count of updates since the last reading.
         self._clock = ops.Buffer(np.zeros(1, "float32"), beside)
-        # The sum and the count of each update's losses.
+        # The sum and the count of each update's losses, kept per replica.
         self._losses = ops.Buffer(np.zeros((length, 2), "float32"), beside, True)
         self._group: dict[str, Buffer] = {}
 
     def group(self, variable_count: int) -> dict[str, Buffer]:
-        """Return the buffers that an update needs in its store's shared group."""
+        """Return the buffers to add to an update's shared group, creating them once."""
         if not self._group:
+            # A row has the learning rate, each variable's ‖g‖², then each one's step².
             rows = np.zeros((self.length, 2 * variable_count + 1), "float32")
             self._group = {
                 "trace_clock": self._clock,
                 "trace_rows": ops.Buffer(rows, self._beside),
-                "trace_planes": ops.Buffer(_empty(variable_count), self._beside),
+                "trace_planes": ops.Buffer(_empty_planes(variable_count), self._beside),
             }
         return self._group
 
@@ -60,54 +69,73 @@ class Trace:
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [self._losses, *(self._group.values() or [self._clock])]
+        """All buffers that exist so far, which a training step may write to."""
+        if self._group:
+            return [self._losses, *self._group.values()]
+        return [self._losses, self._clock]
 
     def add_loss(self, loss: Tensor, is_applied: bool) -> None:
-        """Note the loss behind the next update, or behind the last if `is_applied`."""
+        """Record a batch's loss in the row of the update that it leads to.
+
+        Args:
+            is_applied: Whether that update has already been applied.
+        """
         loss = ops.cast(keras.ops.convert_to_tensor(loss), "float32")
         loss = keras.ops.mean(loss) if len(loss.shape) else loss
-        row = ops.stack([loss, ops.zeros_like(loss) + 1])
-        ops.add_to_row(self._losses, self._clock, -is_applied, row)
+        loss_and_count = ops.stack([loss, ops.zeros_like(loss) + 1])
+        shift = -1 if is_applied else 0
+        ops.add_to_row(self._losses, self._clock, shift, loss_and_count)
 
     def count(self) -> int:
+        """Return the count of updates since the last `take`."""
         return int(self._clock.numpy()[0])
 
     def take(self, end: int) -> Updates | None:
-        """Return and forget the updates since the last call, which end with `end`."""
+        """Return the recorded updates, or None if there are none, and empty the trace.
+
+        Args:
+            end: The optimizer's count of updates after the last of them.
+        """
         count = self.count()
         if not count:
             return None
-        order = np.arange(max(count - self.length, 0), count) % self.length
-        rows = self._group["trace_rows"].numpy()[order]
-        planes, losses = self._group["trace_planes"].numpy(), self._losses.numpy()
-        kept = np.concatenate([np.zeros_like(planes[:-2]), planes[-2:]])
-        self._group["trace_planes"].assign(kept)
+        oldest_first = np.arange(max(count - self.length, 0), count) % self.length
+        rows = self._group["trace_rows"].numpy()[oldest_first]
+        planes = self._group["trace_planes"].numpy()
+        losses = self._losses.numpy()
+
+        emptied = planes.copy()
+        emptied[: len(_TOTAL_PLANES)] = 0
+        self._group["trace_planes"].assign(emptied)
         self._clock.assign(np.zeros(1, "float32"))
         self._losses.assign(np.zeros_like(losses))
+
         with np.errstate(invalid="ignore"):
-            total, batches = losses[order].T
-            loss = np.where(np.isfinite(total), total / batches, np.inf)
-            gradient, step = np.split(rows[:, 1:], 2, 1)
+            loss_sum, batches = losses[oldest_first].T
+            norms_sq, steps_sq = np.split(rows[:, 1:], 2, 1)
+            had_no_gradient = norms_sq < 0
             return Updates(
-                end - len(rows),
-                rows[:, 0],
-                loss,
-                np.where(gradient < 0, -1, np.sqrt(gradient)),
-                np.where(gradient < 0, np.nan, np.sqrt(step / SAMPLE_SIZE)),
+                start=end - len(rows),
+                rate=rows[:, 0],
+                loss=np.where(np.isfinite(loss_sum), loss_sum / batches, np.inf),
+                gradient=np.where(had_no_gradient, -1, np.sqrt(norms_sq)),
+                step=np.where(had_no_gradient, np.nan, np.sqrt(steps_sq / SAMPLE_SIZE)),
                 **dict(zip(_PLANES, planes, strict=True)),
             )
 
     def forget_weights(self) -> None:
-        """The next weights will not follow from the last by one update."""
+        """Drop the sample, so that a change from outside is not taken for a step."""
         if planes := self._group.get("trace_planes"):
-            planes.assign(_empty(planes.numpy().shape[1]))
+            planes.assign(_empty_planes(planes.numpy().shape[1]))
 
 
 def is_on(shared: Group) -> bool:
+    """Return whether a store's shared group holds the buffers of a trace."""
     return "trace_clock" in shared
 
 
 def sample_weights(store: Store, bundles: list[Bundle]) -> Tensor:
+    """Return the weights that the trace follows, with a row per variable."""
     return of_weights(store, bundles, SAMPLE_SIZE, "float32")
 
 
@@ -115,81 +143,103 @@ def add_update(
     shared: Group,
     gradients: list[Gradient],
     weights: Tensor,
-    squares: Tensor,
-    rate: Tensor,
+    norms_sq: Tensor,
+    learning_rate: Tensor,
 ) -> Group:
-    """Return the new buffers, given `sample_weights` from before the step."""
-    clock, rows, planes = (shared[f"trace_{k}"] for k in ("clock", "rows", "planes"))
-    count, present = planes.shape[1], positions(gradients)
-    spread = spreader(present, count)
-    g = spread(of_gradients(gradients, SAMPLE_SIZE, "float32"))
-    weight = spread(weights)
-    squares = spread(ops.cast(squares, "float32"))
-    old = dict(zip(_PLANES, ops.unstack(planes), strict=True))
-    if len(present) < count:
-        is_absent = ops.constant_like(~np.isin(range(count), present) * 1.0, squares)
-        squares = squares - is_absent
-        weight = ops.where(is_absent[:, None] > 0, old["weight"], weight)
+    """Return the new values of the trace's buffers, with one more update recorded.
 
-    step, first = ops.abs(weight - old["weight"]), old["first_weight"]
+    Args:
+        shared: The shared group before the update.
+        weights: The result of `sample_weights`, from before the step. So the step that
+            is recorded with this update is the previous update's.
+        norms_sq: The squared norm of each variable's gradient.
+    """
+    clock = shared["trace_clock"]
+    planes = shared["trace_planes"]
+    variable_count = planes.shape[1]
+    with_gradient = positions(gradients)
+    to_all_variables = spreader(with_gradient, variable_count)
+    g = to_all_variables(of_gradients(gradients, SAMPLE_SIZE, "float32"))
+    weight = to_all_variables(weights)
+    norms_sq = to_all_variables(ops.cast(norms_sq, "float32"))
+    old = dict(zip(_PLANES, ops.unstack(planes), strict=True))
+    if len(with_gradient) < variable_count:
+        # A variable without a gradient is marked by -1, and keeps its old sample.
+        is_missing = np.isin(range(variable_count), with_gradient, invert=True)
+        missing = ops.constant_like(is_missing.astype(float), norms_sq)
+        norms_sq = norms_sq - missing
+        weight = ops.where(missing[:, None] > 0, old["weight"], weight)
+
+    step = ops.abs(weight - old["weight"])
+    first_weight = old["first_weight"]
     new = {
         "gradient_sum": old["gradient_sum"] + g,
         "gradient_sq_sum": old["gradient_sq_sum"] + g * g,
         "nonzero": old["nonzero"] + ops.cast(ops.abs(g) > 0, "float32"),
         "moved": old["moved"] + ops.cast(step > 0, "float32"),
         "weight": weight,
-        "first_weight": ops.where(ops.is_finite(first), first, weight),
+        "first_weight": ops.where(ops.is_finite(first_weight), first_weight, weight),
     }
-    rate = ops.reshape(ops.cast(rate, "float32"), [1])
-    row = ops.concatenate([rate, squares, ops.sum(step * step, 1)])
+    rate = ops.reshape(ops.cast(learning_rate, "float32"), [1])
+    row = ops.concatenate([rate, norms_sq, ops.sum(step * step, 1)])
     return {
         "trace_clock": clock + 1,
-        "trace_rows": ops.put_row_(rows, clock, row),
+        "trace_rows": ops.put_row_(shared["trace_rows"], clock, row),
         "trace_planes": ops.stack([new[name] for name in _PLANES]),
     }
 
 
-def _empty(variable_count: int) -> np.ndarray:
+def _empty_planes(variable_count: int) -> np.ndarray:
+    """Return planes whose totals are 0 and whose weights are unknown, or NaN."""
     planes = np.zeros((len(_PLANES), variable_count, SAMPLE_SIZE), "float32")
-    planes[-2:] = math.nan
+    planes[len(_TOTAL_PLANES) :] = math.nan
     return planes
 
 
 def of_weights(store: Store, bundles: list[Bundle], width: int, dtype: Any) -> Tensor:
+    """Return `width` sampled weights of each variable in `bundles`, as one row each."""
     rows = [
-        ops.take(b.state(store, "weight"), _sample_indices(b.part.sizes, width))
-        for b in bundles
+        ops.take(
+            bundle.state(store, "weight"), _sample_indices(bundle.part.sizes, width)
+        )
+        for bundle in bundles
     ]
     return joined([ops.cast(x, dtype) for x in rows])
 
 
 def of_gradients(gradients: list[Gradient], width: int, dtype: Any) -> Tensor:
-    return joined([ops.cast(_of_gradient(g, width), dtype) for g in gradients])
+    """Return the gradients at the coordinates that `of_weights` samples."""
+    return joined([ops.cast(_sample_gradient(g, width), dtype) for g in gradients])
 
 
-def _of_gradient(gradient: Gradient, width: int) -> Tensor:
+def _sample_gradient(gradient: Gradient, width: int) -> Tensor:
+    """Return a row of `width` values per variable, from a dense or sparse gradient."""
     indices = _sample_indices(gradient.part.sizes, width)
     if gradient.rows is None:
         return ops.take(gradient.value, indices)
-    columns = math.prod(gradient.value.shape[1:])
-    return ops.take_from_rows(
-        gradient.value, gradient.rows, *divmod(indices[0], columns)
-    )[None]
+    row_length = math.prod(gradient.value.shape[1:])
+    rows, columns = divmod(indices[0], row_length)
+    return ops.take_from_rows(gradient.value, gradient.rows, rows, columns)[None]
 
 
 @functools.cache
 def _sample_indices(sizes: tuple[int, ...], width: int) -> np.ndarray:
-    """Return a row per variable of a stack. A small variable's coordinates repeat."""
+    """Return `width` flat indices for each of some variables that lie end to end.
+
+    A variable with fewer than `width` coordinates has them repeated.
+    """
     if len(sizes) > 1:
         starts = np.cumsum([0, *sizes[:-1]])[:, None]
-        return (
-            np.concatenate([_sample_indices((size,), width) for size in sizes]) + starts
-        )
+        within_each = [_sample_indices((size,), width) for size in sizes]
+        return np.concatenate(within_each) + starts
     return np.sort(np.resize(drawn(sizes[0], width), width))[None]
 
 
 @functools.cache
 def drawn(size: int, most: int) -> np.ndarray:
-    """Return distinct coordinates, unsorted, so that the first few are a sample too."""
+    """Return at most `most` distinct random indices below `size`, always the same ones.
+
+    They are unsorted, so that the first few are a random sample too.
+    """
     # Random, since an even stride could fall on one column of a matrix.
     return np.random.default_rng(0).choice(size, min(size, most), replace=False)

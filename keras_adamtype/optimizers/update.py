@@ -1,7 +1,14 @@
-"""One call of `apply`, as a function from stored values to new ones.
+"""One call of `optimizer.apply`, as a function from the old state to the new.
 
-The order of things around `algorithm`: accumulate, guard, clip, choose the rate,
-measure, step, average.
+The state travels in a *store*: a list of *groups*, each a dict of named tensors.
+
+    store[0]      the shared group: the count of `calls`, the scalars of the last
+                  update, `term_sums`, and the state of the guard, the trace and "auto"
+    store[i + 1]  the group of `parts[i]`: its "weight", "momentum", the rule's state
+                  (such as "v"), and Keras' "average" and "accumulator"
+
+A *part* is one model variable, or a stack of small ones that are updated as one tensor.
+Nothing here assigns to a variable: the back end writes back the store that is returned.
 """
 
 from typing import Any
@@ -22,14 +29,25 @@ from keras_adamtype.optimizers.algorithm import Stepsizes
 from keras_adamtype.optimizers.clipping import Norms
 from keras_adamtype.optimizers.interface import Rule
 
+# The entries of a part's group that Algorithm 1 neither reads nor writes.
 _KERAS_STATE = ("average", "accumulator")
 _LARGEST_INT32 = 2**31 - 1
 
+# Each part's gradient or None; its row indices if it is sparse, or else None; and the
+# `rates`: this update's "learning_rate", and its "beta_1" if that follows a schedule.
+Inputs = tuple[list[Tensor | None], list[Tensor | None], Group]
+
 
 class Update:
-    """Its store has the shared group, then one for each of `parts`.
+    """The whole update of an optimizer, as a function that a back end can compile.
 
-    It sums the terms, and keeps the trace, if the shared group has room for them.
+    It sums the terms if the shared group has `term_sums`, and writes the trace if that
+    group has the trace's buffers.
+
+    Args:
+        rule: The rule and the optimizer's settings, which are constants of the update.
+        parts: The model's variables, in the order of their groups in the store.
+        layout: What `learning_rate="auto"` needs to know of those variables.
     """
 
     def __init__(self, rule: Rule, parts: list[Part], layout: auto_rate.Layout) -> None:
@@ -37,7 +55,8 @@ class Update:
         self.parts = parts
         self.layout = layout
 
-    def __call__(self, store: Store, inputs: Any) -> tuple[Store, None]:
+    def __call__(self, store: Store, inputs: Inputs) -> tuple[Store, None]:
+        """Return the store after one call of `apply`, and no other outputs."""
         values, rows, rates = inputs
         gradients = [
             Gradient(part, i + 1, ops.cast(values[i], part.dtype), rows[i])
@@ -47,7 +66,9 @@ class Update:
         return self._apply(store, gradients, rates), None
 
     def _apply(self, store: Store, gradients: list[Gradient], rates: Group) -> Store:
-        calls = self._calls_so_far(store[0]["calls"])
+        """Take a step, or accumulate the gradients towards one."""
+        # Keras adds the present call to this count afterwards.
+        calls = self._kept_from_overflow(store[0]["calls"])
         store = [{**store[0], "calls": calls}, *store[1:]]
         if not gradients:
             return store
@@ -58,49 +79,154 @@ class Update:
     def _step(
         self, store: Store, gradients: list[Gradient], rates: Group, t: Tensor
     ) -> Store:
-        rule, old = self.rule, store[0]
+        """Return the store after update number `t`, which counts from 1."""
+        rule, old_shared = self.rule, store[0]
+
+        # 1. Guard. An eager update can return at once. A traced one computes the step
+        # anyway, and discards it if `skips` turns out to be true.
         skips: Tensor | None = None
-        decided: Group = {}
+        shared_changes: Group = {}
         if rule.guard:
-            skips, decided = guard.check_gradients(rule, old, gradients)
-            if is_skipped := ops.eager_value(skips):
-                return [guard.skipped(rule, old, t), *store[1:]]
-            skips = skips if is_skipped is None else None
+            skips, shared_changes = guard.check_gradients(rule, old_shared, gradients)
+            skips_eagerly = ops.eager_value(skips)
+            if skips_eagerly:
+                return [guard.after_skip(rule, old_shared, t), *store[1:]]
+            if skips_eagerly is not None:
+                skips = None
 
-        norms = self._clip(gradients, old["rate"].dtype)
-        if auto_rate.is_enabled(old):
-            chosen, state = auto_rate.advance(rule, self.layout, store, gradients, t)
-            rates, decided = rates | chosen, decided | state
-        shared, now, before = self._prepare(store, gradients, rates, t, norms, decided)
-        moves: dict[Any, Move] = {}
-        for part in (g.part for g in gradients):
-            if (kind := self._kind_of_move(part)) not in moves:
-                moves[kind] = self._move(part, now, before, rates, skips)
+        # 2. Clip the gradients.
+        raw_norms, norms = self._clip(gradients, old_shared["rate"].dtype)
 
-        def moved(g: Gradient) -> Group:
-            own = {k: x for k, x in store[g.index].items() if k not in _KERAS_STATE}
-            return g.part.map(moves[self._kind_of_move(g.part)], own, g.value, g.rows)
+        # 3. Choose the learning rate, if it is "auto".
+        if auto_rate.is_enabled(old_shared):
+            chosen_rates, auto_state = auto_rate.advance(
+                rule, self.layout, store, gradients, t
+            )
+            rates = rates | chosen_rates
+            shared_changes = shared_changes | auto_state
 
-        new = [shared, *store[1:]]
-        changes = ops.fused(lambda: [moved(g) for g in gradients])
-        for g, change in zip(gradients, changes, strict=True):
-            new[g.index] = store[g.index] | change
+        # 4. Measure the terms, while the state of the previous update is still there.
+        shared, now, before = self._advance_and_measure(
+            store, gradients, rates, t, raw_norms, norms, shared_changes
+        )
+
+        # 5. Step: advance the rule's state and the momentum, and move the weights.
+        new_store = [shared, *store[1:]]
+        changes = self._step_parts(store, gradients, rates, now, before, skips)
+        for gradient, change in zip(gradients, changes, strict=True):
+            new_store[gradient.index] = store[gradient.index] | change
+
+        # 6. Average the weights.
         if rule.use_ema:
-            new[1:] = [self._average(group, t, skips) for group in new[1:]]
+            new_store[1:] = [
+                self._average_weights(group, t, skips) for group in new_store[1:]
+            ]
+
         if skips is not None:
-            new[0] = guard.unless(skips, guard.skipped(rule, old, t), shared)
-        return new
+            if_skipped = guard.after_skip(rule, old_shared, t)
+            new_store[0] = guard.select(skips, if_skipped, shared)
+        return new_store
 
-    def _kind_of_move(self, part: Part) -> tuple[str, bool, bool]:
-        """Parts of one kind share a step function."""
-        return part.dtype, part.decays, self._spares_unused_rows(part)
+    def _clip(self, gradients: list[Gradient], dtype: Any) -> tuple[Norms, Norms]:
+        """Clip `gradients` in place. Return their norms before and after clipping."""
+        raw_norms = Norms(gradients, dtype)
+        if not clipping.clips(self.rule):
+            return raw_norms, raw_norms
+        clipping.clip(self.rule, gradients, raw_norms)
+        return raw_norms, Norms(gradients, dtype)
 
-    def _spares_unused_rows(self, part: Part) -> bool:
-        """Whether the part holds an embedding under the weight decay of "auto"."""
+    def _advance_and_measure(
+        self,
+        store: Store,
+        gradients: list[Gradient],
+        rates: Group,
+        t: Tensor,
+        raw_norms: Norms,
+        norms: Norms,
+        shared_changes: Group,
+    ) -> tuple[Group, Stepsizes, Stepsizes]:
+        """Advance the shared group to update `t`, with its term sums and its trace.
+
+        This must come before the step, which may overwrite the state that it reads.
+
+        Args:
+            raw_norms: The norms of the gradients before clipping.
+            norms: Their norms after clipping.
+            shared_changes: The new state of the guard and of "auto".
+
+        Returns:
+            The new shared group, this update's stepsizes, and the previous update's.
+        """
+        rule, old = self.rule, store[0]
+        new = algorithm.advance_scalars(rule, old, rates, norms, t) | shared_changes
+        has_terms = "term_sums" in old
+        has_trace = trace.is_on(old)
+        bundled = bundles(gradients) if has_terms or has_trace else []
+        if has_trace:
+            weights = trace.sample_weights(store, bundled)
+            # Every step needs the rate, so none overwrites a weight before its sample.
+            weights, (new["rate"],) = ops.in_order(weights, [new["rate"]])
+        now = Stepsizes(rule, new, t)
+        before = Stepsizes(rule, old, t, ago=1)
+        if not bundled:
+            return new, now, before
+
+        joined = [bundle.gradient() for bundle in bundled]
+        if has_terms:
+            if rule.coordinate_state:
+                measured = sums.measure_coordinates(now, before, store, bundled, joined)
+            else:
+                measured = sums.measure_norms(now, before, norms.each_sq(), joined)
+            norms_sq = measured.column("grad_norm_sq")
+        else:
+            norms_sq = norms.each_sq()
+        if raw_norms is not norms and raw_norms.are_computed:
+            # Clipping by the global norm spreads a NaN to every variable. The norms
+            # from before clipping still show which variable it came from.
+            norms_sq = ops.where(ops.is_finite(norms_sq), norms_sq, raw_norms.each_sq())
+        if has_terms:
+            new |= sums.add_to_sums(old, measured, t)
+        if has_trace:
+            learning_rate = rates["learning_rate"]
+            new |= trace.add_update(old, joined, weights, norms_sq, learning_rate)
+        return new, now, before
+
+    def _step_parts(
+        self,
+        store: Store,
+        gradients: list[Gradient],
+        rates: Group,
+        now: Stepsizes,
+        before: Stepsizes,
+        skips: Tensor | None,
+    ) -> list[Group]:
+        """Return the new weight, momentum and rule state of each gradient's part."""
+        step_functions: dict[tuple[str, bool, bool], Move] = {}
+        for gradient in gradients:
+            kind = self._kind_of_step(gradient.part)
+            if kind not in step_functions:
+                step_functions[kind] = self._step_function(
+                    gradient.part, now, before, rates, skips
+                )
+
+        def step_part(gradient: Gradient) -> Group:
+            part, group = gradient.part, store[gradient.index]
+            state = {name: x for name, x in group.items() if name not in _KERAS_STATE}
+            step = step_functions[self._kind_of_step(part)]
+            return part.map(step, state, gradient.value, gradient.rows)
+
+        return ops.fused(lambda: [step_part(gradient) for gradient in gradients])
+
+    def _kind_of_step(self, part: Part) -> tuple[str, bool, bool]:
+        """Return a key that is equal for parts that can share a step function."""
+        return part.dtype, part.decays, self._decays_only_used_rows(part)
+
+    def _decays_only_used_rows(self, part: Part) -> bool:
+        """Return whether `part` holds an embedding under the weight decay of "auto"."""
         has_embedding = any(self.layout.are_embeddings[i] for i in part.positions)
         return has_embedding and part.decays and self.rule.weight_decay is None
 
-    def _move(
+    def _step_function(
         self,
         part: Part,
         now: Stepsizes,
@@ -108,87 +234,55 @@ class Update:
         rates: Group,
         skips: Tensor | None,
     ) -> Move:
+        """Return the step of Algorithm 1 for `part`, with the right weight decay."""
         rule = self.rule
         previous = before(part) if rule.normalizes_first else None
-        if not self._spares_unused_rows(part):
+        if not self._decays_only_used_rows(part):
             return algorithm.step_function(
-                now(part), previous, rates, part.decays, skips
+                now(part), previous, rates, decays=part.decays, skips=skips
             )
         shrink = rates["learning_rate"] * rates["weight_decay"]
         if skips is not None:
             shrink = ops.where(skips, 0.0, shrink)
-        move = algorithm.step_function(now(part), previous, rates, False, skips)
-        return auto_decay.with_decay_where_used(
-            move, rule.coordinate_state[0], ops.cast(shrink, part.dtype)
+        step = algorithm.step_function(
+            now(part), previous, rates, decays=False, skips=skips
         )
-
-    def _clip(self, gradients: list[Gradient], dtype: Any) -> tuple[Norms, Norms]:
-        """Return the norms before and after."""
-        raw_norms = Norms(gradients, dtype)
-        if not clipping.clips(self.rule):
-            return raw_norms, raw_norms
-        clipping.clip(self.rule, gradients, raw_norms)
-        return raw_norms, Norms(gradients, dtype)
-
-    def _prepare(
-        self,
-        store: Store,
-        gradients: list[Gradient],
-        rates: Group,
-        t: Tensor,
-        both_norms: tuple[Norms, Norms],
-        decided: Group,
-    ) -> tuple[Group, Stepsizes, Stepsizes]:
-        """Do all that reads the old state. Return the shared group, e and e_prev."""
-        rule, old, (raw_norms, norms) = self.rule, store[0], both_norms
-        new = algorithm.advance_scalars(rule, old, rates, norms, t) | decided
-        has_terms, has_trace = "term_sums" in old, trace.is_on(old)
-        bundled = bundles(gradients) if has_terms or has_trace else []
-        if has_trace:
-            weights = trace.sample_weights(store, bundled)
-            weights, (new["rate"],) = ops.in_order(weights, [new["rate"]])
-        now, before = Stepsizes(rule, new, t), Stepsizes(rule, old, t, ago=1)
-        if not bundled:
-            return new, now, before
-
-        seen = [bundle.gradient() for bundle in bundled]
-        if has_terms and rule.coordinate_state:
-            measured = sums.by_coordinate(now, before, store, bundled, seen)
-        elif has_terms:
-            measured = sums.by_norm(now, before, norms.each_sq(), seen)
-        squares = measured.column("grad_norm_sq") if has_terms else norms.each_sq()
-        if raw_norms is not norms and raw_norms.are_known:
-            # Clipping by the global norm spreads a NaN to every variable.
-            squares = ops.where(ops.is_finite(squares), squares, raw_norms.each_sq())
-        if has_terms:
-            new |= sums.add_to_sums(old, measured, t)
-        if has_trace:
-            new |= trace.add_update(old, seen, weights, squares, rates["learning_rate"])
-        return new, now, before
+        return auto_decay.with_decay_where_used(
+            step, rule.coordinate_state[0], ops.cast(shrink, part.dtype)
+        )
 
     def _accumulate(
         self, store: Store, gradients: list[Gradient], rates: Group, calls: Tensor
     ) -> Store:
+        """Add up the gradients, and step by their mean once there are enough.
+
+        Args:
+            calls: The count of calls of `apply`, including this one.
+        """
         period = self.rule.gradient_accumulation_steps
         totals = {g.index: store[g.index]["accumulator"] + g.value for g in gradients}
 
-        def holding(store: Store, values: dict[int, Tensor]) -> Store:
+        def with_accumulators(store: Store, values: dict[int, Tensor]) -> Store:
             return [
                 {**group, "accumulator": values[i]} if i in values else group
                 for i, group in enumerate(store)
             ]
 
-        def step() -> Store:
+        def step_and_reset() -> Store:
             means = [
                 Gradient(g.part, g.index, totals[g.index] / period) for g in gradients
             ]
             stepped = self._step(store, means, rates, calls // period)
-            return holding(stepped, {i: ops.zeros_like(x) for i, x in totals.items()})
+            zeros = {i: ops.zeros_like(total) for i, total in totals.items()}
+            return with_accumulators(stepped, zeros)
 
-        return ops.cond(calls % period == 0, step, lambda: holding(store, totals))
+        def keep_totals() -> Store:
+            return with_accumulators(store, totals)
 
-    def _average(self, group: Group, t: Tensor, skips: Tensor | None) -> Group:
-        """Return `group` with Keras' moving average of the weights advanced."""
+        return ops.cond(calls % period == 0, step_and_reset, keep_totals)
+
+    def _average_weights(self, group: Group, t: Tensor, skips: Tensor | None) -> Group:
+        """Return a part's group with Keras' moving average of its weights advanced."""
         if not group:
             return group
         weight, average = group["weight"], group["average"]
@@ -199,16 +293,18 @@ class Update:
         if period := self.rule.ema_overwrite_frequency:
             weight = ops.where(t % period == 0, ops.cast(average, weight.dtype), weight)
         new = {**group, "weight": weight, "average": average}
-        return new if skips is None else guard.unless(skips, group, new)
+        return new if skips is None else guard.select(skips, group, new)
 
-    def _calls_so_far(self, calls: Tensor) -> Tensor:
-        """Hold a 32-bit count below its end, and in phase with what is periodic."""
+    def _kept_from_overflow(self, calls: Tensor) -> Tensor:
+        """Return the count of calls, set back if it has reached the largest int32.
+
+        It goes back by a whole cycle of gradient accumulation and of overwriting the
+        weights by their average, so that both stay in phase.
+        """
         if "int32" not in str(calls.dtype):
             return calls
-        rule = self.rule
-        cycle = (rule.gradient_accumulation_steps or 1) * (
-            rule.ema_overwrite_frequency or 1
-        )
+        calls_per_update = self.rule.gradient_accumulation_steps or 1
+        cycle = calls_per_update * (self.rule.ema_overwrite_frequency or 1)
         is_at_end = calls == _LARGEST_INT32
         if ops.eager_value_on_cpu(is_at_end) is False:
             return calls
@@ -216,16 +312,25 @@ class Update:
 
 
 class Observation(Update):
-    """Measures the step that another optimizer is about to take, and takes none."""
+    """Measures the step that one of Keras' own optimizers is about to take.
+
+    It writes the term sums and the trace, and leaves that optimizer's variables alone.
+    """
 
     def _apply(self, store: Store, gradients: list[Gradient], rates: Group) -> Store:
-        calls, period = store[0]["calls"] + 1, self.rule.gradient_accumulation_steps
+        """Return the measured shared group, and no change for any other group."""
+        calls = store[0]["calls"] + 1
+        period = self.rule.gradient_accumulation_steps
+        # The counter is the observed optimizer's, so it must not be written back.
         old = {name: x for name, x in store[0].items() if name != "calls"}
 
         def measure() -> Group:
             t = calls // period if period else calls
-            norms = self._clip(gradients, old["rate"].dtype)
-            return self._prepare([old, *store[1:]], gradients, rates, t, norms, {})[0]
+            raw_norms, norms = self._clip(gradients, old["rate"].dtype)
+            shared, _, _ = self._advance_and_measure(
+                [old, *store[1:]], gradients, rates, t, raw_norms, norms, {}
+            )
+            return shared
 
         if not gradients:
             new = old
