@@ -1,7 +1,8 @@
-"""Whole programs: the fault is named first, and the cured program is left alone."""
+"""Whole programs: the fault is named first, and the cured program has no problem."""
 
 import importlib
 import inspect
+import itertools
 
 import pytest
 
@@ -41,28 +42,39 @@ CASES = {
     cases.parted_and_learnt_by_heart: ("not_learning", "beside their targets"),
     cases.labels_for_frozen_noise: ("signal_lost", "32 units"),
 }
-# Their fault is in what is measured, or costs less than a fifth of the error.
+# Curing these changes only a metric, or removes less than a fifth of the error.
 NO_BETTER = cases.accuracy_of_prices, cases.rare_classes
+# These run in CI. They are cheap, and between them take the inputs, the targets, the
+# output, the order, the two modes and the probes through `measure/`.
+IN_CI = {
+    cases.sorted_classes,
+    cases.logits,
+    cases.softmax_over_one,
+    cases.stale_statistics,
+    cases.rare_classes,
+    cases.labels_for_frozen_noise,
+}
 
 
 def on_one_backend(builds):
-    """They take turns, as the checks themselves are the same on all."""
-    backends = "jax", "tensorflow", "torch"
-    marked = [
-        pytest.param(build, marks=h.only_on(backends[i % 3]), id=build.__name__)
-        for i, build in enumerate(builds)
-    ]
-    return pytest.mark.parametrize("build", marked)
+    """Run each program on one back end, as the checks are the same on all of them."""
+    backends = itertools.cycle(["jax", "tensorflow", "torch"])
+    parameters = []
+    for build, backend in zip(builds, backends, strict=False):
+        marks = [h.only_on(backend)]
+        if build not in IN_CI:
+            marks.append(pytest.mark.slow)
+        parameters.append(pytest.param(build, marks=marks, id=build.__name__))
+    return pytest.mark.parametrize("build", parameters)
 
 
 @on_one_backend(CASES)
-@pytest.mark.slow
-def test_the_fault_is_named_and_its_cure_is_left_alone(build):
+def test_the_fault_is_named_first_and_the_cured_program_has_no_problem(build):
     kind, cure = CASES[build]
     broken, cured = train(build, False), train(build, True)
     assert broken.problems[:1] == [kind]
     assert cure in str(broken.findings[0])
-    # Its targets are large, and the cured model takes a while to reach them.
+    # That program's targets are large, so its cured model takes a while to reach them.
     assert cured.warned == [] or build is cases.sigmoid_on_a_regression
     assert cured.problems == []
     assert has_helped(broken.error, cured.error) or build in NO_BETTER
@@ -96,7 +108,7 @@ def test_raw_pixels_that_do_no_harm_stay_a_hint():
     ("rate", "kind", "evidence"),
     [(1e-6, "rate_too_low", "linear model"), (3e-2, "rate_too_high", "first weights")],
 )
-def test_a_short_fine_tuning_at_the_wrong_rate(rate, kind, evidence):
+def test_a_wrong_rate_is_found_in_a_short_fine_tuning(rate, kind, evidence):
     (finding,) = train(cases.fine_tuned, rate).findings
     assert finding.kind == kind
     assert evidence in finding.message
@@ -143,8 +155,5 @@ def test_each_study_can_be_started():
         "reports.pretrained",
         "programs.study",
     }:
-        assert [
-            *inspect.signature(
-                importlib.import_module(f"suite.{module}").main
-            ).parameters
-        ] == ["args"]
+        main = importlib.import_module(f"suite.{module}").main
+        assert list(inspect.signature(main).parameters) == ["args"]
