@@ -11,6 +11,7 @@ START, END = "<!-- From the checks' docstrings, by `make docs` -->", "<!-- End -
 
 
 def table():
+    """Return the Markdown table of kinds, between its two markers."""
     rows = ["| Kind | Place | What you see | Why | Typical fix |", "|---" * 5 + "|"]
     for check in built_in().values():
         text = " ".join(inspect.getdoc(check.function).splitlines())

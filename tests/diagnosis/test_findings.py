@@ -15,16 +15,18 @@ from tests import helpers as h
 from tests.logs import Logs
 
 ROWS = 600 * 32
-# Ours and Keras' take turns by back end, which halves the time.
+# JAX tests our optimizers and the other back ends Keras', which halves the time.
 family = keras_adamtype if h.BACKEND == "jax" else keras.optimizers
 
 
 def adam(rate=1e-3, **options):
+    """Return our Adam on JAX, and Keras' on the other back ends."""
     optimizer = keras.optimizers.Adam(rate, **options)
     return keras_adamtype.from_keras(optimizer) if h.BACKEND == "jax" else optimizer
 
 
 def table(rows=ROWS):
+    """Return inputs of eight columns, and a mildly non-linear target."""
     x = np.random.default_rng(0).normal(size=(rows, 8)).astype("float32")
     return x, (x[:, 0] - 2 * x[:, 1] + x[:, 2] * x[:, 3])[:, None]
 
@@ -43,6 +45,8 @@ def network(outputs=1, activation=None, **options):
 
 @pytest.fixture
 def watch(tmp_path):
+    """Return a function that compiles and fits a model, and returns its findings."""
+
     def run(model, optimizer, loss, x, y, compiled=None, **options):
         model.compile(optimizer, loss, **compiled or {})
         monitor = ConvergenceMonitor(tmp_path, **{"verbose": False, **options})
@@ -56,7 +60,7 @@ def kinds(findings):
     return [finding.kind for finding in findings]
 
 
-def test_with_the_scale_ignored_the_rate_is_too_high_and_the_suggested_one_works(watch):
+def test_the_suggested_rate_cures_a_run_whose_unscaled_data_is_ignored(watch):
     x = np.random.default_rng(0).uniform(0, 300, (ROWS, 1)).astype("float32")
 
     def run(rate):
@@ -73,7 +77,7 @@ def test_with_the_scale_ignored_the_rate_is_too_high_and_the_suggested_one_works
 
 
 @pytest.mark.skipif(h.BACKEND == "torch", reason="PyTorch refuses such labels itself")
-def test_classes_written_as_1_and_2(watch):
+def test_binary_labels_of_1_and_2_are_bad_labels(watch):
     x, y = table()
     model = network(activation="sigmoid")
     findings = watch(model, adam(), "binary_crossentropy", x, (y > 0) + 1.0)
@@ -81,7 +85,7 @@ def test_classes_written_as_1_and_2(watch):
     assert "y == 2" in findings[0].advice
 
 
-def test_a_root_at_zero(watch):
+def test_a_square_root_at_zero_is_named_as_the_source_of_nan(watch):
     def distance(y, output):
         return ops.sqrt(ops.sum(ops.square(y - output), -1))
 
@@ -95,7 +99,7 @@ def test_a_root_at_zero(watch):
 
 
 @pytest.mark.each_backend
-def test_a_nan_input_that_the_activation_hides_from_the_loss(watch):
+def test_a_nan_input_is_suspected_even_if_the_loss_stays_finite(watch):
     x, y = table(64 * 32)
     x[40 * 32, 7] = np.nan
     model = network()
@@ -106,7 +110,7 @@ def test_a_nan_input_that_the_activation_hides_from_the_loss(watch):
     assert finding.advice.startswith("Check the inputs of update 41")
 
 
-def test_a_column_of_nan(watch):
+def test_a_column_of_nan_is_named_as_the_cause_of_non_finite(watch):
     x, y = table()
     x[:, 7] = np.nan
     cause, finding = watch(network(), adam(3e-3), "mse", x, y, stop_on=["non_finite"])
@@ -116,7 +120,7 @@ def test_a_column_of_nan(watch):
     assert "rate" not in finding.advice
 
 
-def test_a_penalty_that_crushes_the_kernels(watch):
+def test_a_penalty_that_crushes_the_kernels_is_named(watch):
     x, y = table()
     model = network(activation="sigmoid", kernel_regularizer=keras.regularizers.L2(1.0))
     (finding,) = watch(model, adam(1e-2), "binary_crossentropy", x, (y > 0) * 1.0)
@@ -127,12 +131,12 @@ def test_a_penalty_that_crushes_the_kernels(watch):
 
 @pytest.mark.parametrize("is_shuffled", [False, True])
 @pytest.mark.matrix
-def test_a_loss_whose_lowest_is_not_zero(watch, is_shuffled):
+def test_a_poisson_loss_is_judged_from_its_own_minimum(watch, is_shuffled):
     x, _ = table()
     y = np.random.default_rng(1).poisson(8 * np.exp(0.5 * x[:, :1])).astype("float32")
     y = y[::-1].copy() if is_shuffled else y
     findings = watch(network(activation="softplus"), adam(1e-2), "poisson", x, y)
-    assert kinds(findings) == ["not_learning"] * is_shuffled
+    assert kinds(findings) == (["not_learning"] if is_shuffled else [])
     for finding in findings:
         guess = np.mean(y.mean() - y * np.log(y.mean()))
         assert finding.figures["loss"] == pytest.approx(guess, rel=0.05)
@@ -167,7 +171,7 @@ def test_a_likelihood_below_zero_is_healthy(watch):
     assert model.evaluate(x, y, ROWS, verbose=0) < -2
 
 
-def test_a_stack_of_sigmoids(watch):
+def test_a_stack_of_sigmoids_has_a_vanishing_gradient(watch):
     keras.utils.set_random_seed(0)
     stack = [layers.Dense(8, "sigmoid") for _ in range(9)]
     model = keras.Sequential([keras.Input((8,)), *stack, layers.Dense(1)])
@@ -177,13 +181,13 @@ def test_a_stack_of_sigmoids(watch):
 
 
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it cannot read bfloat16")
-def test_weights_in_16_bits(watch):
+def test_small_steps_on_16_bit_weights_are_lost_in_rounding(watch):
     model = network(dtype="bfloat16")
     (finding,) = watch(model, family.SGD(1e-4), "mse", *table(200 * 32))
     assert finding.kind == "lost_in_rounding"
 
 
-def test_a_tiny_loss(watch):
+def test_a_tiny_loss_makes_epsilon_too_large(watch):
     def tiny(y, output):
         return 1e-12 * ops.square(y - output)
 
@@ -201,7 +205,7 @@ def test_the_guard_is_advised_only_while_it_is_off(guard, tmp_path):
             h.train(optimizer, weights, [[0.98**t * signs([-1, 1], (2, 2))]])
             monitor.step()
     hints = monitor.diagnosis.hints
-    assert kinds(hints) == ["runaway_stepsize"] * (not guard)
+    assert kinds(hints) == ([] if guard else ["runaway_stepsize"])
     assert all("`guard=True`" in hint.advice for hint in hints)
     assert monitor.diagnosis.findings == []
 
@@ -216,7 +220,7 @@ SETUPS = {
 @pytest.mark.parametrize("name", SETUPS)
 @pytest.mark.skipif(h.IS_OLD_KERAS and h.BACKEND == "torch", reason="too old")
 @pytest.mark.matrix
-def test_a_spike_is_laid_to_its_update(name, watch):
+def test_a_spike_is_dated_to_its_update_however_steps_are_grouped(name, watch):
     make, compiled, period = SETUPS[name]
     x, y = table(period * 200 * 32)
     y[(period * 37 - 1) * 32] = 1e9
@@ -224,7 +228,7 @@ def test_a_spike_is_laid_to_its_update(name, watch):
     assert (finding.kind, finding.step) == ("gradient_spike", 37)
 
 
-def test_advice_for_an_optimizer_that_cannot_be_guarded_is_one_it_takes(watch):
+def test_gradient_clipping_is_advised_where_the_guard_is_unavailable(watch):
     x, y = table(200 * 32)
     y[37 * 32] = 1e9
     (finding,) = watch(network(), keras.optimizers.Nadam(), "mse", x, y)
@@ -232,7 +236,9 @@ def test_advice_for_an_optimizer_that_cannot_be_guarded_is_one_it_takes(watch):
     assert "from_keras" not in finding.advice
 
 
-class Reader(keras.callbacks.Callback):
+class KindsByEpoch(keras.callbacks.Callback):
+    """Notes the kinds of the monitor's findings as each epoch ends."""
+
     def __init__(self, monitor):
         super().__init__()
         self.monitor, self.seen = monitor, []
@@ -241,10 +247,12 @@ class Reader(keras.callbacks.Callback):
         self.seen.append(kinds(self.monitor.diagnosis.findings))
 
 
-def test_a_finding_is_told_once_and_alike_everywhere(tmp_path, capsys):
+def test_a_finding_warns_once_and_is_the_same_in_summary_log_and_report(
+    tmp_path, capsys
+):
     model, monitor = network(), ConvergenceMonitor(tmp_path)
     model.compile(adam(1e-6), "mse")
-    reader = Reader(monitor)
+    reader = KindsByEpoch(monitor)
     with pytest.warns(TrainingWarning, match="Learning rate too low") as caught:
         model.fit(*table(3200), 32, 4, verbose=0, callbacks=[monitor, reader])
     assert [w.filename for w in caught if w.category is TrainingWarning] == [__file__]
@@ -276,10 +284,12 @@ def test_a_custom_loop_needs_the_loss_only_for_some_kinds(with_loss, tmp_path):
             loss = -ops.sum(x * x) / 2
             optimizer.apply([-ops.convert_to_tensor(x)], [x])
             monitor.step(loss=loss if with_loss else None)
-    assert kinds(monitor.diagnosis.findings) == ["unbounded_loss"] * with_loss
+    assert kinds(monitor.diagnosis.findings) == (
+        ["unbounded_loss"] if with_loss else []
+    )
 
 
-def test_the_first_charts_are_those_of_the_updates(tmp_path):
+def test_per_variable_charts_show_the_true_gradient_and_step(tmp_path):
     (x,), optimizer = h.variables([(4, 8)]), family.SGD(0.01)
     gradient = np.repeat([[2.0], [0.0], [0.0], [0.0]], 8, 1)
     with ConvergenceMonitor(tmp_path, optimizer=optimizer, verbose=False):
@@ -336,6 +346,8 @@ def test_gradients_that_grow_while_the_loss_falls_have_not_diverged(tmp_path):
 
 
 class WithPooler(keras.Model):
+    """A model whose pooler is unused, or reaches the loss only through `round`."""
+
     def __init__(self, is_rounded):
         super().__init__()
         self.is_rounded, self.attention = is_rounded, layers.MultiHeadAttention(2, 4)
@@ -354,7 +366,7 @@ class WithPooler(keras.Model):
 @pytest.mark.each_backend
 def test_a_layer_off_the_path_to_the_loss_is_only_unused(watch, is_rounded):
     findings = watch(WithPooler(is_rounded), adam(1e-2), "mse", *table(200 * 32))
-    assert kinds(findings) == ["no_gradient"] * is_rounded
+    assert kinds(findings) == (["no_gradient"] if is_rounded else [])
     assert all("pooler" in name for each in findings for name in each.layers)
 
 

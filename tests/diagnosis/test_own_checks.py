@@ -1,3 +1,5 @@
+"""Checks that users write with `@keras_adamtype.check`."""
+
 import json
 import pickle
 import re
@@ -18,7 +20,7 @@ def too_long(training):
         return "This run was meant to take 20 updates."
 
 
-def test_a_users_kind_is_warned_of_stops_and_is_reported(tmp_path, capsys):
+def test_a_users_check_warns_stops_the_fit_and_reaches_the_report(tmp_path, capsys):
     monitor = ConvergenceMonitor(tmp_path, checks=[too_long], stop_on="too_long")
     monitor = pickle.loads(pickle.dumps(monitor))
     with pytest.warns(TrainingWarning, match="from update 24. This run was meant"):
@@ -72,7 +74,7 @@ def test_an_ignored_cause_is_left_out_and_no_other_is_blamed(tmp_path):
 
 
 @h.once
-def test_the_manuals_example_runs(tmp_path, monkeypatch):
+def test_the_example_check_in_the_docs_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     page = (h.ROOT / "docs/extending.md").read_text("utf-8")
     code = re.findall(r"```python\n(.*?)```", page, re.S)[-1]

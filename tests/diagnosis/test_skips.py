@@ -1,4 +1,4 @@
-"""What a guard or a loss scale would otherwise hide."""
+"""Non-finite batches are reported even when the guard or a loss scale skips them."""
 
 import json
 
@@ -9,7 +9,7 @@ import pytest
 from keras_adamtype import Adam, ConvergenceMonitor, cli
 from tests import helpers as h
 
-skipping = pytest.mark.parametrize(
+each_skipping_optimizer = pytest.mark.parametrize(
     "make",
     [
         lambda: Adam(guard=True),
@@ -19,7 +19,7 @@ skipping = pytest.mark.parametrize(
 )
 
 
-@skipping
+@each_skipping_optimizer
 @pytest.mark.parametrize("first_bad", [1, 31])
 @pytest.mark.filterwarnings("ignore:The guard is skipping")
 @pytest.mark.matrix
@@ -38,7 +38,7 @@ def test_a_run_that_skips_everything_is_stopped(make, first_bad, tmp_path, capsy
     assert run["diagnosis"]["findings"][1]["message"] == finding.message
 
 
-def test_batch_normalization_that_a_loss_scale_let_spoil_is_named(tmp_path):
+def test_nan_in_batch_normalization_after_a_skipped_batch_is_named(tmp_path):
     normalization = keras.layers.BatchNormalization()
     model = keras.Sequential([keras.Input((3,)), normalization, keras.layers.Dense(2)])
     model.compile(keras.optimizers.LossScaleOptimizer(keras.optimizers.Adam()), "mse")

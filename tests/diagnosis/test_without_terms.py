@@ -8,12 +8,12 @@ from tests import helpers as h
 from tests.logs import Logs
 
 pytestmark = pytest.mark.filterwarnings("error:ConvergenceMonitor")
-both = pytest.mark.parametrize(
+ours_and_keras_adam = pytest.mark.parametrize(
     "make", [Adam, keras.optimizers.Adam], ids=["ours", "keras"]
 )
 
 
-@both
+@ours_and_keras_adam
 @pytest.mark.parametrize(
     ("options", "kind"),
     [
@@ -22,7 +22,9 @@ both = pytest.mark.parametrize(
     ],
 )
 @pytest.mark.matrix
-def test_the_findings_are_the_same(make, options, kind, tmp_path, capsys):
+def test_the_findings_are_the_same_with_and_without_terms(
+    make, options, kind, tmp_path, capsys
+):
     found = []
     for terms in True, False:
         monitor = ConvergenceMonitor(tmp_path / str(terms), verbose=False, terms=terms)
@@ -39,13 +41,12 @@ def test_the_findings_are_the_same(make, options, kind, tmp_path, capsys):
     assert kind in capsys.readouterr().out
 
 
-@both
+@ours_and_keras_adam
 @pytest.mark.matrix
-def test_one_model_can_be_watched_either_way_in_turn(make, tmp_path):
+def test_one_model_can_alternate_between_terms_and_no_terms(make, tmp_path):
     model = h.small_model(make())
     for terms in False, True, False, True:
-        h.fit(
-            model, monitor := ConvergenceMonitor(tmp_path, verbose=False, terms=terms)
-        )
+        monitor = ConvergenceMonitor(tmp_path, verbose=False, terms=terms)
+        h.fit(model, monitor)
     assert monitor.history[-1]["steps"] == 16
     assert monitor.diagnosis.examined == 32

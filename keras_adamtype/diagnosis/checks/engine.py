@@ -1,4 +1,4 @@
-"""Declares checks, runs them on the facts, and has `order` resolve what they find."""
+"""Declares checks, runs them on the facts, and ranks their findings with `order`."""
 
 import dataclasses
 import functools
@@ -16,12 +16,24 @@ from keras_adamtype.failsafe import FAULT_LOG, warn
 from keras_adamtype.records.point import Finding
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# The parameters that a check may take.
 _FACTS = ("setup", "training", "skips", "earlier")
 
 
 @dataclass(frozen=True)
 class Evidence:
-    """What a check has seen. Without a `step`, it began when it was first seen."""
+    """What a check returns when it finds something.
+
+    Attributes:
+        message: What was observed.
+        advice: What to do about it.
+        step: The update at which it began. By default, the one at which it was first
+            found.
+        layers: The names of the layers or variables concerned.
+        figures: The numbers behind the message, by name.
+        is_hint: Whether it is suspicious, but has done no harm so far.
+        confirmed_by: The kinds of failure that turn this hint into a problem.
+    """
 
     message: str
     advice: str = ""
@@ -29,11 +41,13 @@ class Evidence:
     layers: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
     is_hint: bool = False
-    confirmed_by: Collection[str] = ()  # the failures that make a hint a problem
+    confirmed_by: Collection[str] = ()
 
 
 @dataclass(frozen=True)
 class Check:
+    """A check's function, with what `@check` declared about it."""
+
     function: Callable[..., Evidence | str | None]
     kind: str
     title: str
@@ -41,16 +55,17 @@ class Check:
     lasts: bool | Callable[[Finding], bool]
     needs: dict[str, bool]  # the fact of each parameter, and whether it is required
 
-    def finding(self, seen: Evidence, step: int) -> Finding:
+    def finding(self, evidence: Evidence, step: int) -> Finding:
+        """Build this check's `Finding`. `step` is used if the evidence has none."""
         return Finding(
             self.kind,
-            step if seen.step is None else seen.step,
-            seen.layers,
-            seen.message,
-            seen.advice,
-            {name: float(x) for name, x in seen.figures.items()},
+            step if evidence.step is None else evidence.step,
+            evidence.layers,
+            evidence.message,
+            evidence.advice,
+            {name: float(x) for name, x in evidence.figures.items()},
             self.title,
-            "hint" if seen.is_hint else "problem",
+            "hint" if evidence.is_hint else "problem",
             self.place,
         )
 
@@ -89,6 +104,7 @@ def check(
 
     def declare(function: Function) -> Function:
         needs = [
+            # A required parameter of any other name gets `training`.
             (p.name if p.name in _FACTS else "training", p.default is p.empty)
             for p in inspect.signature(function).parameters.values()
             if p.name in _FACTS or p.default is p.empty
@@ -107,64 +123,85 @@ def check(
 
 @functools.cache
 def built_in() -> dict[str, Check]:
+    """Return the built-in checks by kind, in the order of `order.KINDS`."""
     modules = {
-        k: importlib.import_module(f"{__package__}.kinds.{k}") for k in order.KINDS
+        kind: importlib.import_module(f"{__package__}.kinds.{kind}")
+        for kind in order.KINDS
     }
-    return {kind: getattr(x, kind).declaration for kind, x in modules.items()}
+    return {kind: getattr(module, kind).declaration for kind, module in modules.items()}
 
 
 class Engine:
-    """The built-in checks, and a user's `functions`."""
+    """Runs the built-in checks, and the user's `functions` under `@check`."""
 
     def __init__(self, functions: Iterable[Any] = ()) -> None:
         self.checks = dict(built_in())
         for function in functions:
-            if not isinstance(each := getattr(function, "declaration", None), Check):
+            if not isinstance(
+                declared := getattr(function, "declaration", None), Check
+            ):
                 raise ValueError(
                     "`checks` takes functions under `@keras_adamtype.check(kind=...)`. "
                     f"Received: {function!r}"
                 )
-            if self.checks.setdefault(each.kind, each) is not each:
-                raise ValueError(f"Two `checks` have the kind {each.kind!r}.")
+            if self.checks.setdefault(declared.kind, declared) is not declared:
+                raise ValueError(f"Two `checks` have the kind {declared.kind!r}.")
         self._dropped: set[str] = set()
 
     @property
     def unchecked(self) -> list[str]:
-        """The kinds whose checks have raised."""
+        """The kinds whose checks raised an error and were dropped, in backticks."""
         return [f"`{kind}`" for kind in sorted(self._dropped)]
 
     @np.errstate(all="ignore")
     def examine(
         self, before: list[Finding], ignored: Collection[str] = (), **facts: Any
     ) -> list[Finding]:
-        """Return the findings now, given those of the last call."""
-        found, confirmed_by = self._detect(order.KINDS, before, facts)
-        found = order.resolve(found, confirmed_by, ignored)
-        facts["earlier"] = [each for each in found if not each.is_hint]
-        own = [kind for kind in self.checks if kind not in order.KINDS]
-        return order.in_order(found + self._detect(own, before, facts)[0])
+        """Run all checks, and return the current findings, most important first.
+
+        Args:
+            before: What the previous call returned.
+            ignored: The kinds that the user ignores.
+            **facts: `setup`, `training` and `skips`, as far as they are known.
+        """
+        findings, confirmed_by = self._detect(order.KINDS, before, facts)
+        findings = order.resolve(findings, confirmed_by, ignored)
+        facts["earlier"] = [finding for finding in findings if not finding.is_hint]
+        user_kinds = [kind for kind in self.checks if kind not in order.KINDS]
+        user_findings, _ = self._detect(user_kinds, before, facts)
+        return order.in_order(findings + user_findings)
 
     def _detect(
         self, kinds: list[str], before: list[Finding], facts: dict[str, Any]
     ) -> tuple[list[Finding], dict[str, Collection[str]]]:
-        known, found, confirmed_by = {each.kind: each for each in before}, [], {}
+        """Run some checks. Return their findings, and each one's `confirmed_by`."""
+        previous = {finding.kind: finding for finding in before}
+        findings = []
+        confirmed_by = {}
         now = facts["training"].step if facts.get("training") else 0
         for kind in kinds:
-            check, old = self.checks[kind], known.get(kind)
+            check = self.checks[kind]
+            old = previous.get(kind)
             if old and self._keeps(check, old):
-                found.append(old)
-            elif seen := self._run(check, facts):
-                found.append(check.finding(seen, old.step if old else now))
-                confirmed_by[kind] = seen.confirmed_by
-        return found, confirmed_by
+                findings.append(old)
+            elif evidence := self._run(check, facts):
+                findings.append(check.finding(evidence, old.step if old else now))
+                confirmed_by[kind] = evidence.confirmed_by
+        return findings, confirmed_by
 
     def _keeps(self, check: Check, finding: Finding) -> bool:
+        """Whether an earlier finding stands without running its check again."""
         lasts = check.lasts(finding) if callable(check.lasts) else check.lasts
         return (lasts and not finding.is_hint) or check.kind in self._dropped
 
     def _run(self, check: Check, facts: dict[str, Any]) -> Evidence | None:
-        lacks = any(facts.get(k) is None for k, x in check.needs.items() if x)
-        if lacks or check.kind in self._dropped:
+        """Call one check if its facts are known. If it raises, warn and drop it."""
+        lacks_facts = any(
+            facts.get(name) is None
+            for name, is_required in check.needs.items()
+            if is_required
+        )
+        if lacks_facts or check.kind in self._dropped:
             return None
         try:
             answer = check.function(*map(facts.get, check.needs))
@@ -185,12 +222,12 @@ class Engine:
 
 def titled(findings: list[Finding]) -> list[Finding]:
     """Add the titles and places that earlier releases did not log."""
-    known = built_in()
+    checks = built_in()
     return [
         dataclasses.replace(
-            each, title=known[each.kind].title, place=known[each.kind].place
+            finding, title=checks[finding.kind].title, place=checks[finding.kind].place
         )
-        if each.kind in known
-        else each
-        for each in findings
+        if finding.kind in checks
+        else finding
+        for finding in findings
     ]

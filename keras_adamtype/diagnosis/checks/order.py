@@ -37,12 +37,13 @@ EVALUATION = "classes_ignored", "metric_mismatch"
 TIERS = SETUP, BLOW_UPS, STALLS, GENERALIZATION, EVALUATION
 KINDS = [kind for tier in TIERS for kind in tier]
 
+# The kinds that show a run going wrong, rather than a cause in its set-up.
 FAILURES = *BLOW_UPS, *STALLS
 _POOR_RESULTS = "evaluation_mismatch", "overfitting", "stopped_early", "classes_ignored"
 _ALL = *FAILURES, *_POOR_RESULTS
 _SCALES = "unscaled_inputs", "unscaled_targets"
 
-# A cause explains these kinds, as far as they come after it in `KINDS`.
+# The kinds that each cause explains, as far as they come after it in `KINDS`.
 EFFECTS: dict[str, tuple[str, ...]] = {
     "output_mismatch": ("bad_labels", *_SCALES, *_ALL, "metric_mismatch"),
     "bad_labels": (*_SCALES, *_ALL, "metric_mismatch"),
@@ -60,25 +61,31 @@ _EVENTS = *BLOW_UPS, "no_gradient"
 
 
 def resolve(
-    found: list[Finding],
+    findings: list[Finding],
     confirmed_by: dict[str, Collection[str]],
     ignored: Collection[str],
 ) -> list[Finding]:
     """Return the findings to report, in order.
 
     Args:
+        findings: What the checks found.
         confirmed_by: For a hint's kind, the failures that make it a problem.
-        ignored: A fault of the set-up among these explains nothing.
+        ignored: The kinds that the user ignores. An ignored fault of the set-up
+            explains no other finding.
     """
-    failures = _explained([each for each in found if each.kind in FAILURES], ())
-    first = next((each.kind for each in failures if not each.is_hint), None)
-    found = [
-        dataclasses.replace(each, severity="problem")
-        if first in confirmed_by.get(each.kind, ())
-        else each
-        for each in found
+    failures = _apply_causes(
+        [finding for finding in findings if finding.kind in FAILURES], ()
+    )
+    first_failure = next(
+        (finding.kind for finding in failures if not finding.is_hint), None
+    )
+    findings = [
+        dataclasses.replace(finding, severity="problem")
+        if first_failure in confirmed_by.get(finding.kind, ())
+        else finding
+        for finding in findings
     ]
-    return in_order(_explained(found, {*ignored} & {*SETUP}))
+    return in_order(_apply_causes(findings, {*ignored} & {*SETUP}))
 
 
 def in_order(findings: Iterable[Finding]) -> list[Finding]:
@@ -86,18 +93,20 @@ def in_order(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda f: (f.is_hint, _tier(f), f.step, _position(f)))
 
 
-def _explained(found: list[Finding], ignored: Collection[str]) -> list[Finding]:
+def _apply_causes(findings: list[Finding], ignored: Collection[str]) -> list[Finding]:
+    """Drop each finding that another explains, or point its advice to that cause."""
     kept: list[Finding] = []
-    for each in sorted(found, key=_position):
-        causes = (x for x in kept if x.kind not in ignored and _explains(x, each))
+    for finding in sorted(findings, key=_position):
+        causes = (x for x in kept if x.kind not in ignored and _explains(x, finding))
         if not (cause := next(causes, None)):
-            kept.append(each)
-        elif each.kind in _EVENTS and not each.is_hint:
-            kept.append(_as_effect(each, cause))
+            kept.append(finding)
+        elif finding.kind in _EVENTS and not finding.is_hint:
+            kept.append(_as_effect(finding, cause))
     return kept
 
 
 def _explains(cause: Finding, effect: Finding) -> bool:
+    """Whether `cause` is a problem that accounts for `effect`."""
     is_in_time = effect.kind not in _EVENTS or cause.step <= effect.step
     return (
         effect.kind in EFFECTS.get(cause.kind, ()) and is_in_time and not cause.is_hint
@@ -105,6 +114,7 @@ def _explains(cause: Finding, effect: Finding) -> bool:
 
 
 def _as_effect(effect: Finding, cause: Finding) -> Finding:
+    """Return `effect` with its advice and suggestions replaced by the cause's name."""
     return dataclasses.replace(
         effect,
         advice=f"This is an effect of `{cause.kind}`: cure that first.",
@@ -113,8 +123,10 @@ def _as_effect(effect: Finding, cause: Finding) -> Finding:
 
 
 def _tier(finding: Finding) -> int:
+    """Return the index of a finding's tier in `TIERS`. A user's kind comes last."""
     return next((i for i, x in enumerate(TIERS) if finding.kind in x), len(TIERS))
 
 
 def _position(finding: Finding) -> int:
+    """Return the index of a finding's kind in `KINDS`. A user's kind comes last."""
     return KINDS.index(finding.kind) if finding.kind in KINDS else len(KINDS)

@@ -1,4 +1,8 @@
-"""Reads the probes: how the model stands, and where along it the signal ends."""
+"""Interprets the linear probes: how good the model is, and where it loses signal.
+
+The *signal* is what a linear model can read about the targets, from the inputs or from
+a layer's output. It is measured as `Score.skill`.
+"""
 
 from dataclasses import dataclass
 
@@ -8,21 +12,32 @@ from keras_adamtype.diagnosis.checks import stalls
 from keras_adamtype.diagnosis.facts.probes import REAL, LayerScore, ProbeScores, Score
 from keras_adamtype.diagnosis.facts.training import Training
 
-KEPT = 0.35  # of the best score so far
-CLEAR = 0.1  # the least skill whose loss can be told from noise
-NARROW = 4  # units, all of which may die at any rate
-FADED, GROWN = 1e-3, 30.0  # times the size of the first features
-_NO_GAIN = 0.995  # of the baseline
-_NEXT_TO_NOTHING = 0.02  # of the targets' variance
+# A layer keeps the signal if it passes on this share of the skill before it.
+KEPT = 0.35
+# The least skill whose loss can be told from noise.
+CLEAR = 0.1
+# A layer of at most this many units can die whatever the learning rate.
+NARROW = 4
+# Features have faded, or grown, at these multiples of the first layer's size.
+FADED = 1e-3
+GROWN = 30.0
+# A loss above this share of the baseline has gained nothing.
+_NO_GAIN = 0.995
+# A model that explains less of the targets' variance has learnt nothing.
+_NEXT_TO_NOTHING = 0.02
 
 
 def of(training: Training) -> ProbeScores | None:
+    """Return the probes' scores, unless they are missing or from a later update."""
     signal = training.setup.signal
     return signal if signal and signal.step <= training.step else None
 
 
 def has_learnt_nothing(training: Training) -> bool:
-    """A few vast targets can hide that from the loss, which is read without them."""
+    """Whether the model does no better than a constant prediction.
+
+    The probes are asked too, because a few huge targets can hide this from the loss.
+    """
     if training.is_near_baseline:
         return True
     if not (signal := of(training)) or training.setup.has_own_loss:
@@ -30,48 +45,58 @@ def has_learnt_nothing(training: Training) -> bool:
     return not signal.model.skill and signal.model.explained < _NEXT_TO_NOTHING
 
 
-def head_of(signal: ProbeScores) -> int:
-    """Return the position of the last layer that only combines features, or the end."""
+def head_position(signal: ProbeScores) -> int:
+    """Return the index in `signal.stages` of the head, or their count if none.
+
+    The head is the last layer with weights, unless that layer is recurrent.
+    """
     stages = signal.stages
-    last = [
-        i for i, each in enumerate(stages) if each.role in ("weighted", "recurrent")
+    weighted = [
+        i for i, stage in enumerate(stages) if stage.role in ("weighted", "recurrent")
     ]
-    is_plain = last and stages[last[-1]].role == "weighted"
-    return last[-1] if is_plain else len(stages)
+    has_head = weighted and stages[weighted[-1]].role == "weighted"
+    return weighted[-1] if has_head else len(stages)
 
 
-def last_features(signal: ProbeScores) -> LayerScore | None:
-    at = head_of(signal)
+def features_before_head(signal: ProbeScores) -> LayerScore | None:
+    """Return the layer that feeds the head, if the model has a single output."""
+    at = head_position(signal)
     return signal.stages[at - 1] if at and not signal.output else None
 
 
 def _is_clear(score: Score | None) -> bool:
-    """A weaker signal is lost in the noise of any small layer."""
+    """Whether a score is high enough to stand out from a small layer's noise."""
     return bool(score and score.skill > CLEAR and score.explained > CLEAR / 2)
 
 
-def _compresses(signal: ProbeScores) -> bool:
+def _is_working_autoencoder(signal: ProbeScores) -> bool:
+    """Whether the model reconstructs its inputs, and so is meant to lose detail."""
     return signal.is_copy and signal.model.skill > CLEAR
 
 
-def finds_nothing(training: Training) -> bool:
-    """Trained layers do not count: they may have learnt the rows by heart."""
+def find_no_signal(training: Training) -> bool:
+    """Whether probes ran, and none found signal in the inputs or untrained layers.
+
+    Trained layers do not count: they may have memorized the samples.
+    """
     if not (signal := of(training)):
         return False
-    scores = [signal.inputs, *(each.first for each in signal.stages)]
-    return not any(each and each.is_real for each in scores)
+    scores = [signal.inputs, *(x.first for x in signal.stages)]
+    return not any(x and x.is_real for x in scores)
 
 
 def better_probe(training: Training) -> tuple[str, Score] | None:
-    """Return what a linear model reads far better than the model does, if anything."""
+    """Return the source and score of the best probe that far outdoes the model."""
     if not (signal := of(training)):
         return None
-    last = last_features(signal)
-    probes = {"the same inputs": None if _compresses(signal) else signal.inputs}
+    last = features_before_head(signal)
+    probes = {
+        "the same inputs": None if _is_working_autoencoder(signal) else signal.inputs
+    }
     if last:
         probes[f"the output of {last.name}"] = last.score
     if last and training.is_near_baseline:
-        best = max(signal.stages, key=lambda each: each.score.skill)
+        best = max(signal.stages, key=lambda stage: stage.score.skill)
         probes[f"the output of {best.name}"] = best.score
     better = [
         (name, score)
@@ -82,7 +107,10 @@ def better_probe(training: Training) -> tuple[str, Score] | None:
 
 
 def _has_missed(training: Training, signal: ProbeScores, score: Score) -> bool:
-    """A weak signal leaves no room to be far behind, but a model may miss it all."""
+    """Whether a model at the baseline has missed the signal that `score` shows.
+
+    This covers weak signals, which leave no room to be `FAR_BEHIND`.
+    """
     has_none = training.is_over and (
         training.loss_left > _NO_GAIN or not signal.model.explained
     )
@@ -92,8 +120,14 @@ def _has_missed(training: Training, signal: ProbeScores, score: Score) -> bool:
 
 
 @dataclass(frozen=True)
-class SignalLoss:
-    """The layer after which no probe finds what one found `before` it."""
+class LostSignal:
+    """The layer at which the signal is lost.
+
+    Attributes:
+        stage: That layer.
+        before: Where the signal was last found, in words.
+        score: The probe's score there.
+    """
 
     stage: LayerScore
     before: str
@@ -101,61 +135,79 @@ class SignalLoss:
 
     @property
     def is_by_noise(self) -> bool:
+        """Whether the layer is dropout or a random augmentation."""
         return self.stage.role in ("dropout", "random")
 
     @property
     def is_beyond_any_rate(self) -> bool:
+        """Whether no change of the learning rate could bring the signal back."""
         return self.stage.is_constant or self.is_by_noise
 
     @property
     def was_kept_at_first(self) -> bool:
+        """Whether the layer passed on the signal with its initial weights."""
         first = self.stage.first
         return bool(first and KEPT * first.skill > max(self.stage.score.skill, 0.01))
 
 
-def loss_of_signal(training: Training) -> SignalLoss | None:
+def lost_signal(training: Training) -> LostSignal | None:
+    """Return the layer after which the probes stop finding the targets, if any."""
     signal = of(training)
-    if not (signal and signal.stages) or signal.output or _compresses(signal):
+    if (
+        not (signal and signal.stages)
+        or signal.output
+        or _is_working_autoencoder(signal)
+    ):
         return None
-    scores = [signal.inputs, *(each.score for each in signal.stages)]
+    stages = signal.stages
+    # In `scores` and `skills`, index i is what enters stage i.
+    scores = [signal.inputs, *(stage.score for stage in stages)]
     # What a later layer has was there before, even where no probe could read it.
-    left = np.maximum.accumulate([x.skill if x else 0.0 for x in scores[::-1]])[::-1]
-    end, head = int(np.sum(left >= KEPT * left[0])) - 1, head_of(signal)
-    has_little = signal.model.skill < KEPT * left[0] and any(map(_is_clear, scores))
-    # A last layer that has not learnt passes on little, and is not at fault.
-    if not has_little or end in (len(signal.stages), head):
+    backwards = [score.skill if score else 0.0 for score in reversed(scores)]
+    skills = np.maximum.accumulate(backwards)[::-1]
+    if not (signal.model.skill < KEPT * skills[0] and any(map(_is_clear, scores))):
         return None
-    kept = (left[1:] + CLEAR) / (left[:-1] + CLEAR)
-    at = min((i for i in range(end + 1) if i != head), key=kept.__getitem__)
-    narrow = next((x for x in signal.stages[at:head] if x.width <= NARROW), None)
-    first = signal.stages[at].first
-    is_later = narrow is not signal.stages[at]
-    if narrow and is_later and first and first.skill > left[at + 1] + CLEAR:
+    last_with_signal = int(np.sum(skills >= KEPT * skills[0])) - 1
+    head = head_position(signal)
+    # A last layer that has not learnt passes on little, and is not at fault.
+    if last_with_signal in (len(stages), head):
+        return None
+    share_kept = (skills[1:] + CLEAR) / (skills[:-1] + CLEAR)
+    candidates = (i for i in range(last_with_signal + 1) if i != head)
+    at = min(candidates, key=lambda i: share_kept[i])
+    stage = stages[at]
+    bottleneck = next((x for x in stages[at:head] if x.width <= NARROW), None)
+    if (
+        bottleneck
+        and bottleneck is not stage
+        and stage.first
+        and stage.first.skill > skills[at + 1] + CLEAR
+    ):
         # The layers before a bottleneck learn to drop what it cannot carry.
-        before = f"the output of {signal.stages[at].name}, with the first weights,"
-        return SignalLoss(narrow, before, first)
-    before = f"the output of {signal.stages[at - 1].name}" if at else "the inputs"
+        before = f"the output of {stage.name}, with the first weights,"
+        return LostSignal(bottleneck, before, stage.first)
+    before = f"the output of {stages[at - 1].name}" if at else "the inputs"
     score = scores[at]
-    return SignalLoss(signal.stages[at], before, score) if score else None
+    return LostSignal(stage, before, score) if score else None
 
 
-def destroyed(training: Training) -> LayerScore | None:
-    """Return the last features, if the steps have ruined them."""
-    if not ((signal := of(training)) and (last := last_features(signal))):
+def destroyed_features(training: Training) -> LayerScore | None:
+    """Return the layer that feeds the head, if training has destroyed its signal."""
+    if not ((signal := of(training)) and (last := features_before_head(signal))):
         return None
     if not last.first or last.score.skill > KEPT * last.first.skill:
         return None
     # Features that start faint can fade at the smallest steps.
-    has_moved = stalls.distance(training) > stalls.STILL
+    has_moved = stalls.distance_moved(training) > stalls.SMALL_DISTANCE
     is_ruined = has_moved and signal.is_behind(last.first)
     return last if is_ruined and not _has_other_cause(training) else None
 
 
 def is_stuck_by_its_steps(training: Training) -> bool:
-    """Whether it misses a signal that is there, and nothing else accounts for that."""
+    """Whether the model misses a clear signal, and only its steps can explain that."""
     if not (training.is_near_baseline and better_probe(training)):
         return False
-    lost = loss_of_signal(training)
+    lost = lost_signal(training)
     first = lost and lost.stage.first
     is_from_start = lost and first and first.skill < KEPT * lost.score.skill
     has_stopped = stalls.has_schedule_ended(training)
@@ -163,32 +215,47 @@ def is_stuck_by_its_steps(training: Training) -> bool:
 
 
 def _has_other_cause(training: Training) -> bool:
-    """Whether the signal could be lost at any rate."""
-    signal, lost = of(training), loss_of_signal(training)
+    """Whether a bottleneck, a penalty or a custom loss could have lost the signal."""
+    signal = of(training)
+    lost = lost_signal(training)
     is_penalized = signal is not None and any(x.has_penalty for x in signal.stages)
     is_narrow = lost is not None and lost.stage.width <= NARROW
     is_held = is_penalized or stalls.is_over_regularized(training)
     return is_narrow or is_held or training.setup.has_own_loss
 
 
-def out_of_scale(training: Training) -> tuple[LayerScore, LayerScore] | None:
-    """Return the first and last features, if new weights scale them vastly."""
+def misscaled_layers(training: Training) -> tuple[LayerScore, LayerScore] | None:
+    """Return the first and last hidden layers, if their outputs differ vastly in size.
+
+    Only weights that have hardly moved count, so that the initializer is at fault.
+    """
     signal = of(training)
     if not (signal and training.is_fresh and better_probe(training)):
         return None
-    weighted = [x for x in signal.stages[: head_of(signal)] if x.role == "weighted"]
-    if len(weighted) < 2 or stalls.distance(training) > stalls.STILL:
+    weighted = [
+        x for x in signal.stages[: head_position(signal)] if x.role == "weighted"
+    ]
+    if len(weighted) < 2 or stalls.distance_moved(training) > stalls.SMALL_DISTANCE:
         return None
     if not all(each.size for each in weighted):
         # A dead layer passes on nothing at all, which is no matter of scale.
         return None
-    first, last = weighted[0], weighted[-1]
+    first = weighted[0]
+    last = weighted[-1]
     is_far = last.size > GROWN * max(first.size, 1) or last.size < FADED * first.size
     return (first, last) if is_far else None
 
 
-def in_words(score: Score, other: Score | None = None, whose: str = "yours") -> str:
-    """Return "is right 95% of the time", and then ", and yours 51%"."""
+def describe_score(
+    score: Score, other: Score | None = None, whose: str = "yours"
+) -> str:
+    """Return a phrase such as "is right 95% of the time, and yours 51%".
+
+    Args:
+        score: The score to describe.
+        other: A second score to compare it with.
+        whose: The words that introduce `other`.
+    """
     if score.right - score.chance > CLEAR * (1 - score.chance):
         text = f"is right {score.right:.0%} of the time"
         return f"{text}, and {whose} {other.right:.0%}" if other else text
@@ -196,9 +263,10 @@ def in_words(score: Score, other: Score | None = None, whose: str = "yours") -> 
     return f"{text}, and {whose} {other.explained:.0%}" if other else text
 
 
-def compared(training: Training) -> str:
+def comparison_with_linear_model(training: Training) -> str:
     """Return a sentence on the linear model that does far better, if one does."""
     if not ((better := better_probe(training)) and (signal := of(training))):
         return ""
     subject = f"For the output {signal.output}, a" if signal.output else "A"
-    return f"{subject} linear model on {better[0]} {in_words(better[1], signal.model)}."
+    source, score = better
+    return f"{subject} linear model on {source} {describe_score(score, signal.model)}."

@@ -9,20 +9,29 @@ from keras_adamtype.diagnosis.checks.engine import Evidence
 from keras_adamtype.diagnosis.facts.setup import Setup
 from keras_adamtype.diagnosis.facts.training import FAR_TIMES, SHORTEST_RUN, Training
 
-# Rates that work on data of unit scale, by whether the optimizer is adaptive.
+# The range of learning rates that work on data of unit scale, by whether the optimizer
+# is adaptive.
 _USUAL_RATES = {True: (1e-4, 0.02), False: (1e-3, 0.2)}
-_USUAL_FIRST_STEP = 3e-4  # of the kernels' size
-MANY_ROWS = 0.05  # as a share
+# An adaptive first step is tiny below this share of the kernels' size.
+_USUAL_FIRST_STEP = 3e-4
+# A fault in more than this share of the samples is no accident.
+MANY_SAMPLES = 0.05
 
 
 class Fault(NamedTuple):
+    """A fault of one output. Unless it `is_certain`, training may work despite it."""
+
     message: str
     advice: str
     is_certain: bool = True
 
 
 def certain(setup: Setup, message: str, advice: str, **more: Any) -> Evidence:
-    """A custom step may put the data right, so then it waits for a failure."""
+    """Return evidence of a fault that is sure to harm training.
+
+    A custom `train_step` may correct the data, so with one the fault is only a hint
+    until the run fails. `more` holds further fields of `Evidence`.
+    """
     return suspect(message, advice, order.FAILURES, not setup.has_own_step, **more)
 
 
@@ -30,33 +39,49 @@ def suspect(
     message: str,
     advice: str,
     confirmed_by: Collection[str],
-    is_harmful: Any = False,
+    is_harmful: bool = False,
     **more: Any,
 ) -> Evidence:
-    """Return a problem at step 0 if it `is_harmful`, and else a hint."""
-    more |= {"is_hint": not is_harmful, "confirmed_by": confirmed_by}
-    return Evidence(message, advice, 0, **more)
+    """Return evidence at step 0: a problem if it `is_harmful`, and else a hint.
+
+    A failure of a kind in `confirmed_by` turns the hint into a problem. `more` holds
+    further fields of `Evidence`.
+    """
+    return Evidence(
+        message,
+        advice,
+        step=0,
+        is_hint=not is_harmful,
+        confirmed_by=confirmed_by,
+        **more,
+    )
 
 
-def symptoms(training: Training | None) -> list[str]:
-    """Return the failures that this run's rate and structure would not account for."""
+def unexplained_failures(training: Training | None) -> list[str]:
+    """Return the kinds of failure that would point to the set-up in this run.
+
+    A kind is left out if the learning rate or the model would account for it anyway.
+    """
     if not training:
         return []
-    (low, high), rate = _usual_rates(training), training.rate.max()
+    (low, high) = _usual_rates(training)
+    rate = training.rate.max()
     is_tiny = training.optimizer.is_adaptive and training.first_step < _USUAL_FIRST_STEP
     is_slow = rate < low or is_tiny or stalls.has_schedule_ended(training)
-    was_cut = stalls.lacks_gradient(training, training.full[0]).any()
+    lacked_gradient_at_first = stalls.lacks_gradient(
+        training, training.full_windows[0]
+    ).any()
     is_symptom = {
         "rate_too_high": rate <= high,
         "rate_too_low": not is_slow,
         "epsilon_too_large": not is_slow,
-        "no_gradient": not was_cut or starts_far_off(training),
+        "no_gradient": not lacked_gradient_at_first or starts_far_off(training),
         "not_learning": not stalls.is_over_regularized(training),
         "vanishing_gradient": True,
         "signal_lost": True,
         "underfit": True,
     }
-    return [kind for kind, is_so in is_symptom.items() if is_so]
+    return [kind for kind, points_to_setup in is_symptom.items() if points_to_setup]
 
 
 def starts_far_off(training: Training | None) -> bool:
@@ -66,8 +91,8 @@ def starts_far_off(training: Training | None) -> bool:
     return training.first_loss > FAR_TIMES * training.baseline
 
 
-def stays_above(training: Training | None, share: float) -> bool:
-    """Whether the loss stays above this share of the baseline, at a usual rate."""
+def loss_stays_above(training: Training | None, share: float) -> bool:
+    """Whether the loss stays above `share` of the baseline at a usual learning rate."""
     if not (training and training.baseline):
         return False
     low, high = _usual_rates(training)
@@ -79,5 +104,6 @@ def stays_above(training: Training | None, share: float) -> bool:
 
 
 def _usual_rates(training: Training) -> tuple[float, float]:
+    """Return the lowest and highest learning rates that are usual for the optimizer."""
     optimizer = training.optimizer
     return (0, math.inf) if optimizer.is_auto else _USUAL_RATES[optimizer.is_adaptive]

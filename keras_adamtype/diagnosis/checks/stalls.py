@@ -1,4 +1,4 @@
-"""Whether a run is slow. What makes it so is for a trial to say, as a rule."""
+"""Measures whether a run is slow. Finding out why usually takes `investigate`."""
 
 import math
 
@@ -17,73 +17,100 @@ from keras_adamtype.records.updates import level
 
 # Gradients that agree this much from batch to batch still have somewhere to go.
 _AGREEMENT = 0.05
-# Over the whole run, in sizes of the kernels
-NOWHERE, STILL, SHORT_WAY = 0.01, 0.1, 0.3
-SHRUNK = 0.2  # of the first size
-SCHEDULE_ENDED = 1e-3  # of the highest rate
-VANISHED = 1e-3  # of the last kernels' gradient
+# Distances that the kernels move over a whole run, as shares of their size.
+NEGLIGIBLE_DISTANCE = 0.01
+SMALL_DISTANCE = 0.1
+SHORT_DISTANCE = 0.3
+# A kernel has shrunk if it is below this share of its initial size.
+SHRUNK = 0.2
+# A schedule has ended below this share of its highest learning rate.
+SCHEDULE_ENDED = 1e-3
+# A gradient has vanished below this share of the last kernels' gradient.
+VANISHED = 1e-3
+# A `weight_decay` above this may hold a run back.
 STRONG_DECAY = 0.1
-# A steady fall keeps so much of its pace, and would gain so much in as long again.
-PACE, GAIN = 0.7, 0.1
-_NOISE = 5.0
-_LEVEL = 0.1  # of the loss, over the last third
+# A steadily falling loss keeps this share of its earlier pace,
+_STEADY_PACE = 0.7
+# would gain this share of the baseline in a run twice as long,
+_WORTHWHILE_GAIN = 0.1
+# and has fallen by this many standard errors.
+_CLEAR_FALL = 5.0
+# On a plateau, the loss changes by less than this share in the run's last third.
+_PLATEAU = 0.1
 
 
-def shrunk(training: Training) -> np.ndarray:
-    return training.kernels & (training.relative(training.late.weight) < SHRUNK)
+def shrunk_kernels(training: Training) -> np.ndarray:
+    """Return a mask of the kernels that have lost most of their initial size."""
+    return training.kernels & (
+        training.relative_to_weights(training.late.weight) < SHRUNK
+    )
 
 
 def is_over_regularized(training: Training) -> bool:
     """Whether a penalty or weight decay has shrunk half the kernels to nothing."""
-    has_pull = training.setup.has_penalty or training.optimizer.weight_decay
-    return bool(has_pull and 2 * shrunk(training).sum() >= training.kernels.sum() > 0)
+    is_regularized = training.setup.has_penalty or training.optimizer.weight_decay
+    return bool(
+        is_regularized
+        and 2 * shrunk_kernels(training).sum() >= training.kernels.sum() > 0
+    )
 
 
 def lacks_gradient(training: Training, window: Window) -> np.ndarray:
-    """Return which variables got no gradient, or which kernels got only zeros."""
+    """Return a mask of variables with no gradient, and kernels with an all-zero one."""
     is_zero = (window.dead_share == 1) & (window.gradient == 0)
     return np.asarray((is_zero & training.optimizer.is_kernel) | ~window.has_gradient)
 
 
 def gradient_shares(training: Training) -> np.ndarray:
     """Return each variable's first gradient, over that of the last kernels."""
-    first, kernels = training.first, np.flatnonzero(training.kernels)
+    first = training.first
+    kernels = np.flatnonzero(training.kernels)
     # Times the weights, so that the scale of a layer's inputs drops out.
-    pull = first.first_gradient * first.first_weight * np.sqrt(training.optimizer.sizes)
-    return np.asarray(pull / pull[kernels[-2:]].max(initial=0))
+    scaled_gradient = (
+        first.first_gradient * first.first_weight * np.sqrt(training.optimizer.sizes)
+    )
+    return np.asarray(scaled_gradient / scaled_gradient[kernels[-2:]].max(initial=0))
 
 
 def faint_kernels(training: Training) -> np.ndarray:
-    """Return those whose gradient has vanished, if the first one and others have."""
-    shares, kernels = gradient_shares(training), np.flatnonzero(training.kernels)
+    """Return a mask of the kernels whose gradient has vanished.
+
+    It is all False unless the first kernel and at least one other are among them.
+    """
+    shares = gradient_shares(training)
+    kernels = np.flatnonzero(training.kernels)
     faint = training.kernels & (shares > 0) & (shares < VANISHED)
     return np.asarray(
         faint & (len(kernels) > 2 and faint[kernels[0]] and faint.sum() > 1)
     )
 
 
-def distance(training: Training) -> float:
+def distance_moved(training: Training) -> float:
     """Return how far the kernels have come, as a share of their size."""
-    return training.typical(training.relative(training.late.distance))
+    return training.kernel_median(training.relative_to_weights(training.late.distance))
 
 
 def has_consistent_gradient(training: Training, much_left: float = MUCH_LEFT) -> bool:
-    """Whether the loss leaves much to gain, and batches agree on a direction."""
-    left, is_fresh = training.loss_left, training.is_fresh
+    """Whether the loss leaves much to gain, and batches agree on a direction.
+
+    `much_left` is the share of the baseline above which a new model has much to gain.
+    """
+    left = training.loss_left
+    is_fresh = training.is_fresh
     agreement = np.nanmax(training.late.agreement[training.kernels], initial=0)
     agrees = bool(agreement > _AGREEMENT)
     if not training.baseline:
         return is_fresh and agrees and not left < SOLVED
     if is_fresh and left > HARDLY_BETTER and abs(left - 1) > 1 - NO_BETTER:
         # Rare inputs can hide the agreement. Standing still is then sign enough.
-        return agrees or distance(training) < STILL
+        return agrees or distance_moved(training) < SMALL_DISTANCE
     return agrees and left > (much_left if is_fresh else NO_BETTER)
 
 
-def reach(training: Training) -> float:
-    """Return how far they will have come, if all further steps lead the same way."""
-    step = training.typical(training.relative(training.late.step))
-    return distance(training) + training.updates_left * step
+def projected_distance(training: Training) -> float:
+    """Return `distance_moved` at the run's end, if all steps lead the same way."""
+    step = training.kernel_median(training.relative_to_weights(training.late.step))
+    return distance_moved(training) + training.updates_left * step
 
 
 def is_too_slow(training: Training) -> bool:
@@ -91,24 +118,34 @@ def is_too_slow(training: Training) -> bool:
     is_due = training.has_had_time and not training.is_warming_up
     if not (is_due and training.kernels.any()) or is_over_regularized(training):
         return False
-    late, half_way, loss = training.late, training.half_way, training.late_loss
-    fall = (training.loss_in(half_way) - loss) / max(late.end - half_way.end, 1)
-    end, baseline = loss - fall * training.updates_left, training.baseline
-    will_learn = baseline and loss < NO_BETTER * baseline and end < MUCH_LEFT * baseline
-    is_short = reach(training) < SHORT_WAY
+    late = training.late
+    half_way = training.half_way
+    loss = training.late_loss
+    fall_per_update = (training.loss_in(half_way) - loss) / max(
+        late.end - half_way.end, 1
+    )
+    final_loss = loss - fall_per_update * training.updates_left
+    baseline = training.baseline
+    will_learn = (
+        baseline and loss < NO_BETTER * baseline and final_loss < MUCH_LEFT * baseline
+    )
+    is_short = projected_distance(training) < SHORT_DISTANCE
     if not baseline:
         # As in a GAN, large steps may lead back and forth on purpose.
-        step = training.typical(training.relative(np.fmax(late.step, half_way.step)))
-        is_short &= not step * (training.count + training.updates_left) > SHORT_WAY
+        step = training.kernel_median(
+            training.relative_to_weights(np.fmax(late.step, half_way.step))
+        )
+        is_short &= not step * (training.count + training.updates_left) > SHORT_DISTANCE
     return is_short and has_consistent_gradient(training) and not will_learn
 
 
 def suspects(training: Training) -> list[str]:
-    """Return the parts, beside the rate and the run's length, that may hold it back."""
-    setup, decay = training.setup, training.optimizer.weight_decay
+    """Name what may hold the run back, besides the learning rate and its length."""
+    setup = training.setup
+    decay = training.optimizer.weight_decay
     # A new head makes a pretrained model look fresh.
     is_trained = training.is_pretrained or not training.is_fresh
-    is_there = {
+    is_present = {
         "your loss": setup.has_own_loss,
         "the weights of the losses": len(setup.outputs) > 1,
         "the penalty": setup.has_penalty or decay > STRONG_DECAY,
@@ -117,18 +154,22 @@ def suspects(training: Training) -> list[str]:
         "the dropout or augmentation": setup.has_strong_noise,
         "a rate too high for trained weights": is_trained,
     }
-    return [name for name in is_there if is_there[name]]
+    return [name for name in is_present if is_present[name]]
 
 
 def has_schedule_ended(training: Training) -> bool:
+    """Whether the learning rate has fallen to a tiny share of its peak."""
     return bool(training.late.rate.max() < SCHEDULE_ENDED * training.rate.max())
 
 
-def is_level(training: Training) -> bool:
-    third = training.late.end - training.count / 3
-    earlier = training.full[:-1] or training.full
-    recent = training.loss_in(next((w for w in earlier if w.end >= third), earlier[-1]))
-    return abs(recent - training.late_loss) < _LEVEL * abs(training.late_loss)
+def has_plateaued(training: Training) -> bool:
+    """Whether the loss has hardly changed over the last third of the run."""
+    last_third_start = training.late.end - training.count / 3
+    earlier = training.full_windows[:-1] or training.full_windows
+    earlier_loss = training.loss_in(
+        next((w for w in earlier if w.end >= last_third_start), earlier[-1])
+    )
+    return abs(earlier_loss - training.late_loss) < _PLATEAU * abs(training.late_loss)
 
 
 def has_ended_early(training: Training) -> bool:
@@ -142,21 +183,25 @@ def has_ended_early(training: Training) -> bool:
 
 
 def is_falling_steadily(training: Training) -> bool:
-    """Whether a longer run would gain much."""
+    """Whether the loss is high and still falls fast, so that a longer run would pay."""
     if not (baseline := training.baseline):
         return False
-    parts = quarters(training)
+    parts = losses_by_quarter(training)
     first, second, third, last = map(level, parts)
-    error = math.sqrt(sum(np.nanvar(each) / max(len(each), 1) for each in parts[2:]))
+    error = math.sqrt(
+        sum(np.nanvar(losses) / max(len(losses), 1) for losses in parts[2:])
+    )
     fall = third - last
     # A hard task, such as text, keeps much of its loss, but slows down from the start.
-    earlier = max(second - third, (first - third) / 2)
-    is_steady = fall + error > PACE * earlier
-    is_clear = first - last > _NOISE * error and 4 * fall > GAIN * baseline
+    earlier_fall = max(second - third, (first - third) / 2)
+    is_steady = fall + error > _STEADY_PACE * earlier_fall
+    is_clear = (
+        first - last > _CLEAR_FALL * error and 4 * fall > _WORTHWHILE_GAIN * baseline
+    )
     return bool(is_steady and is_clear and last > MUCH_LEFT * baseline)
 
 
-def quarters(training: Training) -> list[np.ndarray]:
+def losses_by_quarter(training: Training) -> list[np.ndarray]:
     """Return the losses of each quarter of the run."""
     done = training.count
     quarter = np.ceil(4 * (training.updates - training.start) / done)

@@ -4,21 +4,22 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-# Standard errors. The best of some hundred scores of noise stays below.
+# A score is real if its certainty exceeds this many standard errors. The best of some
+# hundred scores of pure noise stays below it.
 REAL = 4.0
-# A share of all that there is to gain over a constant prediction.
+# The gap in `Score.skill` at which a model is far behind a probe.
 FAR_BEHIND = 0.15
 
 
 @dataclass(frozen=True)
 class Score:
-    """How well some guesses match the targets.
+    """How well some predictions match the targets.
 
     Attributes:
-        explained: The share of the targets' variance.
-        certainty: By how many standard errors the guesses go with the targets.
+        explained: The share of the targets' variance that the predictions explain.
+        certainty: Their correlation with the targets, in standard errors.
         right: The accuracy, where the targets are classes.
-        chance: That of the commonest class.
+        chance: The accuracy of always predicting the commonest class.
     """
 
     explained: float
@@ -28,13 +29,18 @@ class Score:
 
     @property
     def is_real(self) -> bool:
+        """Whether the predictions beat a constant by more than noise can explain."""
         return self.certainty > REAL and (
             self.explained > 0 or self.right > self.chance
         )
 
     @property
     def skill(self) -> float:
-        """From 0 for a constant, to 1. Least squares rank classes well, but timidly."""
+        """One score for any task: 0 for a constant prediction, 1 for a perfect one.
+
+        Accuracy counts too, because least squares can rank classes well while it
+        explains little variance.
+        """
         gain = (self.right - self.chance) / (1 - self.chance)
         return max(self.explained, gain if gain > 0 else 0) * self.is_real
 
@@ -47,9 +53,9 @@ class LayerScore:
         role: `recurrent`, `embedding`, `pooling`, `normalization`, `dropout`,
             `random`, `weighted` or `other`.
         width: The size of its output's last axis.
-        is_constant: Whether all rows give the same output.
+        is_constant: Whether all samples give the same output.
         first: The score under the weights that this `fit` began with.
-        size: How much its output varies from row to row.
+        size: How much its output varies from sample to sample.
         has_penalty: Whether it adds a term to the loss, as a variational layer does.
     """
 
@@ -69,24 +75,30 @@ class Ignored:
     """The classes that the model never predicts."""
 
     classes: Sequence[int]
-    share: float  # of the targets
-    of: int  # classes in all
-    certainty: float  # with which their probabilities go with them all the same
+    share: float  # of the targets that belong to these classes
+    of: int  # the total number of classes
+    # How well their predicted probabilities still track them, in standard errors.
+    certainty: float
 
 
 @dataclass(frozen=True)
 class ProbeScores:
-    """Measured on some of the training rows. A probe is scored on rows new to it.
+    """The scores of the model and of linear probes, on part of the training data.
+
+    A probe is a ridge regression to the targets. It is scored on samples that it was
+    not fitted to.
 
     Attributes:
-        step: The update at which it was measured.
+        step: The update at which the scores were measured.
+        rows: The number of samples used.
         output: The output's name, if there are several.
-        inputs: The score of a linear model on the inputs, unless they are text.
-        model: That of the model. Under a loss of the user's, of a probe of its output.
-        stages: In the order of their calls. Measured only if the model does poorly.
-        padding: The share of a sequence that is filler at its end.
-        is_copy: Whether the targets are amounts in the inputs' shape. An autoencoder is
-            meant to pass on less than a linear model does.
+        inputs: The score of a probe of the inputs, unless they are text.
+        model: The model's score. Under a custom loss, that of a probe of its output.
+        stages: The layers, in call order. Measured only if the model does poorly.
+        ignored: The classes that the model never predicts.
+        padding: The share of a sequence that is padding at its end.
+        is_copy: Whether the targets are continuous and have the inputs' shape, as an
+            autoencoder's do.
     """
 
     step: int
@@ -107,7 +119,7 @@ class ProbeScores:
         return other.skill - self.model.skill > FAR_BEHIND + errors**-0.5
 
     def by_name(self) -> tuple[dict[str, float], dict[str, float]]:
-        """Return the skills to draw, and those with the first weights."""
+        """Return each layer's skill by name: now, and with the initial weights."""
         if not self.stages:
             return {}, {}
         now = {"the inputs": self.inputs.skill} if self.inputs else {}

@@ -1,4 +1,4 @@
-"""What is known of a model, its loss and its data. It never holds a row of the data."""
+"""What is known of a model, its loss and its data. No sample is ever stored here."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,18 @@ from dataclasses import dataclass, field
 
 from keras_adamtype.diagnosis.facts.probes import ProbeScores
 
-# Two means, in spreads; and two spreads, as a factor.
-_APART, _WIDER = 0.7, 1.7
-NOISE = 3.0  # standard errors
-FEWEST_ROWS = 16  # from which to judge data
+# Training and validation inputs differ if their means are this many spreads apart,
+_MEANS_APART = 0.7
+# or if their spreads differ by this factor.
+_SPREADS_APART = 1.7
+# A difference below this many standard errors counts as noise.
+NOISE = 3.0
+# The fewest samples from which data is judged.
+FEWEST_ROWS = 16
+# The `Order.sortedness` above which data counts as sorted.
 _SORTED = 0.5
-_TASKS = {
+# Keras' own losses, by the form of the targets that they take.
+_LOSSES_BY_TASK = {
     "sparse": ("sparse_categorical_crossentropy",),
     "one_hot": (
         "categorical_crossentropy",
@@ -37,21 +43,22 @@ class Flaw:
 class Inputs:
     """The arrays that go into the model."""
 
-    is_constant: bool = False  # all rows are alike, in every input
+    is_constant: bool = False  # all samples are equal, in every input
     low: float = 0.0
     high: float = 0.0
-    flaw: Flaw | None = None  # one that the model does not take out by itself
+    flaw: Flaw | None = None  # unless the model removes it by itself
 
 
 @dataclass(frozen=True)
 class Entry:
-    """What reaches a layer with weights before any weight has acted on it."""
+    """The values that reach a layer with weights, before any weight acts on them."""
 
     layer: str
     low: float
     high: float
     size: float  # the root mean square of the largest column
-    widest: float  # the spreads of columns that are seldom zero
+    # The largest and the smallest spread among the columns that are seldom zero.
+    widest: float
     narrowest: float
     is_frozen: bool
     is_normalized: bool = False  # the next layer undoes their common scale
@@ -59,35 +66,35 @@ class Entry:
 
 @dataclass(frozen=True)
 class Targets:
-    """Those of one output that count: not masked, ignored or of weight 0."""
+    """Statistics of one output's targets, without masked or zero-weighted ones."""
 
-    shape: tuple[int, ...]  # of one
-    rows: int  # that were seen
+    shape: tuple[int, ...]  # of one sample's target
+    rows: int  # the number of samples seen
     is_complete: bool  # `low`, `high` and `flaw` are of the whole data set
     low: float
     high: float
     centre: float  # the median
     spread: float  # without outliers
-    is_whole: bool
-    distinct: int
+    is_whole: bool  # all values are integers
+    distinct: int  # the number of different values
     # The shares of rows whose last axis sums to 0, to over 1, and to anything but 1.
     empty: float
     several: float
     unnormalized: float
     flaw: Flaw | None = None
-    outliers: int = 0  # batches with an amount far beyond 99% of the others
+    outliers: int = 0  # batches with a value far beyond 99% of the others
 
 
 @dataclass(frozen=True)
 class Order:
-    """How the rows follow each other."""
+    """How far the samples are from a random order."""
 
     # From 0 in a random order, to 1 where a class only changes when it is used up.
     sortedness: float = 0.0
-    # The share of the rows cut off by `validation_split` whose class is too frequent
-    # there, or whose value is beyond all training targets; and the same for classes
-    # that training lacks.
+    # The share of the samples held out by `validation_split` whose class is too
+    # frequent there, or whose value is beyond all training targets.
     unlike: float = 0.0
+    # The share of those samples whose class never occurs in training.
     unseen: float = 0.0
     has_one_class: bool = False
 
@@ -106,51 +113,67 @@ class Shift:
 
     @property
     def excess(self) -> float:
-        """The difference, where 1 is more than samples and augmentation account for."""
+        """The shift's size. Sampling and augmentation explain up to 1."""
         small, large = sorted(self.spreads)
         if not large > 0:
             return 0.0
         apart = abs(self.means[0] - self.means[1]) / large
-        return max(apart / _APART, large / max(small, 1e-9 * large) / _WIDER)
+        return max(
+            apart / _MEANS_APART, large / max(small, 1e-9 * large) / _SPREADS_APART
+        )
 
 
 @dataclass(frozen=True)
 class Repeats:
-    """How rows recur within the first epoch, as far as they were seen."""
+    """How samples recur within the part of the first epoch that was seen."""
 
     rows: int
     distinct: int
-    # The share of rows that the batch before had too, beyond what chance explains.
+    # The share of samples also in the previous batch, beyond what chance explains.
     echo: float
-    is_rich: bool  # no two rows would be equal by chance
+    is_rich: bool  # no two samples would be equal by chance
 
 
 @dataclass(frozen=True)
 class Overlap:
-    """The validation rows whose inputs are among the training rows that were seen."""
+    """The validation samples whose inputs also occur in the training data.
+
+    Attributes:
+        rows: The number of validation samples that were looked for.
+        found: How many of them were found.
+        chance: The share that natural duplicates explain.
+        searched: The number of training samples that were searched.
+        total: The number of all training samples, where that is known.
+        is_split: Whether the validation data comes from `validation_split`.
+    """
 
     rows: int
     found: int
-    chance: float  # the share that natural duplicates explain
-    searched: int  # training rows
-    total: int | None  # of those, where that is known
+    chance: float
+    searched: int
+    total: int | None
     batch_size: int
-    is_split: bool  # by `validation_split`
+    is_split: bool
 
 
 def task_of(loss: str | None) -> str | None:
-    return next((task for task, names in _TASKS.items() if loss in names), None)
+    """Return "sparse", "one_hot", "binary" or "regression" for a known loss's name."""
+    return next(
+        (task for task, names in _LOSSES_BY_TASK.items() if loss in names), None
+    )
 
 
 @dataclass(frozen=True)
 class Output:
-    """Its range is found by computing, whatever its layers are called.
+    """One output of the model, with its loss and its targets.
+
+    Its range is measured by running the model, so custom activations count.
 
     Attributes:
         loss: The function's name, if the loss is one of Keras' own.
-        shape: That of one prediction.
+        shape: The shape of one prediction.
         low: The lowest value that any weights could give. NaN if unknown.
-        high: The highest.
+        high: The highest such value.
         is_distribution: Whether the last axis always sums to 1.
         keeps_logits: Whether the back end hands the loss the activation's input.
         first_miss: The root mean square of the untrained model's error.
@@ -180,19 +203,22 @@ class Output:
 
     @property
     def units(self) -> int:
+        """The size of the output's last axis."""
         return self.shape[-1] if self.shape else 1
 
     @property
     def is_probability(self) -> bool:
+        """Whether the output always lies between 0 and 1."""
         return self.low >= -1e-3 and self.high <= 1 + 1e-2
 
     @property
     def subject(self) -> str:
+        """The words that name this output at the start of a message."""
         return f"The output {self.name}" if self.name else "The output"
 
     @property
     def of(self) -> str:
-        """To go after "the targets"."""
+        """The words that name this output after "the targets", if there are several."""
         return f" of {self.name}" if self.name else ""
 
 
@@ -204,12 +230,12 @@ class UnfitMetric:
     kind: str  # its class
     output: Output
     perfect: float  # what it gives for predictions that are all right
-    wrong: float  # and all wrong
+    wrong: float  # and for predictions that are all wrong
 
 
 @dataclass(frozen=True)
 class Modes:
-    """The trained model's loss on a sample of its training data."""
+    """The loss on the same training samples, in training mode and in inference mode."""
 
     training: float
     inference: float
@@ -221,9 +247,9 @@ class Setup:
     """The facts of a model, its loss and its data. A custom loop has the defaults.
 
     Attributes:
-        baseline_loss: That of the best prediction that ignores the inputs, or a little
-            above it.
-        lowest_loss: That of predictions that equal the targets.
+        baseline_loss: The loss of the best prediction that ignores the inputs, or a
+            little above it.
+        lowest_loss: The loss of predictions that equal the targets.
         is_cross_entropy: Whether a negative loss would show labels out of range.
         has_penalty: Whether a regularizer adds to the loss.
         unused: The variables that the loss does not depend on, or None if unknown.
@@ -235,8 +261,8 @@ class Setup:
         has_strong_noise: Whether a layer augments, or drops over half of its inputs.
         saturates: Whether several layers have a sigmoid or a tanh.
         rate_setter: The callback or schedule that sets the rate, as code.
-        modes: Measured only where the run gives reason to.
-        signal: Likewise.
+        modes: The loss in both modes. Measured only if the run gives reason to.
+        signal: The scores of linear probes. Measured only if the run does poorly.
         is_stopped: Whether a callback has ended `fit`.
         unchecked: What could not be measured, in words.
     """
@@ -269,15 +295,18 @@ class Setup:
 
     @property
     def has_own_loss(self) -> bool:
+        """Whether any loss is not one of the standard ones that the checks know."""
         return self.has_own_step or not all(each.task for each in self.outputs)
 
     @property
     def keeps_best(self) -> bool:
+        """Whether a callback keeps the weights of the best epoch."""
         return bool(self.best_by)
 
     @property
     def checked(self) -> list[str]:
-        seen = {
+        """The parts of the set-up that were measured, in words for the summary."""
+        facts = {
             "inputs": self.inputs,
             "their scale": self.entries,
             "targets": self.outputs,
@@ -285,4 +314,4 @@ class Setup:
             "leakage": self.overlap,
             "the model against a linear one": self.signal and self.signal.inputs,
         }
-        return [name for name, is_seen in seen.items() if is_seen]
+        return [name for name, fact in facts.items() if fact]

@@ -1,4 +1,4 @@
-"""The detector, on series that were never trained."""
+"""The detector of blow-ups, on made-up series."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,7 @@ from keras_adamtype.diagnosis.facts.setup import Flaw
 from tests.diagnosis.checks.made_up import ONES, after, at, examine, output, training
 
 SGD = {"optimizer": {"is_adaptive": False}}
-AMOUNTS = {"loss": "mean_squared_error"}
+REGRESSION = {"loss": "mean_squared_error"}
 
 
 def learning(t):
@@ -30,7 +30,7 @@ def flat(t):
     return np.ones_like(t)
 
 
-# The run, and its first sign: the kind, about when, the blame, whether to compare.
+# Each run, and its first sign: the kind, the update, the blame, whether it has a rise.
 RUNS = {
     "healthy": ({}, None),
     "large steps that teach": ({"step": lambda t: 0.05}, None),
@@ -38,7 +38,7 @@ RUNS = {
     "a small rise": ({"loss": after(300, 0.4, learning)}, None),
     "a rise too young to judge": ({"loss": after(385, 1.0, learning)}, None),
     "a spike of a rare class": ({"gradient": at(300, 500.0, 1.0)}, None),
-    "far to go": (
+    "large steps with far to go": (
         {"loss": lambda t: 1 - t / 1e4, "step": lambda t: 0.05, "agreement": ONES},
         None,
     ),
@@ -58,7 +58,7 @@ RUNS = {
         bad_batch(300, 1e5),
         ("gradient_spike", 300, Blame.DATA, False),
     ),
-    "a stretch of them": (
+    "a stretch of huge batches": (
         {"gradient": between(300, 310, 1e7, flat)},
         ("gradient_spike", 300, Blame.DATA, False),
     ),
@@ -78,7 +78,7 @@ RUNS = {
         {**bad_batch(1, 1e7), "updates": 2},
         ("gradient_spike", 1, Blame.DATA, False),
     ),
-    "five of them": (
+    "five huge first batches": (
         {"gradient": after(5, 1.0, 1e7), "loss": after(5, 1.0, 1e7), "updates": 8},
         ("gradient_spike", 1, Blame.DATA, False),
     ),
@@ -109,11 +109,11 @@ RUNS = {
 }
 
 
-def first_sign(made, since=0):
-    return next(iter(find(made, since)), None)
+def first_sign(run, since=0):
+    return next(iter(find(run, since)), None)
 
 
-def changed(options, shift, scale, has_baseline):
+def with_transformed_loss(options, shift, scale, has_baseline):
     """Return the run with its loss times `scale`, plus `shift`."""
     loss, gradient = options.get("loss", learning), options.get("gradient", flat)
     known = {"lowest_loss": shift, "baseline_loss": shift + scale}
@@ -126,15 +126,18 @@ def changed(options, shift, scale, has_baseline):
 
 @pytest.mark.parametrize("has_baseline", [True, False])
 @pytest.mark.parametrize("name", RUNS)
-def test_the_first_sign(name, has_baseline):
+def test_the_first_sign_of_a_blow_up_has_the_right_kind_step_and_blame(
+    name, has_baseline
+):
     options, expected = RUNS[name]
-    found = first_sign(training(**changed(options, 0, 1, has_baseline)))
+    found = first_sign(training(**with_transformed_loss(options, 0, 1, has_baseline)))
     if expected is None:
         assert found is None
         return
-    kind, step, blame, is_compared = expected
-    assert (found.kind, found.blame, bool(found.rise)) == (kind, blame, is_compared)
-    assert found.step == pytest.approx(step, abs=5 * (step > 1 and blame != Blame.DATA))
+    kind, step, blame, has_rise = expected
+    assert (found.kind, found.blame, bool(found.rise)) == (kind, blame, has_rise)
+    is_exact = step == 1 or blame == Blame.DATA
+    assert found.step == pytest.approx(step, abs=0 if is_exact else 5)
 
 
 @settings(max_examples=150)
@@ -145,20 +148,24 @@ def test_the_first_sign(name, has_baseline):
     st.booleans(),
     st.integers(0, 99),
 )
-def test_a_constant_or_a_factor_changes_nothing(name, shift, power, has_baseline, seed):
+def test_shifting_or_scaling_the_loss_changes_no_decision(
+    name, shift, power, has_baseline, seed
+):
     options, noise = RUNS[name][0], np.random.default_rng(seed).normal(0, 0.02, 401)
     loss = options.get("loss", learning)
     options = options | {"loss": lambda t: loss(t) + noise[t.astype(int)]}
 
     def decisions(shift, scale):
-        made = training(**changed(options, shift, scale, has_baseline))
-        found = find(made)
-        rises = pytest.approx([(x.rise or 0) / scale for x in found], rel=1e-4)
+        run = training(**with_transformed_loss(options, shift, scale, has_baseline))
+        found = find(run)
+        rises = [(x.rise or 0) / scale for x in found]
         facts = [(x.kind, x.step, x.blame, x.is_certain) for x in found]
-        return facts, rises, is_near_best(made, 0)
+        return facts, rises, is_near_best(run, 0)
 
-    (facts, rises, calm), other = decisions(0, 1), decisions(shift, 10**power)
-    assert (facts, rises, calm) == (other[0], other[1].expected, other[2])
+    facts, rises, near_best = decisions(0, 1)
+    new_facts, new_rises, new_near_best = decisions(shift, 10**power)
+    assert (new_facts, new_near_best) == (facts, near_best)
+    assert new_rises == pytest.approx(rises, rel=1e-4)
 
 
 @pytest.mark.parametrize("draw", ["normal", "exponential", "lognormal"])
@@ -167,10 +174,10 @@ def test_a_flat_noisy_loss_never_blows_up(draw):
         noise = getattr(np.random.default_rng(seed), draw)(size=401)
         for updates in (40, 160, 400):
             options = {"loss": lambda t, x=noise: x[t.astype(int)], "updates": updates}
-            assert not find(training(**changed(options, 0, 1, False)))
+            assert not find(training(**with_transformed_loss(options, 0, 1, False)))
 
 
-def test_the_finding_waits_for_what_recovery_acts_on():
+def test_an_early_sign_becomes_a_finding_only_once_it_is_certain():
     thrashing = {"loss": flat, "step": lambda t: 0.1}
     early, late = (training(n, **thrashing) for n in (75, 400))
     assert [x.is_certain for x in find(early)] == [False]
@@ -179,16 +186,16 @@ def test_the_finding_waits_for_what_recovery_acts_on():
     assert [x.kind for x in examine(updates=400, **thrashing)] == ["rate_too_high"]
 
 
-def test_a_level_that_was_accepted_is_the_new_normal():
+def test_a_rise_of_the_loss_before_since_is_no_longer_a_blow_up():
     harder = after(200, 2.0, learning)
     assert first_sign(training(loss=harder))
     assert not find(training(loss=harder), 250, is_steady=False)
     assert first_sign(training(loss=after(350, 1e4, harder)), 250).step == 350
 
 
-def test_the_targets_tell_rare_rows_from_corrupt_ones():
+def test_a_huge_gradient_is_no_blow_up_if_the_targets_have_many_outliers():
     def sign(times, **targets):
-        setup = output(**AMOUNTS, targets=targets)
+        setup = output(**REGRESSION, targets=targets)
         return first_sign(training(**bad_batch(300, times), setup=setup))
 
     assert sign(1e5, outliers=1)
@@ -196,7 +203,7 @@ def test_the_targets_tell_rare_rows_from_corrupt_ones():
     assert sign(300, flaw=Flaw("y", -9999, 7, ""))
 
 
-def test_what_a_rare_row_costs_the_others_is_no_relapse():
+def test_a_higher_loss_after_learning_a_rare_sample_is_no_blow_up():
     spiked = {"gradient": at(300, 500.0, 1.0)}
     costly = after(300, 1.0, learning)
     assert first_sign(training(loss=costly, **spiked))

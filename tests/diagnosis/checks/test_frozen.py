@@ -1,4 +1,4 @@
-"""The findings of some hundred recorded runs. After a meant change, `make frozen`."""
+"""Replays some hundred recorded runs. After an intended change, run `make frozen`."""
 
 import pytest
 
@@ -8,6 +8,6 @@ pytestmark = pytest.mark.only_on("tensorflow")
 
 
 @pytest.mark.parametrize("name", ["seeded", "reports", "pretrained"])
-def test_recorded_runs_give_the_findings_that_they_gave(name):
+def test_recorded_runs_give_their_frozen_findings(name):
     expected = (frozen.FOLDER / f"{name}.txt").read_text("utf-8")
     assert frozen.findings_in(frozen.FOLDER / f"{name}.npz") == expected

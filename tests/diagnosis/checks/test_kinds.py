@@ -52,10 +52,10 @@ SPIKING = MEMORIZING | {
 
 LINEAR = {"low": -np.inf, "high": np.inf, "is_distribution": False}
 REGRESSION = LINEAR | {"loss": "mean_squared_error", "shape": (1,), "first_miss": 1e4}
-TRAINING = [0.5, 0.3, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03]
+TRAINING_LOSSES = [0.5, 0.3, 0.2, 0.15, 0.1, 0.07, 0.05, 0.03]
 SHIFTED = {"shift": Shift("x", (0.1, 30), (0.3, 75))}
 ENDED = {"loss": lambda t: 0.6, "is_over": True}
-BLIND = UnfitMetric("acc", "Accuracy", output()["outputs"][0], 0, 0)
+UNFIT_METRIC = UnfitMetric("acc", "Accuracy", output()["outputs"][0], 0, 0)
 
 # The facts that have the kind, and the change that makes them healthy.
 CASES = {
@@ -105,7 +105,7 @@ CASES = {
         {"setup": {"overlap": Overlap(500, 400, 0.0, 3000, 3000, 32, False)}},
         {"setup": {"overlap": Overlap(500, 400, 0.78, 3000, 3000, 32, False)}},
     ),
-    "metric_mismatch": ({"setup": {"unfit_metric": BLIND}}, {"setup": {}}),
+    "metric_mismatch": ({"setup": {"unfit_metric": UNFIT_METRIC}}, {"setup": {}}),
     "output_mismatch": (
         {"setup": output(**LINEAR)},
         {"setup": output(**LINEAR, from_logits=True)},
@@ -128,12 +128,20 @@ CASES = {
         {"setup": {"order": Order(unseen=0.05)}},
     ),
     "evaluation_mismatch": (
-        {"setup": SHIFTED, "epochs": epochs(TRAINING, [0.9] * 8)},
-        {"setup": {}, "epochs": epochs(TRAINING, [0.4] * 8)},
+        {"setup": SHIFTED, "epochs": epochs(TRAINING_LOSSES, [0.9] * 8)},
+        {"setup": {}, "epochs": epochs(TRAINING_LOSSES, [0.4] * 8)},
     ),
     "overfitting": (
-        {"epochs": epochs(TRAINING, [0.5, 0.4, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6])},
-        {"epochs": epochs(TRAINING, [0.5, 0.4, 0.35, 0.4, 0.36, 0.5, 0.36, 0.6])},
+        {
+            "epochs": epochs(
+                TRAINING_LOSSES, [0.5, 0.4, 0.35, 0.4, 0.45, 0.5, 0.55, 0.6]
+            )
+        },
+        {
+            "epochs": epochs(
+                TRAINING_LOSSES, [0.5, 0.4, 0.35, 0.4, 0.36, 0.5, 0.36, 0.6]
+            )
+        },
     ),
     "stopped_early": (
         {"loss": lambda t: 1 - t / 1000, "is_over": True},
@@ -143,7 +151,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("kind", CASES)
-def test_it_is_found_and_its_healthy_neighbour_is_left_alone(kind):
+def test_each_kind_is_found_and_a_similar_healthy_run_has_no_finding(kind):
     broken, cure = CASES[kind]
     (finding,) = examine(**broken)
     assert (finding.kind, finding.severity) == (kind, "problem")
@@ -162,12 +170,12 @@ def test_a_runaway_that_has_done_no_harm_is_a_hint_and_silences_nothing():
         assert kind in [each.kind for each in examine([hint], **CASES[kind][0])]
 
 
-def test_an_event_lasts_and_a_stall_is_withdrawn():
+def test_after_recovering_a_spike_stays_listed_and_a_stall_is_withdrawn():
     spike, slow = (examine(**CASES[k][0]) for k in ("gradient_spike", "rate_too_low"))
     assert (examine(spike), examine(slow)) == (spike, [])
 
 
-def test_a_suspect_is_a_hint_until_it_explains_a_symptom():
+def test_unscaled_inputs_are_a_hint_until_they_explain_a_failure():
     (hint,) = examine(setup=entry(80))
     assert (hint.kind, hint.severity, hint.step) == ("unscaled_inputs", "hint", 0)
     wrecked = CASES["rate_too_high"][0] | {"setup": entry(80)}
@@ -179,24 +187,24 @@ def test_a_suspect_is_a_hint_until_it_explains_a_symptom():
 @pytest.mark.parametrize(
     ("kind", "rate"), [("rate_too_high", 1), ("rate_too_low", 1e-7)]
 )
-def test_an_unusual_rate_is_not_laid_to_the_inputs(kind, rate):
+def test_an_unusual_rate_is_not_blamed_on_the_inputs(kind, rate):
     first, hint = examine(**CASES[kind][0], setup=entry(80), rate=lambda t: rate)
     assert (first.kind, hint.is_hint) == (kind, True)
 
 
 def test_a_cause_that_is_ignored_explains_nothing():
-    made = training(**CASES["unscaled_inputs"][0])
-    found = Engine().examine([], ["unscaled_inputs"], setup=made.setup, training=made)
+    run = training(**CASES["unscaled_inputs"][0])
+    found = Engine().examine([], ["unscaled_inputs"], setup=run.setup, training=run)
     assert "not_learning" in [each.kind for each in found]
 
 
-def test_large_steps_that_switch_every_unit_off():
+def test_dead_units_are_blamed_on_the_rate_only_after_large_steps():
     dying = {"gradient": after(30, 0, 1), "loss": lambda t: 1.0}
     assert examine(**dying, step=after(30, 0, 0.02))[0].kind == "rate_too_high"
     assert examine(**dying, step=after(30, 0, 0.002))[0].kind == "no_gradient"
 
 
-def test_tiny_steps_are_never_too_high():
+def test_a_risen_loss_with_tiny_steps_is_not_rate_too_high():
     (finding,) = examine(loss=after(1, 3, 1), step=lambda t: 1e-6)
     assert finding.kind == "rate_too_low"
 
@@ -227,7 +235,7 @@ def test_a_leak_in_a_long_stream_is_judged_by_the_part_that_was_searched():
         assert len(examine(setup=facts, epochs=ended)) == count
 
 
-def test_a_vast_step_is_told_in_plain_words():
+def test_a_huge_step_is_given_as_a_multiple_of_the_weights():
     (finding,) = examine(loss=after(1, 5, 1), step=lambda t: 229)
     assert "by 229 times its size" in finding.message
 
@@ -237,7 +245,7 @@ def test_skips_are_a_problem_once_they_are_many(skipped, count):
     assert len(examine(skips=Skips(made=95, skipped=skipped))) == count
 
 
-def test_the_manual_is_what_the_declarations_say():
+def test_the_table_of_kinds_in_the_docs_is_up_to_date():
     assert list_kinds.table() in list_kinds.PAGE.read_text("utf-8"), "make docs"
 
 
@@ -260,7 +268,7 @@ def test_a_run_that_a_callback_ended_is_not_told_to_train_for_longer():
     assert examine(**falling, setup={"is_stopped": True}) == []
 
 
-def test_a_fatal_problem_comes_before_an_earlier_one_of_the_metric():
+def test_non_finite_is_listed_before_an_earlier_metric_mismatch():
     found = examine(**CASES["non_finite"][0], **CASES["metric_mismatch"][0])
     assert [(x.kind, x.place) for x in found] == [
         ("non_finite", "data"),
@@ -268,13 +276,13 @@ def test_a_fatal_problem_comes_before_an_earlier_one_of_the_metric():
     ]
 
 
-def test_a_users_check_is_never_the_cause_of_ours():
+def test_a_users_finding_never_explains_a_built_in_one():
     engine = Engine(
         [check("too_long", "Over budget", lasts=True)(lambda training: "!")]
     )
     before = engine.examine([], training=training(100), setup=training().setup)
-    made = training(**CASES["non_finite"][0])
-    ours, own = engine.examine(before, training=made, setup=made.setup)
+    run = training(**CASES["non_finite"][0])
+    ours, own = engine.examine(before, training=run, setup=run.setup)
     assert [ours] == examine(**CASES["non_finite"][0])
     assert [own] == before
 
@@ -286,17 +294,17 @@ def test_a_cause_explains_only_kinds_that_exist():
 
 
 def lost_at(padding=0.0, **layer):
-    """The second layer loses the signal."""
+    """Return the facts of a stuck run whose second layer loses the signal."""
     facts = signal(0.8, 0.7, 0, 0, padding=padding)
     stages = facts["signal"].stages
     stages[1] = dataclasses.replace(stages[1], **layer)
     return {**STUCK, "setup": facts}
 
 
-BITS = {"loss": "binary_crossentropy", "shape": (1,), "is_distribution": False}
-ENDS = {**STUCK, "rate": after(40, 1e-9, 1e-3), "step": after(40, 1e-9, 1e-3)}
+BINARY = {"loss": "binary_crossentropy", "shape": (1,), "is_distribution": False}
+SCHEDULE_ENDS = {**STUCK, "rate": after(40, 1e-9, 1e-3), "step": after(40, 1e-9, 1e-3)}
 LOGITS = {"from_logits": True, "is_distribution": False}
-STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
+SEQUENCE_OUTPUT = REGRESSION | {"shape": (5, 1), "first_miss": 1}
 
 
 @pytest.mark.parametrize(
@@ -306,7 +314,7 @@ STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
         (lost_at(activation="softmax"), "signal_lost", "belongs at the end"),
         (lost_at(activation="tanh"), "signal_lost", "saturated"),
         (
-            {**ENDS, "setup": {"rate_setter": "`ReduceLROnPlateau`"}},
+            {**SCHEDULE_ENDS, "setup": {"rate_setter": "`ReduceLROnPlateau`"}},
             "rate_too_low",
             "min_lr=1e-05",
         ),
@@ -322,11 +330,11 @@ STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
         ),
         ({"has_gradient": np.array([False, True, True])}, "no_gradient", "`argmax`"),
         (
-            {"setup": output(**BITS, targets={"high": 1 / 255, "distinct": 2})},
+            {"setup": output(**BINARY, targets={"high": 1 / 255, "distinct": 2})},
             "bad_labels",
             "Drop one `/ 255`",
         ),
-        ({"setup": output(**STEPS)}, "output_mismatch", "`Flatten()`"),
+        ({"setup": output(**SEQUENCE_OUTPUT)}, "output_mismatch", "`Flatten()`"),
         (
             {**STUCK, "setup": output(**LOGITS, low=-1, high=1)},
             "output_mismatch",
@@ -345,7 +353,7 @@ STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
         (
             {
                 "setup": {"repeats": Repeats(3200, 64, 0, True)},
-                "epochs": epochs(TRAINING, [0.5] * 8),
+                "epochs": epochs(TRAINING_LOSSES, [0.5] * 8),
             },
             "repeated_data",
             "by heart",
@@ -362,13 +370,13 @@ STEPS = REGRESSION | {"shape": (5, 1), "first_miss": 1}
         ),
     ],
 )
-def test_the_words_follow_the_evidence(facts, kind, words):
+def test_the_message_and_advice_fit_the_particular_evidence(facts, kind, words):
     finding = examine(**facts)[0]
     assert (finding.kind, finding.severity) == (kind, "problem")
     assert words in str(finding)
 
 
-def test_units_that_die_for_want_of_a_signal_are_no_cause():
+def test_dead_units_are_not_blamed_if_the_data_has_no_signal():
     dying = {**STUCK, "gradient": after(60, 0, 1)}
     assert examine(**dying)[0].kind == "no_gradient"
     assert examine(**dying, setup=signal(0, 0, 0))[0].kind == "not_learning"
@@ -383,7 +391,7 @@ def test_units_that_die_for_want_of_a_signal_are_no_cause():
         (1e-8, {"has_penalty": True}, "rate_too_low"),
     ],
 )
-def test_the_rate_is_blamed_only_where_nothing_else_could_be(step, facts, kind):
+def test_the_rate_is_blamed_only_if_there_is_no_other_suspect(step, facts, kind):
     (finding,) = examine(**SLOW | {"step": lambda t: step}, setup=facts)
     assert finding.kind == kind
     assert ("investigate" in finding.advice) == (kind == "underfit")
@@ -391,6 +399,6 @@ def test_the_rate_is_blamed_only_where_nothing_else_could_be(step, facts, kind):
 
 def test_a_noisy_task_overfits_once_it_loses_much_of_a_small_gain():
     validation = [0.85, 0.79, 0.81, 0.84, 0.87, 0.89, 0.9, 0.9]
-    assert [x.kind for x in examine(epochs=epochs(TRAINING, validation))] == [
+    assert [x.kind for x in examine(epochs=epochs(TRAINING_LOSSES, validation))] == [
         "overfitting"
     ]

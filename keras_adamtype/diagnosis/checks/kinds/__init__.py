@@ -1,4 +1,6 @@
-"""A file for each built-in kind, with a check of the same name.
+"""One file for each built-in kind of finding, with a check of the same name.
 
-Its docstring becomes its row in `docs/findings.md`. `checks/order.py` ranks it.
+A check's docstring has three lines: what the user sees, why it happens, and a typical
+fix. `make docs` turns them into a row of `docs/findings.md`. A new kind also needs a
+place in `checks/order.py`.
 """

@@ -1,10 +1,10 @@
 import math
 
 from keras_adamtype.diagnosis.checks import order, setup_faults
-from keras_adamtype.diagnosis.checks.advice import place_of
+from keras_adamtype.diagnosis.checks.advice import describe_flaw
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.checks.setup_faults import certain, suspect
-from keras_adamtype.diagnosis.facts.setup import Setup
+from keras_adamtype.diagnosis.facts.setup import Flaw, Setup
 from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
 
 
@@ -16,32 +16,41 @@ def bad_inputs(setup: Setup, training: Training | None = None) -> Evidence | Non
     """
     if not (inputs := setup.inputs):
         return None
-    if flaw := inputs.flaw:
-        name, message = flaw.name, f"The inputs hold {place_of(flaw)}."
-        figures = {"row": flaw.row}
-        if math.isfinite(flaw.value):
-            todo = (
-                f"It marks a missing value: use `{name} = np.where({name} == "
-                f"{flaw.value:g}, 0, {name})`, or the column's median for the 0."
-            )
-            symptoms = [*setup_faults.symptoms(training), "gradient_spike"]
-            is_harmful = setup_faults.stays_above(training, MUCH_LEFT)
-            return suspect(message, todo, symptoms, is_harmful, figures=figures)
-        todo = (
-            f"Use `{name} = np.nan_to_num({name}, posinf=0, neginf=0)`, or drop such "
-            "rows."
+    if inputs.flaw:
+        return _bad_value(inputs.flaw, setup, training)
+    targets_vary = any(output.targets.distinct > 1 for output in setup.outputs)
+    if not (inputs.is_constant and targets_vary):
+        return None
+    if inputs.low == inputs.high == 0:
+        return certain(
+            setup,
+            "The inputs are constant: every value is 0.",
+            "Scaling inside an integer array does that: use "
+            '`x.astype("float32") / 255`.',
         )
-        if setup.survives_nan:
-            return suspect(message, todo, order.FAILURES, figures=figures)
-        return certain(setup, message, todo, figures=figures)
-    if inputs.is_constant and any(each.targets.distinct > 1 for each in setup.outputs):
-        message = "The inputs are constant: every row is the same, whatever its target."
-        todo = "Print two rows of `x` after each step that makes it."
-        if inputs.low == inputs.high == 0:
-            message = "The inputs are constant: every value is 0."
-            todo = (
-                "Scaling inside an integer array does that: use "
-                '`x.astype("float32") / 255`.'
-            )
-        return certain(setup, message, todo)
-    return None
+    return certain(
+        setup,
+        "The inputs are constant: every row is the same, whatever its target.",
+        "Print two rows of `x` after each step that makes it.",
+    )
+
+
+def _bad_value(flaw: Flaw, setup: Setup, training: Training | None) -> Evidence:
+    """Report a NaN, an infinity or a marker such as −9999 in the inputs."""
+    name = flaw.name
+    message = f"The inputs hold {describe_flaw(flaw)}."
+    figures = {"row": flaw.row}
+    if math.isfinite(flaw.value):
+        fix = (
+            f"It marks a missing value: use `{name} = np.where({name} == "
+            f"{flaw.value:g}, 0, {name})`, or the column's median for the 0."
+        )
+        failures = [*setup_faults.unexplained_failures(training), "gradient_spike"]
+        is_harmful = setup_faults.loss_stays_above(training, MUCH_LEFT)
+        return suspect(message, fix, failures, is_harmful, figures=figures)
+    fix = (
+        f"Use `{name} = np.nan_to_num({name}, posinf=0, neginf=0)`, or drop such rows."
+    )
+    if setup.survives_nan:
+        return suspect(message, fix, order.FAILURES, figures=figures)
+    return certain(setup, message, fix, figures=figures)

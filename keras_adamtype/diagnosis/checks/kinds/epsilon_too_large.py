@@ -1,10 +1,13 @@
 from keras_adamtype.diagnosis.checks import advice, stalls
-from keras_adamtype.diagnosis.checks.blow_ups import USUAL_STEP
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
+from keras_adamtype.diagnosis.checks.thresholds import USUAL_STEP
 from keras_adamtype.diagnosis.facts.training import Training
 
-UNDER_EPSILON = 10.0
-_MARGIN = 100  # of the gradient over the suggested ε
+# Epsilon is blamed only if it shrinks the steps at least this many times.
+_LEAST_SHRINKAGE = 10.0
+# The suggested epsilon is this many times smaller than the gradient.
+_MARGIN = 100
+# A gradient below this suggests that the loss itself is tiny.
 _TINY_GRADIENT = 1e-8
 
 
@@ -14,25 +17,28 @@ def epsilon_too_large(training: Training) -> Evidence | None:
     Why: It divides by the gradient's size plus ε, and here ε is most of that.
     Fix: optimizer = keras.optimizers.Adam(epsilon=1e-14)  # as suggested
     """
-    optimizer, epsilon = training.optimizer, training.optimizer.epsilon
-    gradient = training.typical(training.late.active_gradient)
+    optimizer = training.optimizer
+    epsilon = training.optimizer.epsilon
+    gradient = training.kernel_median(training.late.active_gradient)
     if not (optimizer.is_adaptive and epsilon and gradient > 0):
         return None
     power = 2 if optimizer.is_epsilon_squared else 1
-    times = epsilon ** (1 / power) / gradient
-    usual = USUAL_STEP * training.typical(training.first.first_weight)
-    is_the_cause = not times < max(UNDER_EPSILON, usual / training.rate.max())
+    shrinkage = epsilon ** (1 / power) / gradient
+    usual_step = USUAL_STEP * training.kernel_median(training.first.first_weight)
+    is_the_cause = not shrinkage < max(
+        _LEAST_SHRINKAGE, usual_step / training.rate.max()
+    )
     if not (is_the_cause and stalls.is_too_slow(training)):
         return None
     suggested = advice.rounded((gradient / _MARGIN) ** power)
-    todo = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."
+    fix = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."
     if gradient < _TINY_GRADIENT:
-        todo += " Such gradients come from a tiny loss: scaling that up would do too."
+        fix += " Such gradients come from a tiny loss: scaling that up would do too."
     return Evidence(
         f"The gradients are about {gradient:.0e}, so small beside epsilon that it "
-        f"shrinks every step {times:,.0f}-fold, and the weights stand still.",
-        todo,
+        f"shrinks every step {shrinkage:,.0f}-fold, and the weights stand still.",
+        fix,
         training.start + 1,
-        training.ranked(-training.late.active_gradient),
+        training.ranked_names(-training.late.active_gradient),
         {"gradient": gradient, "epsilon": epsilon, "suggested_epsilon": suggested},
     )

@@ -5,8 +5,11 @@ from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.setup import Setup
 from keras_adamtype.diagnosis.facts.training import Training
 
-LEARNT = 0.7  # of the baseline, in the first epoch
-_FORGOTTEN = 1e-4  # the weight left to the first statistics, half-way through the run
+# A loss below this share of the baseline shows that the model has learnt.
+_LEARNT = 0.7
+# The suggested momentum leaves this weight to the initial statistics half-way through
+# the run.
+_FORGOTTEN = 1e-4
 
 
 @check("evaluation_mismatch", "Evaluation differs from training", "evaluation")
@@ -17,43 +20,47 @@ def evaluation_mismatch(
     Why: Its data is prepared another way, or BatchNormalization's statistics lag.
     Fix: keras.layers.BatchNormalization(momentum=0.9)  # or prepare both sets alike
     """
-    prepared = _prepared_differently(setup, training)
-    if training and not (prepared and not prepared.is_hint):
-        return _stale_statistics(training) or prepared or _unexplained(training)
-    return prepared
+    shifted = _shifted_inputs(setup, training)
+    if not training or (shifted and not shifted.is_hint):
+        return shifted
+    return _stale_statistics(training) or shifted or _unexplained_gap(training)
 
 
-def _prepared_differently(setup: Setup, training: Training | None) -> Evidence | None:
+def _shifted_inputs(setup: Setup, training: Training | None) -> Evidence | None:
+    """Report validation inputs whose mean or spread differs from those of training."""
     if not (shift := setup.shift) or shift.excess < 1:
         return None
-    (mean, their_mean), (spread, their_spread) = shift.means, shift.spreads
-    todo = "Put the validation inputs through the same preparation."
-    if math.isclose(their_spread, 255 * spread, rel_tol=0.3):
-        todo = "Scale them alike: `x_val = x_val / 255`."
-    elif math.isclose(255 * their_spread, spread, rel_tol=0.3):
-        todo = "Scale them alike: drop one `/ 255` from the validation inputs."
+    (mean, val_mean) = shift.means
+    (spread, val_spread) = shift.spreads
+    fix = "Put the validation inputs through the same preparation."
+    if math.isclose(val_spread, 255 * spread, rel_tol=0.3):
+        fix = "Scale them alike: `x_val = x_val / 255`."
+    elif math.isclose(255 * val_spread, spread, rel_tol=0.3):
+        fix = "Scale them alike: drop one `/ 255` from the validation inputs."
     return Evidence(
         f"`{shift.name}` has a mean of {mean:.3g} and a spread of {spread:.3g} in "
-        f"training, but {their_mean:.3g} and {their_spread:.3g} in validation.",
-        todo,
-        0,
-        is_hint=not (training and training.validated and not training.validates_well),
+        f"training, but {val_mean:.3g} and {val_spread:.3g} in validation.",
+        fix,
+        step=0,
+        is_hint=not (
+            training and training.validated_epochs and not training.validates_well
+        ),
     )
 
 
 def _stale_statistics(training: Training) -> Evidence | None:
+    """Report BatchNormalization statistics that make inference worse than training."""
     modes = training.setup.modes
     if not (modes and modes.momentum is not None):
         return None
     if not training.is_far_above(modes.inference, modes.training):
         return None
     updates = (training.last_update or training.step) - training.start
-    rest = advice.rounded(max(1 - _FORGOTTEN ** (2 / updates), 0.1))
-    todo = (
-        f"Use `BatchNormalization(momentum={1 - rest:.2g})` (now {modes.momentum:g})."
-    )
-    if modes.momentum <= 1 - rest + 1e-6:
-        todo = (
+    update_share = advice.rounded(max(1 - _FORGOTTEN ** (2 / updates), 0.1))
+    momentum = 1 - update_share
+    fix = f"Use `BatchNormalization(momentum={momentum:.2g})` (now {modes.momentum:g})."
+    if modes.momentum <= momentum + 1e-6:
+        fix = (
             "Its batches may be too small or unlike: use `GroupNormalization()` "
             "instead."
         )
@@ -61,27 +68,36 @@ def _stale_statistics(training: Training) -> Evidence | None:
         f"On the same training rows, the loss is {modes.training:.3g} in training mode "
         f"and {modes.inference:.3g} in inference mode: BatchNormalization's running "
         "statistics do not match the batches'.",
-        todo,
+        fix,
         training.start + 1,
         figures={"training_loss": modes.training, "inference_loss": modes.inference},
     )
 
 
-def _unexplained(training: Training) -> Evidence | None:
-    """The first epoch meets each row anew, so its loss cannot come from overfitting."""
-    epochs, baseline, setup = training.validated, training.baseline, training.setup
+def _unexplained_gap(training: Training) -> Evidence | None:
+    """Report a validation loss that never beats the baseline, though the model learns.
+
+    Overfitting is ruled out by a score on new samples: the first epoch's loss, or a
+    linear probe's.
+    """
+    epochs = training.validated_epochs
+    baseline = training.baseline
+    setup = training.setup
     if not (epochs and baseline and epochs[0]["epoch"] == 1 and training.is_fresh):
         return None
     if setup.has_statistics and not setup.modes:
         return None
-    best = min(each["val_loss"] for each in epochs)
+    best = min(epoch["val_loss"] for epoch in epochs)
     if best <= training.as_logged(baseline) or training.validates_well:
         return None
-    linear = (found := probes.of(training)) and found.inputs
-    if epochs[0]["loss"] < training.as_logged(LEARNT * baseline):
+    linear = (scores := probes.of(training)) and scores.inputs
+    if epochs[0]["loss"] < training.as_logged(_LEARNT * baseline):
         proof = f"The first epoch's loss was {epochs[0]['loss']:.3g}"
-    elif linear and linear.skill > 1 - LEARNT and training.has_not_generalized:
-        proof = f"On training rows new to it, a linear model {probes.in_words(linear)}"
+    elif linear and linear.skill > 1 - _LEARNT and training.has_not_generalized:
+        proof = (
+            "On training rows new to it, a linear model "
+            f"{probes.describe_score(linear)}"
+        )
     else:
         return None
     return Evidence(

@@ -5,7 +5,8 @@ from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.journal import Window
 from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
 
-ROUNDED_AWAY = 0.7
+# Rounding is blamed if this share of the steps changes nothing.
+_ROUNDED_AWAY = 0.7
 
 
 @check("lost_in_rounding", "Steps lost in rounding", "optimizer")
@@ -15,26 +16,29 @@ def lost_in_rounding(training: Training) -> Evidence | None:
     Fix: keras.config.set_dtype_policy("mixed_bfloat16")
     """
     late = training.late
-    half = training.kernels & training.optimizer.is_half & ~np.isnan(late.unmoved_share)
-    if not (half.any() and training.has_had_time) or training.is_warming_up:
+    half_kernels = (
+        training.kernels & training.optimizer.is_half & ~np.isnan(late.unmoved_share)
+    )
+    if not (half_kernels.any() and training.has_had_time) or training.is_warming_up:
         return None
 
-    def lost(window: Window) -> float:
-        return float(np.mean(window.unmoved_share[half]))
+    def lost_share(window: Window) -> float:
+        """Return the share of the 16-bit kernels' steps that changed nothing."""
+        return float(np.mean(window.unmoved_share[half_kernels]))
 
     is_held_back = stalls.has_consistent_gradient(training, MUCH_LEFT / 2)
     if (
         not is_held_back
-        or lost(late) < ROUNDED_AWAY
+        or lost_share(late) < _ROUNDED_AWAY
         or stalls.has_schedule_ended(training)
     ):
         return None
-    layers = training.ranked(late.unmoved_share, half)
+    layers = training.ranked_names(late.unmoved_share, half_kernels)
     return Evidence(
-        f"The weights are stored in 16 bits, and {lost(late):.0%} of the steps are too "
-        f"small to change them, most of all in {layers[0]}.",
+        f"The weights are stored in 16 bits, and {lost_share(late):.0%} of the steps "
+        f"are too small to change them, most of all in {layers[0]}.",
         'Keep float32 weights: use the policy "mixed_bfloat16" or "mixed_float16".',
-        training.since(lambda window: lost(window) >= ROUNDED_AWAY),
+        training.first_update_since(lambda window: lost_share(window) >= _ROUNDED_AWAY),
         layers,
-        {"lost_share": lost(late)},
+        {"lost_share": lost_share(late)},
     )

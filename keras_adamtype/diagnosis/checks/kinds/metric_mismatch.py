@@ -1,7 +1,8 @@
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.setup import Setup, UnfitMetric
 
-_BY_TASK = {
+# The accuracy metric that fits each form of targets.
+_ACCURACY_BY_TASK = {
     "sparse": "SparseCategoricalAccuracy",
     "one_hot": "CategoricalAccuracy",
     "binary": "BinaryAccuracy",
@@ -20,27 +21,35 @@ def metric_mismatch(setup: Setup) -> Evidence | None:
         f"`{metric.name}`{metric.output.of} gives {metric.perfect:.2g} for predictions "
         f"that are all right, and {metric.wrong:.2g} for ones that are all wrong."
     )
-    if _is_of_amounts(metric):
+    if _has_continuous_targets(metric):
         message = f"`{metric.name}`{metric.output.of} counts classes, but the targets "
         message += "are amounts, so it says nothing of the model."
     if not metric.output.task and metric.perfect < metric.wrong:
         message += " It rewards the opposite of your loss, as it would of a distance."
     figures = {"perfect": metric.perfect, "wrong": metric.wrong}
-    return Evidence(message, f"Use `metrics=[{_fitting(metric)}]`.", 0, figures=figures)
+    return Evidence(
+        message,
+        f"Use `metrics=[{_fitting_metric_code(metric)}]`.",
+        step=0,
+        figures=figures,
+    )
 
 
-def _is_of_amounts(metric: UnfitMetric) -> bool:
+def _has_continuous_targets(metric: UnfitMetric) -> bool:
+    """Whether the metric's output predicts continuous values rather than classes."""
     output = metric.output
     return output.task in ("regression", "binary") and output.targets.distinct > 2
 
 
-def _fitting(metric: UnfitMetric) -> str:
+def _fitting_metric_code(metric: UnfitMetric) -> str:
+    """Return the code of a metric to use in place of the unfit one."""
     output = metric.output
-    if _is_of_amounts(metric):
+    if _has_continuous_targets(metric):
         return '"mae"'
     if not output.task and metric.perfect < metric.wrong:
         return "lambda y, output: (output < 0.5) == (y > 0.5)"
-    name, options = _BY_TASK.get(output.task or "", "BinaryAccuracy"), ""
+    name = _ACCURACY_BY_TASK.get(output.task or "", "BinaryAccuracy")
+    options = ""
     if "IoU" in metric.kind:
         name, options = {
             "sparse": ("MeanIoU", f"{output.units}, sparse_y_pred=False"),

@@ -1,7 +1,7 @@
 import math
 
 from keras_adamtype.diagnosis.checks import advice, probes, stalls
-from keras_adamtype.diagnosis.checks.advice import listed, part_of
+from keras_adamtype.diagnosis.checks.advice import format_share, listed
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.probes import ProbeScores
 from keras_adamtype.diagnosis.facts.training import (
@@ -11,6 +11,7 @@ from keras_adamtype.diagnosis.facts.training import (
     Training,
 )
 
+# The suggested `weight_decay` is this many times smaller.
 _WEAKER_DECAY = 100
 _PAIRING = (
     "Look at a few rows beside their targets, as `fit` gets them: shuffling, sorting "
@@ -24,8 +25,8 @@ def not_learning(training: Training) -> Evidence | None:
     Why: The targets do not belong to their inputs, or a penalty outweighs the data.
     Fix: rows = rng.permutation(len(x)); x, y = x[rows], y[rows]  # one order for both
     """
-    found = probes.of(training)
-    is_due = training.has_had_time or (training.is_over and found is not None)
+    scores = probes.of(training)
+    is_due = training.has_had_time or (training.is_over and scores is not None)
     if not is_due or training.is_warming_up or math.isnan(training.late_loss):
         return None
     figures = {"loss": training.recent_loss}
@@ -34,48 +35,55 @@ def not_learning(training: Training) -> Evidence | None:
         baseline = figures["constant_loss"] = training.as_logged(training.baseline)
         message += f", where a constant prediction gets {baseline:.3g}"
     if stalls.is_over_regularized(training):
-        return _crushed(training, message, figures)
-    if found and not probes.finds_nothing(training):
+        return _crushed_by_penalty(training, message, figures)
+    if scores and not probes.find_no_signal(training):
         return None
-    if found and training.has_not_generalized:
+    if scores and training.has_not_generalized:
         message += ", but on the validation rows it has never done better than that"
-    elif not (training.is_near_baseline and _has_settled(training, found)):
+    elif not (training.is_near_baseline and _has_settled(training, scores)):
         return None
-    if found and found.inputs:
+    if scores and scores.inputs:
         message += ". A simple learner found no signal in these rows either"
-    todo = f"{_PAIRING} If they match: {advice.INVESTIGATE}"
-    return Evidence(f"{message}.", todo, training.start + 1, figures=figures)
+    fix = f"{_PAIRING} If they match: {advice.INVESTIGATE}"
+    return Evidence(f"{message}.", fix, training.start + 1, figures=figures)
 
 
-def _is_level(training: Training) -> bool:
-    return stalls.is_level(training) and training.loss_left < FAR_ABOVE
+def _has_plateaued_near_baseline(training: Training) -> bool:
+    return stalls.has_plateaued(training) and training.loss_left < FAR_ABOVE
 
 
-def _has_settled(training: Training, found: ProbeScores | None) -> bool:
-    has_ended = training.is_over and found is not None
-    return _is_level(training) or (
+def _has_settled(training: Training, scores: ProbeScores | None) -> bool:
+    """Whether the loss has plateaued, or the run has ended without a steady fall."""
+    has_ended = training.is_over and scores is not None
+    return _has_plateaued_near_baseline(training) or (
         has_ended and not stalls.is_falling_steadily(training)
     )
 
 
-def _crushed(
+def _crushed_by_penalty(
     training: Training, message: str, figures: dict[str, float]
 ) -> Evidence | None:
-    size, left = training.relative(training.late.weight), training.loss_left
+    """Report a penalty or weight decay that shrank the kernels, if the result is poor.
+
+    `message` and `figures` describe the loss, and are extended here.
+    """
+    size = training.relative_to_weights(training.late.weight)
+    loss_left = training.loss_left
     if training.baseline:
-        is_bad = left > NO_BETTER or probes.better_probe(training) is not None
-        is_bad |= left > HARDLY_BETTER and _is_level(training)
+        is_bad = loss_left > NO_BETTER or probes.better_probe(training) is not None
+        is_bad |= loss_left > HARDLY_BETTER and _has_plateaued_near_baseline(training)
     else:
-        is_bad = training.typical(size) < stalls.SHRUNK / 4
+        is_bad = training.kernel_median(size) < stalls.SHRUNK / 4
     if not is_bad:
         return None
-    shrunk, decay = stalls.shrunk(training), training.optimizer.weight_decay
-    layers = training.ranked(-size, shrunk)
+    shrunk = stalls.shrunk_kernels(training)
+    decay = training.optimizer.weight_decay
+    layers = training.ranked_names(-size, shrunk)
     message += (
         f", and {listed(layers)} shrank to "
-        f"{part_of(float(size[shrunk].max()))} the first size or less."
+        f"{format_share(float(size[shrunk].max()))} the first size or less."
     )
-    todo = f"Lower `weight_decay` to {decay / _WEAKER_DECAY:.1g} (now {decay:g})."
+    fix = f"Lower `weight_decay` to {decay / _WEAKER_DECAY:.1g} (now {decay:g})."
     if training.setup.has_penalty:
-        todo = "The penalty outweighs the data: make it 1,000 times weaker."
-    return Evidence(message, todo, training.start + 1, layers, figures)
+        fix = "The penalty outweighs the data: make it 1,000 times weaker."
+    return Evidence(message, fix, training.start + 1, layers, figures)

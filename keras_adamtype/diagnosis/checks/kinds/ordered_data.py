@@ -1,12 +1,16 @@
 from keras_adamtype.diagnosis.checks import probes, setup_faults
-from keras_adamtype.diagnosis.checks.blow_ups import RISEN
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.checks.setup_faults import suspect
+from keras_adamtype.diagnosis.checks.thresholds import RISEN
 from keras_adamtype.diagnosis.facts.setup import Setup
 from keras_adamtype.diagnosis.facts.training import Training
 
-UNSEEN, UNLIKE, SORTED = 0.2, 0.3, 0.9
-_FEWEST_PASSING = 1000
+# The values of `Order.unseen`, `.unlike` and `.sortedness` that are reported.
+_UNSEEN = 0.2
+_UNLIKE = 0.3
+_SORTED = 0.9
+# A stream that begins with this many samples of one class is suspect.
+_LONG_START = 1000
 _SHUFFLE = "`rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]`"
 _SHUFFLE_BATCHES = (
     "Shuffle the rows before batching: `shuffle=True` for arrays and loaders, and for "
@@ -20,41 +24,69 @@ def ordered_data(setup: Setup, training: Training | None = None) -> Evidence | N
     Why: `validation_split` takes the last rows before shuffling; or batches are sorted.
     Fix: rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]
     """
-    order, epochs = setup.order, training.validated if training else []
-    is_worse = bool(epochs) and all(
-        each["val_loss"] > RISEN * each["loss"] > 0 for each in epochs[-2:]
+    return _unshuffled_split(setup, training) or _sorted_batches(setup, training)
+
+
+def _validates_worse(training: Training | None) -> bool:
+    """Whether validation has been well behind training for the last two epochs."""
+    epochs = training.validated_epochs if training else []
+    return bool(epochs) and all(
+        epoch["val_loss"] > RISEN * epoch["loss"] > 0 for epoch in epochs[-2:]
     )
-    if order.unseen > UNSEEN or order.unlike > UNLIKE:
+
+
+def _unshuffled_split(setup: Setup, training: Training | None) -> Evidence | None:
+    """Report a `validation_split` whose targets differ from the training targets."""
+    order = setup.order
+    if order.unseen > _UNSEEN:
+        how = f"{order.unseen:.0%} of them are of classes that training never sees"
+    elif order.unlike > _UNLIKE:
         how = f"{order.unlike:.0%} of them have targets unlike those of training"
-        if order.unseen > UNSEEN:
-            how = f"{order.unseen:.0%} of them are of classes that training never sees"
-        is_series = bool(setup.outputs) and setup.outputs[0].task == "regression"
-        return suspect(
-            "`validation_split` cuts off the last rows, before any shuffling, "
-            f"and {how}.",
-            f"Shuffle before `fit`: {_SHUFFLE}."
-            + " If the rows are a time series, predict its changes instead."
-            * is_series,
-            (),
-            order.unseen > UNSEEN or is_worse,
-        )
-    message = None
-    if order.sortedness > SORTED:
-        message = "The batches come sorted by class, so the model learns the latest."
-    for output in setup.outputs[:1]:
-        targets = output.targets
-        is_long = targets.rows >= _FEWEST_PASSING and not targets.is_complete
-        if is_long and order.has_one_class:
-            message = (
-                f"The first {targets.rows:,} rows are all of one class: the data is "
-                "sorted, or else the others are rare or missing."
-            )
-    if not message:
+    else:
         return None
-    if training and setup.modes:
-        is_worse |= training.is_far_above(setup.modes.training, training.recent_loss)
-    is_harmful = is_worse and training is not None and not training.validates_well
-    if training and (found := probes.of(training)) and found.inputs:
-        is_harmful |= training.is_over and found.model.skill < found.inputs.skill
-    symptoms = [*setup_faults.symptoms(training), "gradient_spike"]
-    return suspect(message, _SHUFFLE_BATCHES, symptoms, is_harmful)
+    fix = f"Shuffle before `fit`: {_SHUFFLE}."
+    if setup.outputs and setup.outputs[0].task == "regression":
+        fix += " If the rows are a time series, predict its changes instead."
+    return suspect(
+        f"`validation_split` cuts off the last rows, before any shuffling, and {how}.",
+        fix,
+        confirmed_by=(),
+        is_harmful=order.unseen > _UNSEEN or _validates_worse(training),
+    )
+
+
+def _sorted_batches(setup: Setup, training: Training | None) -> Evidence | None:
+    """Report training batches that come one class after another."""
+    targets = setup.outputs[0].targets if setup.outputs else None
+    if (
+        targets
+        and targets.rows >= _LONG_START
+        and not targets.is_complete
+        and setup.order.has_one_class
+    ):
+        message = (
+            f"The first {targets.rows:,} rows are all of one class: the data is "
+            "sorted, or else the others are rare or missing."
+        )
+    elif setup.order.sortedness > _SORTED:
+        message = "The batches come sorted by class, so the model learns the latest."
+    else:
+        return None
+    failures = [*setup_faults.unexplained_failures(training), "gradient_spike"]
+    is_harmful = training is not None and _order_has_harmed(setup, training)
+    return suspect(message, _SHUFFLE_BATCHES, failures, is_harmful)
+
+
+def _order_has_harmed(setup: Setup, training: Training) -> bool:
+    """Whether the model fits only the latest batches, or ends behind a linear one."""
+    is_worse_elsewhere = _validates_worse(training)
+    if setup.modes:
+        is_worse_elsewhere |= training.is_far_above(
+            setup.modes.training, training.recent_loss
+        )
+    if is_worse_elsewhere and not training.validates_well:
+        return True
+    scores = probes.of(training)
+    if not (scores and scores.inputs):
+        return False
+    return training.is_over and scores.model.skill < scores.inputs.skill

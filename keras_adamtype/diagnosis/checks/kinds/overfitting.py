@@ -6,9 +6,14 @@ from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.setup import NOISE
 from keras_adamtype.diagnosis.facts.training import FEWEST_EPOCHS, Training
 
-RISE, RISE_OF_BASELINE = 0.15, 0.05
-_LOST = 1 / 3  # of what the validation loss had gained on the baseline
-_FALL = 0.9  # of the training loss at the best epoch
+# The validation loss must rise by this share of its best value,
+_RISE = 0.15
+# and by this share of the baseline.
+_RISE_OF_BASELINE = 0.05
+# In place of `_RISE`, it may lose this share of what it had gained on the baseline.
+_LOST = 1 / 3
+# Meanwhile the training loss must fall to this share of its value at the best epoch.
+_FALL = 0.9
 
 
 @check("overfitting", "Overfitting", "evaluation")
@@ -17,30 +22,39 @@ def overfitting(training: Training) -> Evidence | None:
     Why: The model is learning its training rows by heart.
     Fix: stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
     """
-    epochs = training.validated
+    epochs = training.validated_epochs
     if len(epochs) <= FEWEST_EPOCHS or training.setup.keeps_best:
         return None
     loss, validation = (
-        np.array([each[name] for each in epochs]) - training.setup.lowest_loss
+        np.array([epoch[name] for epoch in epochs]) - training.setup.lowest_loss
         for name in ("loss", "val_loss")
     )
-    best, whole = int(validation.argmin()), training.baseline or training.first_loss
+    best = int(validation.argmin())
+    reference = training.baseline or training.first_loss
+    # Second differences remove the trend, and leave the noise between epochs.
     noise = np.median(np.abs(np.diff(validation, 2))) / 2
     # A noisy task leaves little to gain, and so little to lose.
     gain = (training.baseline or math.inf) - validation[best]
-    much = min(RISE * abs(validation[best]), _LOST * gain if gain > 0 else math.inf)
-    least = max(much, RISE_OF_BASELINE * abs(whole), NOISE * noise)
+    large_rise = min(
+        _RISE * abs(validation[best]), _LOST * gain if gain > 0 else math.inf
+    )
+    least_rise = max(large_rise, _RISE_OF_BASELINE * abs(reference), NOISE * noise)
     has_fallen = loss[-1] < loss[best] - (1 - _FALL) * abs(loss[best])
     if not (
-        has_fallen and validation[-FEWEST_EPOCHS:].min() > validation[best] + least
+        has_fallen and validation[-FEWEST_EPOCHS:].min() > validation[best] + least_rise
     ):
         return None
-    then, now = epochs[best], epochs[-1]
+    best_epoch = epochs[best]
+    last_epoch = epochs[-1]
     return Evidence(
-        f"The validation loss was best at epoch {then['epoch']:.0f}, with "
-        f"{then['val_loss']:.3g}, and has risen to {now['val_loss']:.3g}, while the "
-        f"training loss fell from {then['loss']:.3g} to {now['loss']:.3g}.",
+        f"The validation loss was best at epoch {best_epoch['epoch']:.0f}, with "
+        f"{best_epoch['val_loss']:.3g}, and has risen to "
+        f"{last_epoch['val_loss']:.3g}, while the training loss fell from "
+        f"{best_epoch['loss']:.3g} to {last_epoch['loss']:.3g}.",
         "Add `keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)`.",
-        int(then["step"]) + 1,
-        figures={"best_epoch": then["epoch"], "best_val_loss": then["val_loss"]},
+        int(best_epoch["step"]) + 1,
+        figures={
+            "best_epoch": best_epoch["epoch"],
+            "best_val_loss": best_epoch["val_loss"],
+        },
     )

@@ -2,8 +2,14 @@ from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.setup import Setup
 from keras_adamtype.diagnosis.facts.training import Training
 
-ECHO, FEW = 0.5, 0.2
-_FEWEST_DISTINCT, _FEWEST_TURNS = 8, 3
+# The `Repeats.echo` above which each batch repeats the one before.
+_ECHO = 0.5
+# Samples are few if the distinct ones are below this share of those seen.
+_FEW_DISTINCT = 0.2
+# With fewer distinct samples, batches are alike by nature.
+_FEWEST_DISTINCT = 8
+# Each sample must occur this many times on average.
+_FEWEST_TURNS = 3
 
 
 @check("repeated_data", "The same rows, over and over", "pipeline")
@@ -12,29 +18,35 @@ def repeated_data(setup: Setup, training: Training | None = None) -> Evidence | 
     Why: A generator does not move on, or starts again too soon.
     Fix: rows = slice(index * size, (index + 1) * size)  # in __getitem__
     """
-    seen = setup.repeats
-    if not seen or seen.rows < _FEWEST_TURNS * seen.distinct:
+    repeats = setup.repeats
+    if not repeats or repeats.rows < _FEWEST_TURNS * repeats.distinct:
         return None
     message = (
-        f"Only {seen.distinct:,} of an epoch's first {seen.rows:,} rows differ from "
-        "each other"
+        f"Only {repeats.distinct:,} of an epoch's first {repeats.rows:,} rows "
+        "differ from each other"
     )
-    figures = {"distinct": seen.distinct, "rows": seen.rows}
-    if seen.echo > ECHO and seen.distinct >= _FEWEST_DISTINCT:
+    figures = {"distinct": repeats.distinct, "rows": repeats.rows}
+    if repeats.echo > _ECHO and repeats.distinct >= _FEWEST_DISTINCT:
         return Evidence(
             f"{message}: each batch repeats the one before.",
             "Make the pipeline move on by a whole batch each time: "
             "`x[i * size : (i + 1) * size]`, with `i` counted up inside the loop.",
-            0,
+            step=0,
             figures=figures,
         )
-    has_suffered = training and training.validated and not training.validates_well
-    if not (seen.is_rich and seen.distinct < FEW * seen.rows and has_suffered):
+    validates_poorly = (
+        training and training.validated_epochs and not training.validates_well
+    )
+    if not (
+        repeats.is_rich
+        and repeats.distinct < _FEW_DISTINCT * repeats.rows
+        and validates_poorly
+    ):
         return None
     return Evidence(
         f"{message}, and the model has learnt them by heart.",
         "If you have more rows than that, look for a `take` or a counter that starts "
         "again. If not, train for fewer steps.",
-        0,
+        step=0,
         figures=figures,
     )

@@ -3,9 +3,11 @@ from keras_adamtype.diagnosis.checks.advice import INVESTIGATE
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.training import Training
 
-_PADDED = 0.2  # of a sequence
+# Padding is blamed if it fills this share of a sequence.
+_PADDED = 0.2
 _SATURATING = "sigmoid", "tanh", "softmax"
-_BY_ROLE = {
+# Advice for each `LayerScore.role`, where nothing more specific is known.
+_ADVICE_BY_ROLE = {
     "recurrent": "It forgets before the sequence ends. Give it "
     "`return_sequences=True`, and follow it with `GlobalMaxPooling1D()`.",
     "embedding": "It takes whole numbers below `input_dim`. Give it ids unscaled, and "
@@ -26,33 +28,41 @@ def signal_lost(training: Training) -> Evidence | None:
     Why: One layer drops what the inputs say: padding, dead units, a wrong axis.
     Fix: layers.Embedding(20_000, 64, mask_zero=True)  # as suggested for that layer
     """
-    if ends := probes.out_of_scale(training):
+    if ends := probes.misscaled_layers(training):
+        first, last = ends
         return Evidence(
-            f"The values' spread goes from {ends[0].size:.2g} after {ends[0].name} to "
-            f"{ends[1].size:.2g} after {ends[1].name}. {probes.compared(training)}",
+            f"The values' spread goes from {first.size:.2g} after {first.name} to "
+            f"{last.size:.2g} after {last.name}. "
+            f"{probes.comparison_with_linear_model(training)}",
             'Give the layers `kernel_initializer="he_normal"`.',
             training.start + 1,
-            [ends[1].name],
+            [last.name],
         )
-    if stalls.is_over_regularized(training) or not (
-        lost := probes.loss_of_signal(training)
-    ):
+    if stalls.is_over_regularized(training):
+        return None
+    if not (lost := probes.lost_signal(training)):
         return None
     if stalls.is_too_slow(training) and not lost.is_beyond_any_rate:
         # A layer that has hardly moved may yet learn to pass it on.
         return None
     stage = lost.stage
-    scores = probes.in_words(lost.score, stage.score, f"on the output of {stage.name}")
+    scores = probes.describe_score(
+        lost.score, stage.score, f"on the output of {stage.name}"
+    )
     message = f"A linear model on {lost.before} {scores}."
-    message += " That layer gives much the same for every row." * stage.is_constant
-    message += " Before training it kept the signal." * lost.was_kept_at_first
+    if stage.is_constant:
+        message += " That layer gives much the same for every row."
+    if lost.was_kept_at_first:
+        message += " Before training it kept the signal."
     figures = {"before": lost.score.explained, "after": stage.score.explained}
-    todo = _advice(training, lost)
-    return Evidence(message, todo, training.start + 1, [stage.name], figures)
+    fix = _advice(training, lost)
+    return Evidence(message, fix, training.start + 1, [stage.name], figures)
 
 
-def _advice(training: Training, lost: probes.SignalLoss) -> str:
-    stage, setup = lost.stage, training.setup
+def _advice(training: Training, lost: probes.LostSignal) -> str:
+    """Return the most specific advice for the layer that loses the signal."""
+    stage = lost.stage
+    setup = training.setup
     assert setup.signal
     if stage.role == "recurrent" and setup.signal.padding > _PADDED:
         return (
@@ -60,7 +70,7 @@ def _advice(training: Training, lost: probes.SignalLoss) -> str:
             "it forgets. Mask that, with `Embedding(..., mask_zero=True)` or "
             "`Masking()`, or pad in front."
         )
-    penalized = [each.name for each in setup.signal.stages if each.has_penalty]
+    penalized = [layer.name for layer in setup.signal.stages if layer.has_penalty]
     if lost.was_kept_at_first and penalized:
         return (
             f"The penalty that {penalized[0]} adds outweighs the data: make it 100 "
@@ -82,7 +92,7 @@ def _advice(training: Training, lost: probes.SignalLoss) -> str:
             "A softmax belongs at the end, over two classes or more: remove this one."
         )
     if stage.role not in ("weighted", "other") or not stage.activation:
-        return _BY_ROLE.get(stage.role, _BY_ROLE["other"])
+        return _ADVICE_BY_ROLE.get(stage.role, _ADVICE_BY_ROLE["other"])
     if stage.activation in _SATURATING:
         return 'Its units are saturated: use `activation="relu"`.'
     if setup.is_partly_frozen:

@@ -3,6 +3,7 @@ from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.training import Training
 from keras_adamtype.records.updates import level
 
+# The suggested run has this many times the epochs.
 _LONGER = 5
 
 
@@ -15,10 +16,10 @@ def stopped_early(training: Training) -> Evidence | None:
     baseline = training.baseline
     if not (baseline and stalls.has_ended_early(training)) or stalls.suspects(training):
         return None
-    last = level(stalls.quarters(training)[-1])
+    final_loss = level(stalls.losses_by_quarter(training)[-1])
     epochs = _LONGER * max(len(training.epochs), 1)
     return Evidence(
-        f"The run ended with the loss at {training.as_logged(last):.3g} and "
+        f"The run ended with the loss at {training.as_logged(final_loss):.3g} and "
         "still falling steadily, where a constant prediction gets "
         f"{training.as_logged(baseline):.3g}.",
         f"Train for longer: `epochs={epochs}`.",

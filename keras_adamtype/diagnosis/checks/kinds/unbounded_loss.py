@@ -1,13 +1,16 @@
 import numpy as np
 
-from keras_adamtype.diagnosis.checks import blow_ups
+from keras_adamtype.diagnosis.checks import thresholds
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.training import Training
 from keras_adamtype.records.updates import SHORT_WINDOW
 
-FAR_BELOW = 30.0  # times the size and the noise of the first losses
+# An unbounded loss is below zero by this many times the first losses' size and noise.
+_FAR_BELOW = 30.0
+# A cross-entropy below this is negative beyond any rounding.
 _NEGATIVE = -1e-3
-_UNSLOWED = 0.8  # of the fall in the third before
+# An unbounded loss keeps this share of its pace from one third of the run to the next.
+_UNSLOWED = 0.8
 
 
 @check("unbounded_loss", "The loss has no lower limit", "loss", lasts=True)
@@ -18,35 +21,41 @@ def unbounded_loss(training: Training) -> Evidence | None:
     """
     # A dataset's sample weights can take a loss under its lowest, but not under 0.
     loss = training.loss[: training.broken_at] + training.setup.lowest_loss
-    known = loss[np.isfinite(loss)]
-    if len(known) < 3:
+    finite = loss[np.isfinite(loss)]
+    if len(finite) < 3:
         return None
-    recent = float(np.median(known[-min(SHORT_WINDOW, len(known) // 3 + 1) :]))
-    growth = training.relative(training.late.weight)
-    if (
-        training.setup.is_cross_entropy
-        and recent < _NEGATIVE
-        and len(known) >= blow_ups.BLOCK
-    ):
+    recent = float(np.median(finite[-min(SHORT_WINDOW, len(finite) // 3 + 1) :]))
+    growth = training.relative_to_weights(training.late.weight)
+    is_negative = recent < _NEGATIVE and len(finite) >= thresholds.BLOCK
+    if training.setup.is_cross_entropy and is_negative:
         message = f"A cross-entropy cannot be negative, but this one is {recent:.3g}."
-        todo = (
+        fix = (
             "Check the labels' range: they must lie between 0 and 1, so two classes "
             "are written 0 and 1."
         )
         scale = 0.0
     else:
-        opening = known[: min(blow_ups.BLOCK, len(known) // 4 + 1)]
-        noise = np.median(np.abs(np.diff(opening, append=opening[-1])))
-        scale = abs(opening[0]) + noise
-        first, second, third = map(np.median, np.array_split(known, 3))
-        is_speeding = second - third > _UNSLOWED * (first - second) > 0
-        has_grown = not growth[training.kernels].max(initial=1) < blow_ups.RISEN
-        if not (recent < -FAR_BELOW * scale and is_speeding and has_grown):
+        scale = _initial_scale(finite)
+        has_grown = not growth[training.kernels].max(initial=1) < thresholds.RISEN
+        if not (recent < -_FAR_BELOW * scale and _keeps_falling(finite) and has_grown):
             return None
         message = (
-            f"The loss has gone from {known[0]:.3g} to {recent:.3g}, and keeps falling "
-            "as the weights grow."
+            f"The loss has gone from {finite[0]:.3g} to {recent:.3g}, and keeps "
+            "falling as the weights grow."
         )
-        todo = "Check the sign of the loss, and that the output's activation bounds it."
+        fix = "Check the sign of the loss, and that the output's activation bounds it."
     step = int(training.updates[np.argmax(loss < -scale)])
-    return Evidence(message, todo, step, training.ranked(growth), {"loss": recent})
+    return Evidence(message, fix, step, training.ranked_names(growth), {"loss": recent})
+
+
+def _initial_scale(losses: np.ndarray) -> float:
+    """Return the size of the first loss, plus the noise between the first few."""
+    opening = losses[: min(thresholds.BLOCK, len(losses) // 4 + 1)]
+    noise = np.median(np.abs(np.diff(opening, append=opening[-1])))
+    return float(abs(opening[0]) + noise)
+
+
+def _keeps_falling(losses: np.ndarray) -> bool:
+    """Whether the loss falls nearly as fast late in the run as it did early on."""
+    first, second, third = map(np.median, np.array_split(losses, 3))
+    return bool(second - third > _UNSLOWED * (first - second) > 0)

@@ -5,8 +5,14 @@ from keras_adamtype.diagnosis.checks.setup_faults import suspect
 from keras_adamtype.diagnosis.facts.setup import Entry, Setup
 from keras_adamtype.diagnosis.facts.training import Training
 
-LARGE, SMALL, UNEVEN = 20.0, 0.02, 1000.0
-_LOSS_LEFT = 0.3  # of the baseline
+# Inputs are too large or too small beyond these sizes.
+_LARGE = 20.0
+_SMALL = 0.02
+# Columns are uneven if their spreads differ by this factor.
+_UNEVEN = 1000.0
+# The scale has done harm if the loss stays above this share of the baseline.
+_LOSS_LEFT = 0.3
+# The largest value of an 8-bit pixel.
 _PIXEL = 255
 
 
@@ -19,20 +25,21 @@ def unscaled_inputs(setup: Setup, training: Training | None = None) -> Evidence 
     if not setup.inputs or setup.inputs.is_constant or setup.inputs.flaw:
         return None
     for entry in setup.entries:
-        if fault := _fault(entry, setup):
+        if fault := _scale_fault(entry, setup):
             # A hard task keeps its loss up too, and a later layer may normalize.
-            is_felt = setup_faults.starts_far_off(training) or entry.size < SMALL
+            shows_in_loss = setup_faults.starts_far_off(training) or entry.size < _SMALL
             return suspect(
                 *fault,
-                setup_faults.symptoms(training),
-                is_felt and setup_faults.stays_above(training, _LOSS_LEFT),
+                setup_faults.unexplained_failures(training),
+                shows_in_loss and setup_faults.loss_stays_above(training, _LOSS_LEFT),
                 layers=[entry.layer],
                 figures={"size": entry.size},
             )
     return None
 
 
-def _fault(entry: Entry, setup: Setup) -> tuple[str, str] | None:
+def _scale_fault(entry: Entry, setup: Setup) -> tuple[str, str] | None:
+    """Return a message and advice if the values that reach a layer are badly scaled."""
     assert setup.inputs
     peak = max(-entry.low, entry.high)
     message = (
@@ -42,28 +49,30 @@ def _fault(entry: Entry, setup: Setup) -> tuple[str, str] | None:
     usual = f"{message}, where about 1 is usual."
     is_even = not entry.widest > 10 * entry.narrowest
     # A pretrained layer may have been made for large values.
-    if entry.size > LARGE and not (
+    if entry.size > _LARGE and not (
         entry.is_frozen or (entry.is_normalized and is_even)
     ):
         is_image = _PIXEL / 2 < peak <= _PIXEL and is_even
         rescale = "Start the model with `keras.layers.Rescaling(1 / 255)`."
         return usual, rescale if is_image else NORMALIZE
-    if 0 < peak < SMALL:
-        given = max(-setup.inputs.low, setup.inputs.high)
-        if given > 10 * peak:
+    if 0 < peak < _SMALL:
+        raw_peak = max(-setup.inputs.low, setup.inputs.high)
+        if raw_peak > 10 * peak:
             return (
-                f"{usual} The model scales them down itself, from {given:.3g}.",
+                f"{usual} The model scales them down itself, from {raw_peak:.3g}.",
                 "Do not scale `x` as well: drop your `/ 255`, or the `Rescaling`.",
             )
-        is_twice = 0.5 < peak * _PIXEL <= 1.01
+        was_divided_twice = 0.5 < peak * _PIXEL <= 1.01
         return (
             usual,
-            "Use `x = x * 255`: it was divided twice." if is_twice else NORMALIZE,
+            "Use `x = x * 255`: it was divided twice."
+            if was_divided_twice
+            else NORMALIZE,
         )
-    if entry.widest > UNEVEN * entry.narrowest and not entry.is_frozen:
-        times = entry.widest / entry.narrowest
+    if entry.widest > _UNEVEN * entry.narrowest and not entry.is_frozen:
+        factor = entry.widest / entry.narrowest
         return (
-            f"{message}, and the columns' spreads differ {times:,.0f}-fold.",
+            f"{message}, and the columns' spreads differ {factor:,.0f}-fold.",
             NORMALIZE,
         )
     return None

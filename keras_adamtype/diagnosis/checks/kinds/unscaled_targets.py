@@ -6,7 +6,10 @@ from keras_adamtype.diagnosis.checks.setup_faults import suspect
 from keras_adamtype.diagnosis.facts.setup import Setup
 from keras_adamtype.diagnosis.facts.training import NO_BETTER, SHORTEST_RUN, Training
 
-FAR, TINY = 50.0, 0.01
+# Targets are too large if both their size and the untrained model's error exceed this.
+_LARGE = 50.0
+# Targets are too small if their spread is below this share of that error.
+_TINY = 0.01
 
 
 @check("unscaled_targets", "Unscaled targets", "data")
@@ -21,9 +24,9 @@ def unscaled_targets(setup: Setup, training: Training | None = None) -> Evidence
             continue
         size = math.hypot(targets.centre, targets.spread)
         # Large inputs make a large first error too.
-        is_tiny = targets.spread < TINY * min(output.first_miss, max(size, 1))
-        if min(size, output.first_miss) > FAR or is_tiny:
-            is_harmful = setup_faults.stays_above(training, NO_BETTER)
+        is_tiny = targets.spread < _TINY * min(output.first_miss, max(size, 1))
+        if min(size, output.first_miss) > _LARGE or is_tiny:
+            is_harmful = setup_faults.loss_stays_above(training, NO_BETTER)
             if training and training.is_over and training.count >= SHORTEST_RUN:
                 is_harmful |= probes.has_learnt_nothing(training)
             return suspect(
@@ -31,7 +34,7 @@ def unscaled_targets(setup: Setup, training: Training | None = None) -> Evidence
                 f"spread of {targets.spread:.3g}, where 0 and 1 are usual.",
                 "Train on `(y - y.mean(0)) / y.std(0)`, and undo that on the "
                 "predictions.",
-                setup_faults.symptoms(training),
+                setup_faults.unexplained_failures(training),
                 is_harmful,
                 figures={"centre": targets.centre, "spread": targets.spread},
             )

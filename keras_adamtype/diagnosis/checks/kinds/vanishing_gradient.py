@@ -2,7 +2,8 @@ from keras_adamtype.diagnosis.checks import stalls
 from keras_adamtype.diagnosis.checks.engine import Evidence, check
 from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
 
-_UNIMPROVED = 0.9  # of the baseline, half-way
+# The loss must still exceed this share of the baseline half-way through the run.
+_UNIMPROVED = 0.9
 
 
 @check("vanishing_gradient", "Vanishing gradient", "layer")
@@ -15,11 +16,12 @@ def vanishing_gradient(training: Training) -> Evidence | None:
     is_due = training.has_had_time and not training.loss_left < MUCH_LEFT
     if not (is_due and faint.any()):
         return None
-    whole = training.baseline or training.first_loss
-    if not training.loss_in(training.half_way) > _UNIMPROVED * whole > 0:
+    reference = training.baseline or training.first_loss
+    if not training.loss_in(training.half_way) > _UNIMPROVED * reference > 0:
         return None
     shares = stalls.gradient_shares(training)
-    layers, share = training.ranked(-shares, faint), float(shares[faint].min())
+    layers = training.ranked_names(-shares, faint)
+    share = float(shares[faint].min())
     return Evidence(
         f"The gradient fades on its way back: {layers[0]} gets {share:.0e} of what the "
         "last layers get, so the first layers hardly learn.",
