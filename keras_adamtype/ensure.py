@@ -15,7 +15,15 @@ def number(
     at_most: float = math.inf,
     positive: bool = False,
 ) -> float:
-    """Return `value` as a float that is at least 0, or above it if `positive`."""
+    """Return `value` as a float, or raise a ValueError if it is out of range.
+
+    Args:
+        name: The argument's name, for the message.
+        value: What the user gave. It must be a real number of at least 0.
+        below: An upper limit that is itself refused.
+        at_most: An upper limit that is itself allowed.
+        positive: Whether 0 is refused too.
+    """
     if isinstance(value, np.ndarray) and value.ndim == 0:
         value = value.item()
     is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
@@ -23,7 +31,7 @@ def number(
         is_number
         and 0 <= value < below
         and value <= at_most
-        and (value or not positive)
+        and not (positive and value == 0)
     ):
         return float(value)
     lower = "(0" if positive else "[0"
@@ -34,6 +42,7 @@ def number(
 
 
 def integer(name: str, value: Any, minimum: int = 1) -> int:
+    """Return `value` as an int, or raise a ValueError if it is no integer in range."""
     is_integer = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if is_integer and value >= minimum:
         return int(value)
@@ -43,6 +52,7 @@ def integer(name: str, value: Any, minimum: int = 1) -> int:
 
 
 def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool, or raise a ValueError if it is not True or False."""
     if isinstance(value, bool | np.bool_):
         return bool(value)
     raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")

@@ -10,7 +10,8 @@ import warnings
 from collections.abc import Iterator
 from types import FrameType
 
-_NOT_THE_USERS = ("keras_adamtype", "keras", "tensorflow", "jax", "torch", "contextlib")
+# A warning points at the innermost frame that is in none of these packages.
+_LIBRARIES = ("keras_adamtype", "keras", "tensorflow", "jax", "torch", "contextlib")
 # Gets the traceback of each fault that is turned into a warning, at level DEBUG.
 FAULT_LOG = logging.getLogger("keras_adamtype")
 
@@ -19,6 +20,7 @@ _has_progress_bar = contextvars.ContextVar("has_progress_bar", default=False)
 
 @contextlib.contextmanager
 def beside_a_progress_bar() -> Iterator[None]:
+    """Have warnings start on a new line, since Keras is drawing a progress bar."""
     token = _has_progress_bar.set(True)
     try:
         yield
@@ -30,7 +32,7 @@ def warn(message: str, category: type[RuntimeWarning] = RuntimeWarning) -> None:
     """Warn from the user's own line, such as their call of `fit`."""
     stack = traceback.walk_stack(inspect.currentframe())
     frames = [frame for frame, _ in stack]
-    frame = next((f for f in frames if _package(f) not in _NOT_THE_USERS), frames[-1])
+    frame = next((f for f in frames if _package(f) not in _LIBRARIES), frames[-1])
     if _has_progress_bar.get():
         # The bar leaves its line open.
         print(flush=True)
@@ -45,6 +47,7 @@ def warn(message: str, category: type[RuntimeWarning] = RuntimeWarning) -> None:
 
 
 def _package(frame: FrameType) -> str:
+    """Return the top-level package of the code that runs in `frame`."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
@@ -54,7 +57,10 @@ class NotApplicable(Exception):
 
 @contextlib.contextmanager
 def may_not_apply() -> Iterator[None]:
-    """For calling the user's code on values of our making, which it may refuse."""
+    """Turn any exception into `NotApplicable`.
+
+    Use this to call the user's code on values that we made up, which it may refuse.
+    """
     try:
         yield
     except Exception as error:
@@ -62,19 +68,29 @@ def may_not_apply() -> Iterator[None]:
 
 
 class Failsafe:
-    """Turns exceptions into warnings, one for each kind."""
+    """Turns exceptions into warnings: `with failsafe("write the log"): ...`.
+
+    An exception gives no warning if one of its type has already come from the same
+    activity, or with the same message.
+
+    Args:
+        owner: The name with which each warning begins.
+        is_quiet: Whether to give no warnings, because the owner reports faults itself.
+    """
 
     def __init__(self, owner: str, is_quiet: bool = False) -> None:
-        """With `is_quiet`, the owner reports them itself."""
-        self._owner, self._is_quiet = owner, is_quiet
+        self._owner = owner
+        self._is_quiet = is_quiet
         self._seen: set[tuple[str, type]] = set()
 
     @property
     def has_warned(self) -> bool:
+        """Whether any exception has been caught, even quietly."""
         return bool(self._seen)
 
     @contextlib.contextmanager
     def __call__(self, activity: str) -> Iterator[None]:
+        """Catch exceptions. `activity` completes the sentence "Could not ..."."""
         try:
             yield
         except Exception as error:

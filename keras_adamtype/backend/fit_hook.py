@@ -1,8 +1,10 @@
 """Lets this package's objects take part in the whole of a `model.fit` call.
 
-Keras tells a callback nothing when `fit` raises, a dataset nothing of shuffling or of
-a resumed epoch, and an optimizer nothing of the model that has compiled it. So
-`Model.fit` is wrapped. A call that involves none of our objects passes straight on.
+Keras does not tell a callback when `fit` raises, a dataset whether it is shuffled or
+resumed, or an optimizer which model has compiled it. So importing this module wraps
+`Model.fit`. The wrapper looks for `FitParticipant`s among the data, optimizers and
+callbacks, and runs Keras' `fit` inside their contexts. A call that has none passes
+straight on.
 """
 
 import contextlib
@@ -19,7 +21,7 @@ from keras_adamtype import failsafe
 from keras_adamtype.backend.patches import model_cache, patched
 from keras_adamtype.backend.protocol import Context
 
-# The copy of a model whose call of Keras' `fit` is to go no further.
+# The model, always one of our copies, that is inside `stopping_at_fit`.
 _intercepted_model = contextvars.ContextVar[Any]("intercepted_model", default=None)
 
 
@@ -47,12 +49,13 @@ class FitParticipant:
 
 @dataclass
 class FitStart:
-    """What `fit` has changed by the time that it calls a callback."""
+    """The state of a model before `fit`, which has changed it when callbacks begin."""
 
     had_train_function: bool = False
 
 
 def has_own_step(model: Any) -> bool:
+    """Whether the model's class overrides `train_step`."""
     return type(model).train_step is not keras.Model.train_step
 
 
@@ -78,16 +81,23 @@ def optimizers_of(model: Any) -> dict[str, Any]:
 
 
 def inner_optimizers_of(model: Any) -> list[Any]:
-    return [x for each in optimizers_of(model).values() for x in inner_optimizers(each)]
+    """Return all of a model's optimizers that take steps, without Keras' wrappers."""
+    outer = optimizers_of(model).values()
+    return [inner for optimizer in outer for inner in inner_optimizers(optimizer)]
 
 
 def callbacks_of(arguments: dict[str, Any]) -> list[Any]:
-    """Return those among `fit`'s arguments, which may be nested or a `CallbackList`."""
+    """Return the callbacks among `fit`'s arguments as a flat list.
+
+    They may have been given nested, or as a `CallbackList`. With none, this is
+    `[None]`.
+    """
     given = arguments.get("callbacks")
     return list(keras.tree.flatten(getattr(given, "callbacks", given)))
 
 
 def rate_setters(callbacks: list[Any]) -> list[Any]:
+    """Return those of Keras' callbacks that set the learning rate."""
     kinds = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau
     return [each for each in callbacks if isinstance(each, kinds)]
 
@@ -111,8 +121,9 @@ def _participants(candidates: list[Any]) -> list[FitParticipant]:
     return [each for each in candidates if isinstance(each, FitParticipant)]
 
 
-_CLASSES_WITH_FIT = [each for each in keras.Model.__mro__ if "fit" in vars(each)]
-# From Keras' abstract `fit`: another library's wrapper may show only `*args, **kwargs`.
+_CLASSES_WITH_FIT = [cls for cls in keras.Model.__mro__ if "fit" in vars(cls)]
+# The names of `fit`'s parameters after `self`. They come from Keras' abstract `fit`,
+# since another library's wrapper may show only `*args, **kwargs`.
 _, *_FIT_PARAMETERS = inspect.signature(vars(_CLASSES_WITH_FIT[-1])["fit"]).parameters
 
 
@@ -124,11 +135,13 @@ class _FitCall:
     """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._args, self._kwargs = args, kwargs
+        self._args = args
+        self._kwargs = kwargs
         self._positional = _FIT_PARAMETERS[: len(args)]
         self.arguments = dict(zip(self._positional, args, strict=False)) | kwargs
 
     def pass_to(self, fit: Callable[..., Any], model: Any) -> Any:
+        """Call `fit` with the arguments as the participants have left them."""
         args = [self.arguments[name] for name in self._positional]
         kwargs = {
             name: value
@@ -139,27 +152,30 @@ class _FitCall:
 
 
 def _wrap(fit: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `fit`, wrapped to run inside the context of each `FitParticipant`."""
+
     @functools.wraps(fit)
     def fit_with_participants(model: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = _FitCall(args, kwargs)
         if model is _intercepted_model.get():
             raise FitReached(call.arguments)
         callbacks = callbacks_of(call.arguments)
-        known = inner_optimizers_of(model)
+        optimizers = inner_optimizers_of(model)
+        participants = _participants([call.arguments.get("x"), *optimizers, *callbacks])
         with contextlib.ExitStack() as contexts:
-            if present := _participants([call.arguments.get("x"), *known, *callbacks]):
+            if participants:
                 start = model_cache(model, FitStart)
                 start.had_train_function = model.train_function is not None
                 if call.arguments.get("verbose", "auto") in ("auto", 1):
                     contexts.enter_context(failsafe.beside_a_progress_bar())
-            for each in present:
+            for each in participants:
                 contexts.enter_context(each._around_fit(model, call.arguments))
             try:
                 return call.pass_to(fit, model)
             finally:
                 # A `MultiOptimizer` may find its optimizers only as `fit` builds it.
                 for each in _participants(inner_optimizers_of(model)):
-                    if each not in known:
+                    if each not in optimizers:
                         contexts.enter_context(each._around_fit(model, call.arguments))
 
     return fit_with_participants

@@ -1,4 +1,7 @@
-"""Reaches into Keras' objects. `tests/backend` checks that each name still exists."""
+"""The core's uses of Keras' private attributes, each behind a function.
+
+`tests/backend/test_private_api.py` checks that every such name still exists.
+"""
 
 import contextlib
 import sys
@@ -7,12 +10,10 @@ from typing import Any
 import keras
 from keras.src.backend.common import global_state
 from keras.src.backend.common.stateless_scope import in_stateless_scope
-from keras.src.trainers.data_adapters import (
-    array_slicing,
-)
+from keras.src.trainers.data_adapters import array_slicing
 
 from keras_adamtype.backend.patches import patched
-from keras_adamtype.backend.protocol import Context, Group, Variable
+from keras_adamtype.backend.protocol import Context, Group, Step, Variable
 
 
 def batch_counter(optimizer: Any) -> Variable:
@@ -21,10 +22,12 @@ def batch_counter(optimizer: Any) -> Variable:
 
 
 def model_variables(optimizer: Any) -> list[Variable]:
+    """Return the variables that the optimizer was built for."""
     return list(optimizer._trainable_variables)
 
 
 def position(optimizer: Any, variable: Variable) -> int:
+    """Return the index of `variable` among the optimizer's `model_variables`."""
     return int(optimizer._get_variable_index(variable))
 
 
@@ -37,11 +40,15 @@ def weight_decay_exclusions(optimizer: Any) -> tuple[list[Variable], list[str]]:
 
 
 def copy_excluded_variables(source: Any, target: Any) -> None:
-    """Before it is built, an optimizer knows them only by their keys."""
+    """Exclude from `target`'s weight decay the variables that `source` excludes.
+
+    This works before `source` is built, when it knows them only by their keys.
+    """
     target._exclude_from_weight_decay = set(exclusion_keys(source)[0])
 
 
 def exclusion_keys(optimizer: Any) -> tuple[Any, Any]:
+    """Return the keys of the variables excluded from decay, and the names' pattern."""
     # Keras sets these names only once something is excluded.
     if not any("exclude_from" in k and "cache" not in k for k in vars(optimizer)):
         return (), None
@@ -52,30 +59,33 @@ def exclusion_keys(optimizer: Any) -> tuple[Any, Any]:
 
 
 def strategy(optimizer: Any) -> Any:
+    """Return the optimizer's TensorFlow strategy, or None on another back end."""
     is_tensorflow = keras.backend.backend() == "tensorflow"
     return optimizer._distribution_strategy if is_tensorflow and optimizer else None
 
 
 def strategy_scope(optimizer: Any) -> Context:
-    """Return the scope in which the optimizer was made."""
+    """Return the scope of the strategy under which the optimizer was created."""
     found = strategy(optimizer)
     return found.scope() if found else contextlib.nullcontext()
 
 
 def beside_the_counter(optimizer: Any) -> Context:
     """Return a context in which new variables go to the optimizer's own device."""
-    found, counter = strategy(optimizer), batch_counter(optimizer).value
-    if found is None or counter._distribute_strategy is not None:
+    counter = batch_counter(optimizer).value
+    if strategy(optimizer) is None or counter._distribute_strategy is not None:
         return contextlib.nullcontext()
     scope: Context = keras.device(counter.device)
     return scope
 
 
 def may_decay(optimizer: Any, variable: Variable) -> bool:
+    """Whether `exclude_from_weight_decay` leaves this variable to be decayed."""
     return bool(optimizer._use_weight_decay(variable))
 
 
 def has_fixed_learning_rate(optimizer: Any) -> bool:
+    """Whether the learning rate is a variable, and not a schedule or a callable."""
     return isinstance(optimizer._learning_rate, keras.Variable)
 
 
@@ -101,22 +111,28 @@ def public_class(optimizer: Any) -> Any:
     return getattr(keras.optimizers, cls.__name__) if is_swapped else cls
 
 
-def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
-    """Return `step` as Keras would compile it, with more values after the metrics."""
+def new_train_function(model: Any, step: Step, extra_metrics: int = 0) -> Any:
+    """Have Keras compile `step` into a train function, and leave the model as it is.
+
+    Args:
+        model: The model whose compile settings apply.
+        step: What to compile in place of `model.train_step`.
+        extra_metrics: On JAX, how many values follow the metrics in the step's state.
+    """
     sync_state(model)
-    overrides = {"train_step": step, "train_function": None}
+    overrides: dict[str, Any] = {"train_step": step, "train_function": None}
     if extra_metrics:
         shardings = model._get_state_sharding_spec
 
-        def extended() -> Any:
+        def shardings_with_extras() -> Any:
             *others, metrics = shardings()
             return (*others, [*metrics, *[None] * extra_metrics])
 
-        overrides["_get_state_sharding_spec"] = extended
+        overrides["_get_state_sharding_spec"] = shardings_with_extras
     with contextlib.ExitStack() as undo:
         undo.enter_context(patched(model, **overrides))
         if keras.config.is_nnx_enabled():
-            # Keras would go round `step`, only because NNX cannot compile a method.
+            # Keras would bypass `step`, only because NNX cannot compile a method.
             trainer = sys.modules["keras.src.backend.jax.trainer"]
             undo.enter_context(patched(trainer, is_nnx_enabled=lambda: False))
         model.make_train_function()
@@ -124,26 +140,28 @@ def new_train_function(model: Any, step: Any, extra_metrics: int = 0) -> Any:
 
 
 def thread_settings() -> dict[str, Any]:
-    """Return those of `keras.config` that Keras keeps for each thread."""
+    """Return the settings of `keras.config` that Keras keeps for each thread."""
     names = "dtype_policy", "flash_attention"
     return {name: global_state.get_global_attribute(name) for name in names}
 
 
 def set_thread_settings(settings: dict[str, Any]) -> None:
+    """Give this thread the `thread_settings` of another."""
     vars(global_state.GLOBAL_STATE_TRACKER).update(settings)
 
 
 def all_layers(model: Any) -> list[Any]:
+    """Return the model itself and its layers, at any depth."""
     return list(model._flatten_layers())
 
 
 def custom_layers(model: Any) -> list[Any]:
-    """Return those that may hold state of which Keras knows nothing."""
+    """Return the layers that are not Keras' own, and so may hold untracked state."""
     return [x for x in all_layers(model) if not type(x).__module__.startswith("keras.")]
 
 
 def own_weights(layer: Any) -> list[Variable]:
-    """Return those that it would train if it were not frozen."""
+    """Return the layer's trainable weights, even if frozen, without its sublayers'."""
     return list(layer._trainable_variables)
 
 
@@ -161,14 +179,19 @@ def restored_epoch(model: Any) -> int | None:
 
 
 def file_attributes(store: Any) -> Any:
-    """Return the attributes of an entry in a weights file. Loading ignores them."""
+    """Return the HDF5 attributes of an entry in a weights file, which Keras ignores.
+
+    Here `store` is what Keras passes to `save_own_variables`. Other formats give `{}`.
+    """
     is_h5 = type(store).__name__.endswith("H5IOStore")
     return getattr(store._h5_entry_group, "attrs", {}) if is_h5 else {}
 
 
 def is_array(x: Any) -> bool:
+    """Whether `fit` would slice `x` into batches, as it does a NumPy array."""
     return bool(array_slicing.can_slice_array(x))
 
 
 def is_stateless() -> bool:
+    """Whether a `keras.StatelessScope` is open, in which variables are not written."""
     return bool(in_stateless_scope())

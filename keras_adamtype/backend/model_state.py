@@ -24,16 +24,18 @@ def variables_changed_by_forward_pass(model: Any) -> list[Variable]:
 
 
 def optimized_weights(layer: Any) -> list[Variable]:
-    """Return those of a layer that only an optimizer changes, frozen or not."""
+    """Return the layer's weights that only an optimizer changes, frozen or not."""
     if is_frozen_base(layer) or isinstance(layer, keras.layers.TorchModuleWrapper):
         return list(layer.weights)
     return keras_private.own_weights(layer)
 
 
 def is_frozen_base(layer: Any) -> bool:
+    """Whether LoRA or quantization has frozen weights of a layer without sublayers."""
     is_adapted = getattr(layer, "lora_enabled", False) or layer.quantization_mode
     return bool(is_adapted) and len(keras_private.all_layers(layer)) == 1
 
 
 def distinct(variables: Iterable[Variable]) -> list[Variable]:
+    """Return the variables in order, without repeats."""
     return list({id(v): v for v in variables}.values())

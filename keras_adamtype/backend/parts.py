@@ -1,16 +1,27 @@
-"""The units that an update works on: one variable, or a stack of small ones.
+"""Divides a model's variables into the units that an update works on.
 
-A small variable costs more to hand to a kernel than to update, so a back end may ask
-for several as a single tensor, which holds their coordinates end to end. It may also
-work through a large one in blocks, or through some rows only. `Part` hides all three.
+A part is one variable, or a stack of small ones. A small variable costs more to hand to
+a kernel than to update, so the runner joins a stack's members into one tensor, which
+holds their coordinates end to end, and separates them after the update. On an
+accelerator, PyTorch's stacks are lists instead, which need no copy. A back end may also
+work through a large variable in blocks, or through only the rows of a sparse gradient.
+The methods of `Part` hide all these cases from the update rule.
 
-To be measured, and not written, small variables are bundled likewise.
+A bundle joins small variables that are in no stack, and only to measure them: it exists
+inside the program, and nothing is written back.
+
+    variables   kernel1  bias1  kernel2  bias2  kernel3  bias3
+    parts       kernel2  kernel3  kernel1  (bias1 bias2 bias3)    the last is a stack
+    bundles     [kernel2  kernel3]  [kernel1]  [the stack]        if kernel1 is large
+
+So results come in the order of the parts. `positions` and `spreader` put them back in
+the model's order.
 """
 
 import collections
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,26 +38,40 @@ from keras_adamtype.backend.protocol import (
     Variable,
 )
 
-_FEWEST_TO_STACK = 3
-# These bound the temporary copies.
-_LARGEST_STACK, _LARGEST_LIST = 2**22, 2**25
-# Attention and normalization give these several axes.
+_FEWEST_TO_STACK = 3  # variables
+# In coordinates. These limits bound the memory of an update's temporary copies.
+_LARGEST_STACK = 2**22
+_LARGEST_LIST = 2**25
+# Variables that are no kernels, though attention or normalization gives them two axes.
 _NO_KERNEL = re.compile(r"(bias|beta|gamma)(:\d+)?$")
 
 
 @dataclass(frozen=True)
 class Part:
-    positions: tuple[int, ...]  # among the model's variables
-    sizes: tuple[int, ...]  # of each, with equal ones side by side
-    dtype: str  # of the arithmetic
+    """One variable, or a stack of variables, that an update treats as one tensor.
+
+    Attributes:
+        positions: The index of each member among the optimizer's variables.
+        sizes: Each member's count of coordinates. Equal sizes are side by side.
+        dtype: The type in which the update computes.
+        decays: Whether weight decay applies.
+        is_divisible: Whether the rule is elementwise, and so may be given any block of
+            coordinates. Otherwise it sees the variable whole, in its own shape.
+        is_bundled: Whether the part may be measured in a bundle with its neighbours.
+        is_list: Whether the part is a stack whose members stay separate tensors.
+    """
+
+    positions: tuple[int, ...]
+    sizes: tuple[int, ...]
+    dtype: str
     decays: bool = False
-    is_divisible: bool = True  # False if the rule must see the variable as it is
-    is_bundled: bool = False  # with its neighbours
-    is_list: bool = False  # a stack whose variables are not copied end to end
+    is_divisible: bool = True
+    is_bundled: bool = False
+    is_list: bool = False
 
     @property
     def size(self) -> int:
-        """That of its first variable."""
+        """The count of coordinates in the part's first variable."""
         return self.sizes[0]
 
     @property
@@ -54,16 +79,18 @@ class Part:
         return len(self.positions) > 1
 
     def pick(self, per_variable: list[Any]) -> Any:
-        """Return this variable's item, or a stack's list of them."""
+        """Return this part's item of `per_variable`, or a list of items for a stack."""
         if self.is_stack:
             return [per_variable[i] for i in self.positions]
         return per_variable[self.positions[0]]
 
     def squared_norms(self, x: Tensor) -> Tensor:
         """Return one squared norm per variable."""
-        if self.is_stack and not self.is_list:
+        if self.is_list:
+            return ops.squared_norm(x)
+        if self.is_stack:
             return self._by_variable(ops.sum, [x * x])[:, 0]
-        return ops.squared_norm(x) if self.is_list else ops.squared_norm(x)[None]
+        return ops.squared_norm(x)[None]
 
     def scale(self, x: Tensor, factors: Tensor) -> Tensor:
         """Return `x` times one factor per variable."""
@@ -71,8 +98,10 @@ class Part:
         if not self.is_stack:
             return x * factors[0]
         if self.is_list:
-            return x * type(x)(ops.unstack(factors))
-        scaled, start = [], 0
+            tensor_list = type(x)
+            return x * tensor_list(ops.unstack(factors))
+        scaled = []
+        start = 0
         for rows in self._by_size(ops.reshape(x, [1, -1])):
             end = start + rows.shape[1]
             scaled.append(ops.reshape(rows * factors[start:end, None], [-1]))
@@ -80,7 +109,10 @@ class Part:
         return ops.reshape(joined(scaled), x.shape)
 
     def map(self, move: Move, group: Group, gradient: Tensor, rows: Any) -> Group:
-        """Return what `move` changes in `group`, given a gradient for its `rows`."""
+        """Apply `move` to the part's group, and return the values that are to be stored.
+
+        `rows` holds the indices of the rows in `gradient`, or None if that is dense.
+        """
         if rows is not None:
             return ops.map_rows(move, group, gradient, rows)
         group = {**group, "gradient": gradient}
@@ -91,29 +123,34 @@ class Part:
         if self.is_list:
             return ops.reduce_blocks(measure, group)
         if not self.is_stack:
-            sums, minima = (
-                ops.reduce_blocks(measure, group)
-                if self.is_divisible
-                else xla.reduce_whole(ops, measure, group)
-            )
+            if self.is_divisible:
+                sums, minima = ops.reduce_blocks(measure, group)
+            else:
+                sums, minima = xla.reduce_whole(ops, measure, group)
             return sums[None], minima[None]
         to_add, to_minimize = measure(group)
         return (
-            self._by_variable(ops.sum, [*map(xla.product, to_add)]),
+            self._by_variable(ops.sum, [xla.product(x) for x in to_add]),
             self._by_variable(ops.min, to_minimize),
         )
 
-    def _by_variable(self, reduce: Callable[..., Tensor], each: list[Tensor]) -> Tensor:
-        """Return a column for each tensor, by few reductions for many variables."""
-        if self.sizes[0] == self.sizes[-1]:
+    def _by_variable(
+        self, reduce: Callable[..., Tensor], tensors: list[Tensor]
+    ) -> Tensor:
+        """Reduce a stack's tensors to one row per variable and one column per tensor.
+
+        All variables of one size share a single call of `reduce`.
+        """
+        has_one_size = self.sizes[0] == self.sizes[-1]
+        if has_one_size:
             shape = [len(self.sizes), self.size]
-            return ops.stack([reduce(ops.reshape(x, shape), 1) for x in each], 1)
-        together = ops.stack(each) if len(each) > 1 else each[0][None]
-        found = [reduce(rows, 2) for rows in self._by_size(together)]
-        return ops.transpose(ops.concatenate(found, 1))
+            return ops.stack([reduce(ops.reshape(x, shape), 1) for x in tensors], 1)
+        together = ops.stack(tensors) if len(tensors) > 1 else tensors[0][None]
+        reduced = [reduce(rows, 2) for rows in self._by_size(together)]
+        return ops.transpose(ops.concatenate(reduced, 1))
 
     def _by_size(self, x: Tensor) -> list[Tensor]:
-        """Cut rows of all coordinates into (rows, variables, size), for each size."""
+        """Split (rows, all coordinates) into one (rows, variables, size) per size."""
         counts = {size: self.sizes.count(size) for size in dict.fromkeys(self.sizes)}
         pieces = ops.split(x, [size * n for size, n in counts.items()], 1)
         return [
@@ -123,6 +160,7 @@ class Part:
 
 
 def joined(tensors: list[Tensor]) -> Tensor:
+    """Concatenate tensors, with no copy if there is only one."""
     return ops.concatenate(tensors) if len(tensors) > 1 else tensors[0]
 
 
@@ -133,25 +171,33 @@ class Gradient:
     part: Part
     index: int  # of the part's group in the store
     value: Tensor
-    rows: Tensor | None = None  # if it covers only these
+    rows: Tensor | None = None  # the indices of the rows in a sparse `value`
 
 
 class Bundle:
-    """Neighbouring gradients as one stack, or a single one as it is."""
+    """Neighbouring parts that are joined to be measured, or a single part as it is.
+
+    Attributes:
+        members: The gradients of those parts.
+        part: Describes the joined tensors, as if the members were a stack.
+    """
 
     def __init__(self, members: list[Gradient]) -> None:
-        self.members, first = members, members[0].part
-        self.part = first
+        self.members = members
+        self.part = members[0].part
         if len(members) > 1:
             positions = tuple(i for g in members for i in g.part.positions)
             sizes = tuple(g.part.size for g in members)
-            self.part = Part(positions, sizes, first.dtype)
+            self.part = Part(positions, sizes, self.part.dtype)
 
     def gradient(self) -> Gradient:
-        value, first = self._joined([g.value for g in self.members]), self.members[0]
+        """Return the members' gradients, end to end."""
+        value = self._joined([g.value for g in self.members])
+        first = self.members[0]
         return Gradient(self.part, first.index, value, first.rows)
 
     def state(self, store: Store, name: str) -> Tensor:
+        """Return the members' state of this name, such as "momentum", end to end."""
         return self._joined([store[g.index][name] for g in self.members])
 
     def _joined(self, tensors: list[Tensor]) -> Tensor:
@@ -162,23 +208,23 @@ class Bundle:
 
 
 def bundles(gradients: list[Gradient]) -> list[Bundle]:
-    """Return the gradients in their order, with those bundled that can be."""
+    """Put each gradient in a bundle, with its neighbours where they can be joined."""
     # By hand, as `torch.compile` cannot trace `itertools.groupby`.
-    groups: list[list[Gradient]] = []
-    last = None
-    for g in gradients:
-        is_bundled = g.part.is_bundled and g.rows is None
-        kind = g.part.dtype if is_bundled else None
-        if kind is None or kind != last:
-            groups.append([])
-        groups[-1].append(g)
-        last = kind
-    return [Bundle(group) for group in groups]
+    runs: list[list[Gradient]] = []
+    open_dtype = None  # that of the last bundle, if it can take more members
+    for gradient in gradients:
+        can_join = gradient.part.is_bundled and gradient.rows is None
+        if not (can_join and gradient.part.dtype == open_dtype):
+            runs.append([])
+        runs[-1].append(gradient)
+        open_dtype = gradient.part.dtype if can_join else None
+    return [Bundle(members) for members in runs]
 
 
 def part_of(
     variables: list[Variable], positions: list[int], decays: bool, is_divisible: bool
 ) -> Part:
+    """Return the part that consists of the `variables` at `positions`."""
     first = variables[positions[0]]
     is_bundled = is_divisible and len(positions) == 1 and ops.is_worth_bundling(first)
     sizes = tuple(math.prod(variables[i].shape) for i in positions)
@@ -187,15 +233,17 @@ def part_of(
 
 
 def in_bundling_order(parts: list[Part]) -> list[Part]:
-    """Return the parts with those of one size side by side, and stacks last."""
-    return sorted(parts, key=lambda p: (p.is_stack, p.size * p.is_bundled))
+    """Sort parts: unbundled variables, then bundled ones by size, then stacks."""
+    return sorted(parts, key=lambda p: (p.is_stack, p.size if p.is_bundled else 0))
 
 
 def is_kernel(variable: Variable) -> bool:
+    """Whether the variable is a kernel or an embedding, and no bias or scale."""
     return len(variable.shape) > 1 and not _NO_KERNEL.search(variable.name)
 
 
 def arithmetic_type(variable: Variable) -> str:
+    """Return the type in which to update a variable: never half precision."""
     is_double = keras.backend.standardize_dtype(variable.dtype) == "float64"
     return "float64" if is_double else "float32"
 
@@ -207,45 +255,70 @@ def divide(
     is_divisible: bool,
     as_lists: bool,
 ) -> list[Part]:
-    """Return the parts, stacks last. A variable that misses its gradient is alone."""
-    key_of = ops.listing_key if as_lists else ops.stacking_key
-    largest = _LARGEST_LIST if as_lists else _LARGEST_STACK
-    sizes = [math.prod(v.shape) for v in variables]
-    alike: dict[Any, list[int]] = collections.defaultdict(list)
-    totals = collections.Counter[Any]()
-    for i in sorted(range(len(variables)), key=sizes.__getitem__):
-        if not (is_divisible and sizes[i]) or missing[i]:
-            continue
-        if (key := key_of(variables[i])) is not None:
-            kind = key, str(variables[i].dtype), decays[i]
-            totals[kind] += sizes[i]
-            alike[kind, totals[kind] // largest].append(i)
-    stacks = [each for each in alike.values() if len(each) >= _FEWEST_TO_STACK]
-    stacked = {i for each in stacks for i in each}
+    """Divide the variables into parts, in bundling order.
 
+    Args:
+        variables: All that the optimizer trains.
+        decays: For each variable, whether weight decay applies.
+        missing: For each variable, whether its gradient is None.
+        is_divisible: Whether the rule is elementwise. If not, nothing is stacked.
+        as_lists: Whether the stacks are to be lists.
+    """
+    stacks = _find_stacks(variables, decays, missing, as_lists) if is_divisible else []
+    stacked = {i for stack in stacks for i in stack}
     singles = [[i] for i in range(len(variables)) if i not in stacked]
     parts = [
-        part_of(variables, p, decays[p[0]], is_divisible) for p in singles + stacks
+        part_of(variables, members, decays[members[0]], is_divisible)
+        for members in singles + stacks
     ]
     return in_bundling_order(
-        [replace(p, is_list=as_lists and p.is_stack) for p in parts]
+        [replace(part, is_list=as_lists and part.is_stack) for part in parts]
     )
 
 
+def _find_stacks(
+    variables: list[Variable],
+    decays: list[bool],
+    missing: tuple[bool, ...],
+    as_lists: bool,
+) -> list[list[int]]:
+    """Return the positions of each stack's members, smallest variable first."""
+    key_of = ops.listing_key if as_lists else ops.stacking_key
+    largest = _LARGEST_LIST if as_lists else _LARGEST_STACK
+    sizes = [math.prod(v.shape) for v in variables]
+    candidates: dict[Hashable, list[int]] = collections.defaultdict(list)
+    size_so_far = collections.Counter[Hashable]()
+    for i in sorted(range(len(variables)), key=lambda i: sizes[i]):
+        if sizes[i] == 0 or missing[i]:
+            continue
+        if (key := key_of(variables[i])) is not None:
+            kind = key, str(variables[i].dtype), decays[i]
+            size_so_far[kind] += sizes[i]
+            # Each `largest` coordinates of one kind begin a new stack.
+            candidates[kind, size_so_far[kind] // largest].append(i)
+    return [stack for stack in candidates.values() if len(stack) >= _FEWEST_TO_STACK]
+
+
 def positions(gradients: list[Gradient]) -> list[int]:
+    """Return the model's index of each variable, in the order of the parts."""
     return [i for gradient in gradients for i in gradient.part.positions]
 
 
 def sizes(gradients: list[Gradient]) -> list[int]:
+    """Return the size of each variable, in the order of the parts."""
     return [size for gradient in gradients for size in gradient.part.sizes]
 
 
 def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
-    """Return a function that puts rows at `positions` among `count` rows of zeros."""
+    """Return a function that reorders rows from the parts' order to the model's.
+
+    Row k goes to `positions[k]` of `count` rows. Rows that get nothing are zero.
+    """
     if positions == list(range(count)):
         return lambda rows: rows
-    place = {position: k for k, position in enumerate(positions)}
-    source = [place.get(i, len(positions)) for i in range(count)]
+    row_at = {position: row for row, position in enumerate(positions)}
+    zero_row = len(positions)
+    source = [row_at.get(i, zero_row) for i in range(count)]
     if len(positions) == count:
         return lambda rows: ops.take_rows(rows, source)
     return lambda rows: ops.take_rows(
@@ -254,15 +327,16 @@ def spreader(positions: list[int], count: int) -> Callable[[Tensor], Tensor]:
 
 
 def squared_norms(gradients: list[Gradient], dtype: Any, scale: Any = None) -> Tensor:
-    """Return one squared norm per variable, in the order of the parts."""
+    """Return each gradient's squared norm, after any `scale`, in the parts' order."""
 
-    def of(gradient: Gradient) -> Tensor:
+    def norms_of(gradient: Gradient) -> Tensor:
         g = gradient.value
         g = g if scale is None else g * ops.cast(scale, g.dtype)
         return ops.cast(gradient.part.squared_norms(g), dtype)
 
-    return joined([of(bundle.gradient()) for bundle in bundles(gradients)])
+    return joined([norms_of(bundle.gradient()) for bundle in bundles(gradients)])
 
 
 def path_of(variable: Variable) -> str:
+    """Return a Keras variable's path, or the name of a plain `tf.Variable`."""
     return str(getattr(variable, "path", None) or variable.name)

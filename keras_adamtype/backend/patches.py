@@ -1,4 +1,9 @@
-"""Temporary changes to the objects of a user's program, and a cache on its model."""
+"""Temporary changes to the objects of a user's program, and a cache on its model.
+
+`patched` sets an attribute for a while, and `intercepted` builds on it to wrap a
+method. Only the back end folders may call those two. The rest of the package uses the
+named patches below, so that every patch is easy to find.
+"""
 
 import contextlib
 import functools
@@ -6,25 +11,30 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from keras_adamtype.backend.protocol import Context, T
+from keras_adamtype.backend.protocol import Context, GradientObserver, T
 
 # Replaces a method: `around(owner, method, *arguments, **keywords)`.
 Around = Callable[..., Any]
 CACHE_ATTRIBUTE = "_keras_adamtype"
-_ABSENT = object()
+_ABSENT = object()  # stands for an attribute that the object itself did not have
 _lock = threading.RLock()
-# For each patched attribute, the value that each of its patches hides, oldest first.
+# (id of the owner, attribute) -> {patch: the value that it hides}, oldest patch first.
 _hidden: dict[tuple[int, str], dict[object, Any]] = {}
 
 
 @contextlib.contextmanager
 def patched(owner: Any, /, **overrides: Any) -> Iterator[None]:
-    """Set attributes, unseen by Keras' tracking. Patches may end in any order."""
-    patch, attributes = object(), vars(owner)
+    """Set attributes of `owner` within this context, unseen by Keras' tracking.
+
+    Several patches of one attribute may end in any order.
+    """
+    patch = object()  # identifies this patch among others of the same attribute
+    attributes = vars(owner)
     with _lock:
         for name, value in overrides.items():
             hidden = _hidden.setdefault((id(owner), name), {})
-            hidden[patch], attributes[name] = attributes.get(name, _ABSENT), value
+            hidden[patch] = attributes.get(name, _ABSENT)
+            attributes[name] = value
     try:
         yield
     finally:
@@ -44,10 +54,13 @@ def unpatched_attributes(owner: Any) -> dict[str, Any]:
 
 
 def _remove(patch: object, owner: Any, name: str) -> None:
+    """End one patch of an attribute, and leave any later patches of it in force."""
     hidden = _hidden[id(owner), name]
-    later = [*hidden][[*hidden].index(patch) + 1 :]
+    patches = list(hidden)
+    later = patches[patches.index(patch) + 1 :]
     value = hidden.pop(patch)
     if later:
+        # The next patch must not bring this one's value back when it ends.
         hidden[later[0]] = value
     elif value is _ABSENT:
         vars(owner).pop(name, None)
@@ -61,8 +74,16 @@ def _remove(patch: object, owner: Any, name: str) -> None:
 def intercepted(
     owners: Iterable[Any], name: str, around: Around, in_all_threads: bool = True
 ) -> Iterator[None]:
-    """Replace a method of each owner by `around`."""
-    thread, is_active = threading.get_ident(), True
+    """Route a method of each owner through `around`, within this context.
+
+    Args:
+        owners: The objects to patch.
+        name: The name of the method.
+        around: Called as `around(owner, method, *arguments, **keywords)`.
+        in_all_threads: If False, calls from other threads go straight to the method.
+    """
+    thread = threading.get_ident()
+    is_active = True
 
     def replacement(
         owner: Any, method: Any, /, *arguments: Any, **keywords: Any
@@ -86,6 +107,8 @@ def intercepted(
 
 
 def after_build(optimizer: Any, action: Callable[[], None]) -> Context:
+    """Call `action` just after the optimizer is first built."""
+
     def build(_: Any, method: Any, variables: Any) -> None:
         was_built = optimizer.built
         method(variables)
@@ -97,6 +120,8 @@ def after_build(optimizer: Any, action: Callable[[], None]) -> Context:
 
 @contextlib.contextmanager
 def before_each_save(model: Any, action: Callable[[], None]) -> Iterator[None]:
+    """Call `action` before each `model.save` and `model.save_weights`."""
+
     def save(_: Any, method: Any, *arguments: Any, **keywords: Any) -> Any:
         action()
         return method(*arguments, **keywords)
@@ -106,35 +131,35 @@ def before_each_save(model: Any, action: Callable[[], None]) -> Iterator[None]:
 
 
 def around_assign(variables: list[Any], around: Around) -> Context:
+    """Route `assign` of these variables through `around`."""
     return intercepted(variables, "assign", around)
 
 
 def around_schedule(schedulers: list[Any], around: Around) -> Context:
+    """Route `schedule` of these `LearningRateScheduler`s through `around`."""
     return intercepted(schedulers, "schedule", around)
 
 
 class _ModelCache:
-    """No container, so that Keras does not search it when it saves."""
+    """Holds our objects on a model. Keras would search a plain dict when it saves."""
 
     def __init__(self) -> None:
         self.by_kind: dict[Any, Any] = {}
 
 
 def model_cache(model: Any, kind: Callable[[], T]) -> T:
-    """Return the model's one instance of `kind`."""
+    """Return the model's one instance of the class `kind`, created on first use."""
     if vars(model).get(CACHE_ATTRIBUTE) is None:
         vars(model)[CACHE_ATTRIBUTE] = _ModelCache()
     by_kind = vars(model)[CACHE_ATTRIBUTE].by_kind
     if kind not in by_kind:
         by_kind[kind] = kind()
-    found: T = by_kind[kind]
-    return found
+    instance: T = by_kind[kind]
+    return instance
 
 
-def observing_gradients(
-    optimizer: Any, observe: Callable[[list[Any], Any], None]
-) -> Context:
-    """Before each step, give `observe` the (gradient, variable) pairs and the rate."""
+def observing_gradients(optimizer: Any, observe: GradientObserver) -> Context:
+    """Call `observe` before each update of a Keras optimizer, on JAX or PyTorch."""
     step = optimizer._backend_update_step
 
     def observed_step(grads: Any, variables: Any, learning_rate: Any) -> Any:

@@ -1,7 +1,7 @@
-"""The one place that says whether an update takes its form for a CPU, or the other.
+"""Decides whether an update takes its form for a CPU or its form for an accelerator.
 
-A CPU wants blocks that stay in cache, and branches are free there. An accelerator
-wants few, large kernels, and no branch, which would wait for the host.
+A CPU wants blocks that stay in cache, and branches are free there. An accelerator wants
+few, large kernels, and no branch, which would wait for the host.
 """
 
 import contextlib
@@ -11,13 +11,14 @@ _pretended: list[str] = []
 
 
 def is_cpu(actual: str) -> bool:
-    """`actual` is the back end's name for the kind of device."""
-    return [actual, *_pretended][-1].lower() == "cpu"
+    """Whether to use the CPU's form on the `actual` kind of device, such as "GPU"."""
+    platform = _pretended[-1] if _pretended else actual
+    return platform.lower() == "cpu"
 
 
 @contextlib.contextmanager
 def pretending(platform: str) -> Iterator[None]:
-    """Trace new updates as for this platform: to compile them for it, or test them."""
+    """Give new updates the form for `platform`, to compile or test it on a CPU."""
     _pretended.append(platform)
     try:
         yield

@@ -1,6 +1,7 @@
-"""A folder on any file system that TensorFlow knows, such as `gs://`.
+"""Paths on any file system that TensorFlow knows, such as `gs://`.
 
-`etils.epath` would take those that it does not know, such as `hdfs://`, for local ones.
+`etils.epath` would not do: it takes schemes that it does not know, such as `hdfs://`,
+for local paths.
 """
 
 from collections.abc import Iterator

@@ -1,53 +1,78 @@
-"""Wraps a model's training step for a while, to see its batches and its loss."""
+"""Runs our code around optimizer of a model's training steps, for a while.
+
+Keras compiles `model.train_step` into `model.train_function`, which `fit` calls. While
+any `StepWrapper` is in use, we replace that function by one that Keras compiles from
+the wrapped step. The model's own function is kept, and put back afterwards.
+"""
 
 import contextlib
-import threading
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
-
-import keras
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import NAME, ops
 from keras_adamtype.backend.fit_hook import FitStart, has_own_step, inner_optimizers_of
-from keras_adamtype.backend.patches import intercepted, model_cache
+from keras_adamtype.backend.loss_observer import LossObserver as LossObserver
+from keras_adamtype.backend.loss_observer import loss_name as loss_name
+from keras_adamtype.backend.patches import model_cache
 from keras_adamtype.backend.protocol import Buffer, Step
 
+# Per model, so that a later `fit` with the same wrappers does not compile again.
 _KEPT_FUNCTIONS = 4
-# Called as a training step begins, and returns what to call with that step's loss.
-LossListener = Callable[[], Callable[[Any], None]]
-_USUAL_NAMES = ("loss", "total_loss")
 
 
 class StepLeftAlone(Exception):
-    """Tracing the step again would change what it does."""
+    """The step was not wrapped, since tracing it again would change what it does."""
 
 
 @dataclass(frozen=True)
 class StepWrapper:
-    """Code around each step. Wrappers with the same `key` are interchangeable."""
+    """Code to run around optimizer training step.
+
+    Attributes:
+        key: Wrappers with equal keys do the same, so they share a compiled function.
+        around: Called as `around(model, step, *arguments)`. Returns what `step` does.
+        buffers: The buffers that `around` writes to.
+    """
 
     key: Hashable
-    around: Callable[..., Any]  # (model, step, *its arguments) -> what the step returns
-    buffers: Sequence[Buffer] = ()  # that it writes to
+    around: Callable[..., Any]
+    buffers: Sequence[Buffer] = ()
 
 
 @dataclass
 class StepWrapping:
+    """What we know of one model's train function. It lives in the model's cache.
+
+    Attributes:
+        wrappers: The wrappers in use, outermost first.
+        before_call: Sees the arguments of optimizer call of the train function, outside any
+            trace, and returns the arguments to use.
+        installed: Our train function, while it replaces the model's.
+        original: The model's own train function. The next two fields belong to it.
+        trained_ids: The ids of the variables that it trains, if it may have been
+            traced.
+        compiled: Our functions by their wrappers' keys, least recently used first.
+        is_running: Whether a call of our train function is under way.
+    """
+
     wrappers: list[StepWrapper] = field(default_factory=list)
-    # Sees the arguments of each call of the train function, and returns those to use.
     before_call: Callable[..., Any] | None = None
-    installed: Any = None  # our function, while it replaces the model's
-    plain: Any = None  # the model's own, to which the rest belongs
-    # The ids of the variables that it trains, if it may have been traced.
-    trained: set[int] = field(default_factory=set)
-    compiled: dict[Hashable, Any] = field(default_factory=dict)  # by the wrappers
+    installed: Step | None = None
+    original: Step | None = None
+    trained_ids: set[int] = field(default_factory=set)
+    compiled: dict[Hashable, Step] = field(default_factory=dict)
     is_running: bool = False
 
 
 @contextlib.contextmanager
 def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
+    """Run `wrapper` around optimizer training step of `model`, within this context.
+
+    Raises:
+        StepLeftAlone: If the model's train function cannot safely be replaced.
+    """
     state = model_cache(model, StepWrapping)
     state.wrappers.append(wrapper)
     try:
@@ -60,49 +85,58 @@ def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
 
 
 def retrace(model: Any) -> bool:
-    """Make the next step use the settings as they are now. Return whether it will."""
+    """Give the model a new train function, which sees the settings as they are now.
+
+    Return False if that is impossible, because the user has replaced the function.
+    """
     state = model_cache(model, StepWrapping)
     _uninstall(model, state)
     if model.train_function is None:
         return True
-    fresh = keras_private.new_train_function(model, _step_of(model, []))
-    if _is_wrapped(model.train_function, fresh):
+    fresh = keras_private.new_train_function(model, _wrapped_step(model, []))
+    if _is_replaced(model.train_function, fresh):
         return False
-    model.train_function = state.plain = fresh
-    state.trained, state.compiled = _ids(model.trainable_variables), {}
+    model.train_function = state.original = fresh
+    state.trained_ids = _ids(model.trainable_variables)
+    state.compiled = {}
     _install(model, state)
     return True
 
 
 def _uninstall(model: Any, state: StepWrapping) -> None:
-    # Otherwise `compile` or the user has replaced it since.
+    """Put the original train function back, unless ours has been replaced since."""
     if state.installed is not None and model.train_function is state.installed:
-        model.train_function = state.plain
+        model.train_function = state.original
     state.installed = None
 
 
 def _install(model: Any, state: StepWrapping) -> None:
+    """Make `model.train_function` run the wrappers that are now in use, if any."""
     _uninstall(model, state)
     if not state.wrappers or model.train_function is None:
         return
-    if model.train_function is not state.plain:
-        state.plain, state.compiled = model.train_function, {}
-        state.trained = set()
-    if not state.trained and model_cache(model, FitStart).had_train_function:
-        state.trained = _ids(_optimized(model))
-    wrappers = {each.key: each for each in state.wrappers}
-    buffers = [*{id(b): b for i in wrappers.values() for b in i.buffers}.values()]
+    if model.train_function is not state.original:
+        state.original = model.train_function
+        state.compiled = {}
+        state.trained_ids = set()
+    if not state.trained_ids and model_cache(model, FitStart).had_train_function:
+        state.trained_ids = _ids(_optimized_variables(model))
+    wrappers = {wrapper.key: wrapper for wrapper in state.wrappers}
+    buffers = {id(b): b for wrapper in wrappers.values() for b in wrapper.buffers}
 
     def compile_step(step: Step, extra_metrics: int) -> Step:
-        if (ours := state.compiled.pop(key := (*wrappers,), None)) is None:
-            ours = keras_private.new_train_function(model, step, extra_metrics)
-            _check_replaceable(model, state, ours)
-        state.compiled = dict([*state.compiled.items(), (key, ours)][-_KEPT_FUNCTIONS:])
-        found: Step = ours
-        return found
+        """Return the train function of `step`, from the cache if it is there."""
+        key = tuple(wrappers)
+        function = state.compiled.pop(key, None)
+        if function is None:
+            function = keras_private.new_train_function(model, step, extra_metrics)
+            _check_replaceable(model, state, function)
+        state.compiled[key] = function
+        state.compiled = dict(list(state.compiled.items())[-_KEPT_FUNCTIONS:])
+        return function
 
-    step = _step_of(model, [*wrappers.values()])
-    function = ops.with_buffers(buffers, step, compile_step)
+    step = _wrapped_step(model, list(wrappers.values()))
+    function = ops.with_buffers(list(buffers.values()), step, compile_step)
 
     def train_function(*arguments: Any) -> Any:
         state.is_running = True
@@ -117,12 +151,13 @@ def _install(model: Any, state: StepWrapping) -> None:
 
 
 def _check_replaceable(model: Any, state: StepWrapping, ours: Any) -> None:
-    if _is_wrapped(state.plain, ours):
+    """Raise `StepLeftAlone` unless `ours` will train just as the original does."""
+    if _is_replaced(state.original, ours):
         raise StepLeftAlone(
             "`model.train_function` has been replaced, so it runs as it is."
         )
-    keeps_a_trace = NAME == "tensorflow" and state.trained and not model.run_eagerly
-    if keeps_a_trace and state.trained != _ids(model.trainable_variables):
+    keeps_a_trace = NAME == "tensorflow" and state.trained_ids and not model.run_eagerly
+    if keeps_a_trace and state.trained_ids != _ids(model.trainable_variables):
         cause = "may have" if has_own_step(model) else "has"
         raise StepLeftAlone(
             f"`trainable` {cause} changed since the step was traced, which Keras "
@@ -130,22 +165,29 @@ def _check_replaceable(model: Any, state: StepWrapping, ours: Any) -> None:
         )
 
 
-def _is_wrapped(function: Any, fresh: Any) -> bool:
-    own, made = (getattr(each, "__code__", type(each)) for each in (function, fresh))
-    return own is not made
+def _is_replaced(function: Any, fresh: Any) -> bool:
+    """Whether `function` is other code than the `fresh` one that Keras has made."""
+
+    def code_of(f: Any) -> Any:
+        return getattr(f, "__code__", type(f))
+
+    return code_of(function) is not code_of(fresh)
 
 
-def _optimized(model: Any) -> list[Any]:
-    built = [each for each in inner_optimizers_of(model) if each.built]
-    return [v for each in built for v in keras_private.model_variables(each)]
+def _optimized_variables(model: Any) -> list[Any]:
+    """Return the variables for which the model's optimizers have been built."""
+    built = [optimizer for optimizer in inner_optimizers_of(model) if optimizer.built]
+    return [v for optimizer in built for v in keras_private.model_variables(optimizer)]
 
 
 def _ids(variables: list[Any]) -> set[int]:
     return set(map(id, variables))
 
 
-def _step_of(model: Any, wrappers: list[StepWrapper]) -> Step:
-    # An old trace would pass the wrappers by, and a new one must not outlast them.
+def _wrapped_step(model: Any, wrappers: list[StepWrapper]) -> Step:
+    """Return the model's `train_step` inside the wrappers, the first one outermost."""
+    # If the user has compiled `train_step`, its old trace would bypass the wrappers,
+    # and a new trace in its cache would outlast them.
     train_step = ops.without_traces(model.train_step)
 
     def step(*arguments: Any, depth: int = 0) -> Any:
@@ -156,65 +198,3 @@ def _step_of(model: Any, wrappers: list[StepWrapper]) -> Step:
         )
 
     return lambda *arguments: step(*arguments)
-
-
-def loss_name(model: Any, logged: Iterable[str], wanted: str | None) -> str | None:
-    """Return which of a step's logs is its loss: by default, the first so named."""
-    names = {name for name in logged if not name.startswith("val_")}
-    in_order = [*_USUAL_NAMES, *(m.name for m in model.metrics), *sorted(names)]
-    candidates = [wanted] if wanted else [x for x in in_order if "loss" in x]
-    return next((name for name in candidates if name in names), None)
-
-
-class LossObserver:
-    """Reports the loss of each training step, and not that of evaluation.
-
-    It reads what the loss's metric is given, since the logs hold a running mean.
-    """
-
-    def __init__(self, model: Any, listener: LossListener, wanted: str | None) -> None:
-        self._listener, self._wanted = listener, wanted
-        self._certain = (wanted,) if wanted else _USUAL_NAMES
-        self._trackers = [
-            m
-            for m in model.metrics
-            if ("loss" in m.name or m.name == wanted)
-            # One that compares targets with predictions is given no loss.
-            and not isinstance(m, keras.metrics.MeanMetricWrapper)
-        ]
-        # By thread, as TensorFlow traces each replica in its own.
-        self._open: dict[int, tuple[Callable[[Any], None], dict[str, Any]]] = {}
-        self._undo = contextlib.ExitStack()
-
-    def __call__(self, model: Any, step: Any, *arguments: Any) -> Any:
-        if not self._open:
-            observer = intercepted(self._trackers, "update_state", self._observe)
-            self._undo.enter_context(observer)
-        observed: dict[str, Any] = {}
-        report = self._listener()
-        self._open[threading.get_ident()] = report, observed
-        try:
-            result = step(*arguments)
-        finally:
-            del self._open[threading.get_ident()]
-            if not self._open:
-                self._undo.close()
-        logs = result[0] if isinstance(result, tuple) else result
-        is_open = observed.keys().isdisjoint(self._certain) and isinstance(logs, dict)
-        if is_open and (name := loss_name(model, logs, self._wanted)):
-            # A step may log a metric under another name, or a value with no metric.
-            others = [x for k, x in observed.items() if k not in logs]
-            report(observed.get(name, (others or [logs[name]])[0]))
-        return result
-
-    def _observe(
-        self, tracker: Any, update: Any, values: Any, *args: Any, **kwargs: Any
-    ) -> Any:
-        if opened := self._open.get(threading.get_ident()):
-            report, observed = opened
-            if tracker.name in self._certain and observed.keys().isdisjoint(
-                self._certain
-            ):
-                report(values)
-            observed.setdefault(tracker.name, values)
-        return update(values, *args, **kwargs)

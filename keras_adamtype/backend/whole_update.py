@@ -1,4 +1,14 @@
-"""Makes Keras hand an optimizer all gradients at once, through its private hook."""
+"""Makes Keras hand an optimizer all gradients at once. Each update starts here.
+
+Keras' `apply` checks the gradients and builds the optimizer. It then calls the private
+hook `_backend_apply_gradients`, which would update one variable after another. We
+override that hook to call `_update_all` once, with every gradient.
+
+`GeneralizedAdam._update_all` passes them to a runner, which updates the whole store
+(the optimizer's state and the weights, in one group per variable) with one program.
+That lets the update be one compiled call, join small variables into stacks, and sum the
+convergence terms over all variables. `backend/__init__.py` gives the whole path.
+"""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -24,8 +34,8 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
 
     def __init__(self, learning_rate: Any, **kwargs: Any) -> None:
         if keras.config.floatx() in HALF_PRECISION and not callable(learning_rate):
-            # Keras would round the rate to floatx. A callable makes it leave the
-            # variable's place empty.
+            # Keras would round the learning rate to floatx. Given any callable, such
+            # as `float`, it creates no variable, so ours takes that variable's place.
             super().__init__(learning_rate=float, **kwargs)
             self._learning_rate = self.add_variable(
                 (),
@@ -39,6 +49,7 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     def add_variable(
         self, shape: Any, initializer: Any = "zeros", dtype: Any = None, **kwargs: Any
     ) -> Variable:
+        """Add optimizer state, in float32 where Keras would use half precision."""
         if self._is_adding_bfloat16:
             dtype = "bfloat16"
         elif keras.backend.standardize_dtype(dtype) in HALF_PRECISION:
@@ -49,7 +60,11 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
 
     @contextlib.contextmanager
     def _storing_as(self, dtype: str) -> Iterator[None]:
-        """`add_variable_from_reference`, which places a variable, takes no type."""
+        """Have the state that is added in this context use bfloat16, if `dtype` is that.
+
+        Keras' `add_variable_from_reference`, which puts state on the device of its
+        variable, has no argument for the type.
+        """
         self._is_adding_bfloat16 = dtype == "bfloat16"
         try:
             yield
@@ -57,6 +72,7 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
             self._is_adding_bfloat16 = False
 
     def apply(self, grads: Any, trainable_variables: Any = None) -> None:
+        """Update the variables. This is Keras' `apply`, with safe loss scaling."""
         require_training()
         if self.loss_scale_factor is not None:
             # Keras divides by the factor next, which sparse gradients do not
@@ -67,15 +83,15 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
+        """Return the updated variables and state, and leave the given values unchanged."""
         if keras.backend.backend() == "torch":
-            # There the update works in place.
-            optimizer_variables, trainable_variables = (
-                [keras.ops.copy(x) for x in values]
-                for values in (optimizer_variables, trainable_variables)
-            )
+            # On PyTorch, the update works in place.
+            optimizer_variables = [keras.ops.copy(x) for x in optimizer_variables]
+            trainable_variables = [keras.ops.copy(x) for x in trainable_variables]
         return super().stateless_apply(optimizer_variables, grads, trainable_variables)
 
     def _backend_apply_gradients(self, grads: Any, trainable_variables: Any) -> None:
+        """Replace Keras' loop over the variables by one call of `_update_all`."""
         self._update_all(
             by_position(self, zip(grads, trainable_variables, strict=True))
         )
@@ -85,14 +101,14 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
         raise NotImplementedError
 
     def finalize_variable_values(self, var_list: Any) -> None:
+        """With `use_ema`, set the weights to their moving averages, as `fit` ends."""
         # Keras' own needs averages of the variables' type, and would overwrite the
         # weights with zeros if no update has been made.
         if not (self.use_ema and self.built):
             return
         for variable in var_list:
-            average = keras_private.base_state(
-                self, self._get_variable_index(variable)
-            )["average"]
+            position = self._get_variable_index(variable)
+            average = keras_private.base_state(self, position)["average"]
             if average is not None:
                 value = ops.cast(average.value, variable.dtype)
                 current = keras.ops.convert_to_tensor(variable)
@@ -100,7 +116,7 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
 
 
 def by_position(optimizer: Any, pairs: Iterable[Any]) -> list[Any]:
-    """Return one gradient, or None, per variable that `build` was given."""
+    """Turn (gradient, variable) pairs into a gradient, or None, per built variable."""
     gradients: list[Any] = [None] * len(optimizer._trainable_variables)
     for gradient, variable in pairs:
         i = keras_private.position(optimizer, variable)
@@ -112,6 +128,7 @@ def by_position(optimizer: Any, pairs: Iterable[Any]) -> list[Any]:
 
 
 def _dense_and_wide(gradient: Any) -> Any:
+    """Return the gradient as a dense tensor of at least 32 bits."""
     gradient = ops.dense(gradient)
     is_half = keras.backend.standardize_dtype(gradient.dtype) in HALF_PRECISION
     return ops.cast(gradient, "float32") if is_half else gradient

@@ -3,6 +3,8 @@
 On a CPU, a reduction's operands are written to memory in full, so a loop over blocks
 keeps them in cache. On a GPU, one variadic reduction takes a single pass for all. On
 both, state that is read and overwritten in no forced order is copied first.
+
+In each function, `ops` is the calling back end's `arithmetic` module.
 """
 
 import math
@@ -11,42 +13,53 @@ from typing import Any
 
 from keras_adamtype.backend.protocol import Group, Measure, Summand, Tensor
 
-BLOCK = 2**19
+BLOCK = 2**19  # coordinates that a CPU measures at a time
 
 
 def product(x: Summand) -> Tensor:
+    """Return a summand's values: the product of a pair, or else the tensor itself."""
     return x[0] * x[1] if isinstance(x, tuple) else x
 
 
 def reduce_blocks(
     ops: Any, measure: Measure, group: Group, may_slice: bool
 ) -> tuple[Tensor, Tensor]:
+    """Return the sums and minima of `measure`, in the form that suits the device.
+
+    Without `may_slice`, a CPU does not cut the tensors into blocks.
+    """
     if not ops.is_for_cpu():
         return _reduce_at_once(ops, measure, group)
-    return (_reduce_in_loop if may_slice else reduce_whole)(ops, measure, group)
+    if may_slice:
+        return _reduce_in_loop(ops, measure, group)
+    return reduce_whole(ops, measure, group)
 
 
 def reduce_whole(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    """Return the sums and minima of `measure`, by one plain reduction for each."""
     sums, minima = measure(group)
     sums = [ops.sum(product(x)) for x in sums]
     return ops.stack(sums), ops.stack([ops.min(x) for x in minima])
 
 
 def _reduce_at_once(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    """Return the sums and minima of `measure`, by one variadic reduction for all."""
     sums, minima = measure(group)
     operands = [*map(product, sums), *minima]
     merges = [operator.add] * len(sums) + [ops.minimum] * len(minima)
     starts = [0.0] * len(sums) + [math.inf] * len(minima)
-    found = ops.variadic_reduce(
-        operands,
-        [*map(ops.constant_like, starts, operands)],
-        lambda a, b: [merge(*x) for merge, *x in zip(merges, a, b, strict=True)],
-        [*range(len(operands[0].shape))],
-    )
-    return ops.stack(found[: len(sums)]), ops.stack(found[len(sums) :])
+
+    def merge_all(left: list[Tensor], right: list[Tensor]) -> list[Tensor]:
+        return [merge(a, b) for merge, a, b in zip(merges, left, right, strict=True)]
+
+    initial = [ops.constant_like(s, x) for s, x in zip(starts, operands, strict=True)]
+    all_axes = list(range(len(operands[0].shape)))
+    reduced = ops.variadic_reduce(operands, initial, merge_all, all_axes)
+    return ops.stack(reduced[: len(sums)]), ops.stack(reduced[len(sums) :])
 
 
 def _reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
+    """Return the sums and minima of `measure`, by a loop over blocks."""
     size = math.prod(next(iter(group.values())).shape)
     if size <= BLOCK:
         return reduce_whole(ops, measure, group)
@@ -74,9 +87,12 @@ def _reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, T
 
 
 def in_order(ops: Any, first: Tensor, later: list[Tensor], may_fuse: bool) -> Any:
+    """Make any use of `later` wait for `first`. See `Backend.in_order`."""
     if not ops.is_for_cpu():
-        first, *later = [first, *later] if may_fuse else ops.barrier([first, *later])
-        return first, later
-    # There XLA drops its barrier before it decides on copies.
+        if not may_fuse:
+            first, *later = ops.barrier([first, *later])
+        return first, list(later)
+    # On a CPU, XLA drops its barrier before it decides on copies. So `later` is made to
+    # depend on `first`, through a condition that XLA cannot know to be always false.
     is_never = ops.sum(ops.abs(first)) < 0
     return first, [ops.where(is_never, 0.0, x) for x in later]

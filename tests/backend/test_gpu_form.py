@@ -24,7 +24,7 @@ def _as_on_a_gpu():
 
 @h.every_rule
 @pytest.mark.usefixtures("_as_on_a_gpu")
-def test_matches_reference(rule):
+def test_the_gpu_form_matches_the_reference(rule):
     weights, options = h.variables(SHAPES), {"global_clipnorm": 50.0}
     optimizer = h.make(rule, jit_compile="auto", **options)
     reference = h.reference_for(rule, weights, **options)
@@ -41,7 +41,7 @@ def test_matches_reference(rule):
     ],
 )
 @pytest.mark.usefixtures("_as_on_a_gpu")
-def test_so_do_the_options(check):
+def test_the_self_test_checks_of_options_pass_in_the_gpu_form(check):
     is_right, detail = check()
     assert is_right, detail
 
@@ -57,7 +57,7 @@ def test_so_do_the_options(check):
     ],
 )
 @pytest.mark.matrix
-def test_a_monitored_fit_is_that_of_the_cpu(make, tmp_path):
+def test_a_monitored_fit_equals_one_in_the_cpu_form(make, tmp_path):
     def run(name):
         with platform.pretending(name):
             model = h.small_model(make())

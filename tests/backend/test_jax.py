@@ -21,7 +21,7 @@ _UNWANTED = re.compile(r"f64>|callback|stablehlo\.(custom_call|while|case|if)\b"
 @h.every_rule
 @pytest.mark.parametrize("track_terms", [False, True])
 @pytest.mark.parametrize("target", ["tpu", "cuda"])
-def test_lowers_for_accelerators(rule, track_terms, target):
+def test_the_update_lowers_for_accelerators(rule, track_terms, target):
     weights = h.variables([(2**19 + 1,), (3, 4), ()])
     optimizer = h.make(rule, track_terms, sqrt_decay=True, global_clipnorm=1.0)
     optimizer.build(weights)
@@ -52,7 +52,7 @@ def test_the_guard_and_auto_lower_for_accelerators(options):
             assert not _UNWANTED.search(module)
 
 
-def test_jax_arrays_compile_no_more_than_numpy_s(tmp_path, caplog):
+def test_jax_arrays_cause_no_more_compilations_than_numpy_arrays(tmp_path, caplog):
     def compilations(convert, rows):
         x = np.random.default_rng(0).normal(size=(rows, 40_000)).astype("float32")
         model = keras.Sequential([keras.Input(x.shape[1:]), keras.layers.Dense(1)])

@@ -91,7 +91,7 @@ def test_two_jax_processes_equal_one_and_only_the_first_logs(tmp_path):
 
 @h.only_on("torch")
 @pytest.mark.skipif(h.IS_OLD_KERAS, reason="it has no DDP")
-def test_ranks_decide_together(tmp_path):
+def test_pytorch_ranks_stop_and_recover_at_the_same_step(tmp_path):
     first, second = h.last_lines(
         [
             h.start_python(SCRIPTS / "torch_ranks.py", tmp_path, rank, **LOCAL)

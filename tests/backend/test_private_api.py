@@ -208,7 +208,7 @@ def test_every_private_name_is_listed_and_used_in_the_back_end_folder_only():
 
 
 @h.only_on("jax")
-def test_a_hook_that_has_gone_is_not_passed_over_in_silence():
+def test_sync_state_raises_if_keras_has_removed_its_method():
     with pytest.raises(AttributeError, match="state_sync"):
         keras_private.sync_state(object())
 
@@ -240,7 +240,7 @@ def patches_in(tree):
         "x.__dict__['call'] = f",
     ],
 )
-def test_each_way_to_patch_is_seen(code):
+def test_the_search_for_patches_finds_each_way_to_patch(code):
     assert [*patches_in(ast.parse(code))]
 
 

@@ -65,7 +65,7 @@ def test_on_a_cpu_xla_takes_what_is_large_enough(least, calls, reduces, monkeypa
     ] * calls
 
 
-def test_stacked_variables_are_one_xla_call_too():
+def test_stacked_variables_are_updated_in_one_xla_call():
     weights = h.variables([(3,)] * 3 + [(2,), (2, 2)])
     optimizer = AMSGrad(bias_correction=False)
     optimizer.build(weights)
@@ -82,7 +82,7 @@ def test_stacked_variables_are_one_xla_call_too():
 
 
 @pytest.mark.parametrize("jit_compile", [False, True])
-def test_stack_inside_a_compiled_step(jit_compile):
+def test_stacked_variables_update_inside_a_compiled_step(jit_compile):
     shapes = [(3,)] * 3
     weights = h.variables(shapes)
     optimizer, reference = h.make("AMSGrad"), h.reference_for("AMSGrad", weights)
@@ -94,7 +94,7 @@ def test_stack_inside_a_compiled_step(jit_compile):
     h.assert_matches(optimizer, weights, reference)
 
 
-def test_sparse_gradient_in_a_stack():
+def test_a_stacked_variable_takes_a_sparse_gradient():
     weights = h.variables([(3, 2)] * 3)
     optimizer, reference = h.make("AdaGrad"), h.reference_for("AdaGrad", weights)
     sparse = tf.IndexedSlices(tf.ones([2, 2]), tf.constant([1, 1]))
@@ -147,7 +147,7 @@ def test_auto_avoids_a_device_without_xla(monkeypatch):
     assert compiled_calls(AMSGrad(), h.variables()) == []
 
 
-def test_plain_tensorflow_variables_built_inside_a_function():
+def test_an_optimizer_of_plain_tensorflow_variables_builds_inside_a_function():
     weights = [tf.Variable(v.numpy()) for v in h.variables()]
     optimizer, reference = h.make("Adam"), h.reference_for("Adam", weights)
     step = tf.function(
@@ -196,7 +196,7 @@ def test_sparse_gradients_give_the_dense_result(rule, options):
 
 
 @pytest.mark.parametrize("rule", ["SGD", "AdaGrad", "AdaGradNorm"])
-def test_row_updates_with_any_number_of_ids(rule):
+def test_row_updates_take_any_number_of_ids(rule):
     weights = h.variables([(6, 2)])
     optimizer, reference = (
         h.make(rule, track_terms=False, jit_compile="auto"),

@@ -154,7 +154,9 @@ def test_replicas_agree_where_only_the_step_is_compiled(tmp_path, monkeypatch):
     assert mirrored.optimizer.terms() == pytest.approx(alone.optimizer.terms(), 1e-3)
 
 
-def test_a_pass_has_the_device_and_the_settings_of_training(tmp_path, monkeypatch):
+def test_a_diagnostic_pass_has_the_device_and_the_settings_of_training(
+    tmp_path, monkeypatch
+):
     from keras.src.backend.common import global_state
 
     seen = set()

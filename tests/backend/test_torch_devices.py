@@ -99,11 +99,11 @@ def lacking(calls, device):
     ]
 
 
-def test_the_table_knows_an_operation_that_a_mac_lacks():
+def test_the_kernel_table_shows_an_operation_that_mps_lacks():
     assert lacking(["take", "add.Tensor"], "MPS") == ["take"]
 
 
-def test_the_tables_keys_are_read_with_or_without_spaces():
+def test_dispatch_keys_are_read_with_or_without_spaces():
     assert dispatch_keys(["CPU, MPS", "CUDA,MTIA"]) == {"CPU", "MPS", "CUDA", "MTIA"}
 
 
@@ -116,7 +116,7 @@ def test_an_update_stays_on_its_device_and_has_kernels_there(rule, options):
     assert lacking(seen.calls, "CUDA") == lacking(seen.calls, "MPS") == []
 
 
-def test_so_does_the_automatic_rate():
+def test_the_automatic_rate_stays_on_its_device_and_has_kernels_there():
     with keras.device("meta"):
         optimizer = h.auto(total_steps=9)
     # The first update alone reads the count, which this device does not hold.
@@ -126,7 +126,7 @@ def test_so_does_the_automatic_rate():
     assert lacking(seen.calls, "CUDA") == lacking(seen.calls, "MPS") == []
 
 
-def test_so_does_the_watch_of_keras_optimizer():
+def test_measuring_a_keras_optimizer_stays_on_its_device_and_has_kernels_there():
     watched = second_update(keras.optimizers.Adam, kind=KerasOptimizerReader)
     assert watched.devices == {"meta"}
     assert lacking(watched.calls, "MPS") == []

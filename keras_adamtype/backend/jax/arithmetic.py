@@ -1,4 +1,4 @@
-"""Operations on JAX arrays."""
+"""Operations on JAX arrays, as `backend/protocol.py` describes them."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -12,6 +12,7 @@ from jax.experimental.sparse import JAXSparse
 from keras_adamtype.backend import platform, xla
 from keras_adamtype.backend.protocol import Group, Measure, Tensor
 
+# This module, for the functions of `xla` to compute with.
 _ops = sys.modules[__name__]
 
 abs = jnp.abs
@@ -98,16 +99,18 @@ def take_rows(x: Tensor, indices: Any) -> Tensor:
 
 
 def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
+    """Run `total = body(turn, total)` in a traced loop, and return the last total."""
     return jax.lax.fori_loop(0, turns, body, start)
 
 
 def is_for_cpu() -> bool:
+    """Whether the program that is being traced takes its form for a CPU."""
     return platform.is_cpu(jax.default_backend())
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     # Slicing a sharded array would gather it.
-    return xla.reduce_blocks(_ops, measure, group, jax.device_count() == 1)
+    return xla.reduce_blocks(_ops, measure, group, may_slice=jax.device_count() == 1)
 
 
 def in_order(first: Tensor, later: list[Tensor], may_fuse: bool = False) -> Any:
@@ -117,7 +120,8 @@ def in_order(first: Tensor, later: list[Tensor], may_fuse: bool = False) -> Any:
 def materialize(scalars: list[Tensor]) -> list[Tensor]:
     if not is_for_cpu():
         return list(barrier(scalars))
-    # XLA drops its own barrier before it fuses, but cannot fuse out of a branch.
+    # On a CPU, XLA drops its own barrier before it fuses. But it cannot fuse out of a
+    # branch, so the scalars go through one. The first of them must not be negative.
     return list(cond(scalars[0] < 0, lambda: [x * 0 for x in scalars], lambda: scalars))
 
 

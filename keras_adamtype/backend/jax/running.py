@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
@@ -23,6 +23,8 @@ from keras_adamtype.backend.protocol import (
     Tensor,
     Variable,
 )
+
+_LARGEST_BUNDLED = 2**14  # coordinates of one variable
 
 compiled = jax.jit
 observing_gradients = patches.observing_gradients
@@ -52,6 +54,7 @@ def to_host(x: Any) -> np.ndarray:
 
 
 def placed(value: np.ndarray, sharding: Any) -> Tensor:
+    """Put a NumPy array on the devices of `sharding`, which may span processes."""
     if sharding is None or sharding.is_fully_addressable:
         return jax.device_put(value, sharding)
     # `device_put` would compare the processes' copies, and NaN differs from itself.
@@ -59,7 +62,11 @@ def placed(value: np.ndarray, sharding: Any) -> Tensor:
 
 
 class Buffer:
-    """An array; or, once a traced function needs to write to it, a reference."""
+    """State that Keras does not track. See `Required.Buffer`.
+
+    It holds a plain array until a traced function needs to write to it. From then on it
+    holds a mutable JAX reference, `ref`.
+    """
 
     def __init__(
         self, initial: np.ndarray, beside: Variable, per_replica: bool = False
@@ -88,6 +95,7 @@ class Buffer:
         return np.array(self.value)
 
     def make_writable_in_trace(self) -> None:
+        """Move the value into a reference, which outlives the current trace."""
         if self.ref is None:
             with jax.core.eval_context():
                 self.ref = jax.new_ref(self._array)
@@ -96,9 +104,10 @@ class Buffer:
 def with_buffers(
     buffers: Sequence[Buffer], step: Step, compile_step: Callable[[Step, int], Step]
 ) -> Step:
-    """Pass the buffers through `fit`'s state, after the metrics.
+    """Return a train function that carries the buffers in `fit`'s state.
 
-    A reference that a jitted function closes over costs a millisecond a call.
+    Their values follow those of the metrics. The simpler way, a reference that the
+    jitted step closes over, costs a millisecond a call.
     """
     count = len(buffers)
     if not count:
@@ -106,20 +115,22 @@ def with_buffers(
 
     @functools.wraps(step)
     def step_with_buffers(state: Any, data: Any) -> Any:
+        """Run `step`, with each buffer's reference local to this trace."""
         *others, metrics = state
-        outer = [buffer.ref for buffer in buffers]
+        outer_refs = [buffer.ref for buffer in buffers]
         for buffer, value in zip(buffers, metrics[-count:], strict=True):
             buffer.ref = jax.new_ref(value)
         try:
             logs, (*others, metrics) = step((*others, metrics[:-count]), data)
             return logs, (*others, [*metrics, *(b.value for b in buffers)])
         finally:
-            for buffer, ref in zip(buffers, outer, strict=True):
+            for buffer, ref in zip(buffers, outer_refs, strict=True):
                 buffer.ref = ref
 
     compiled = compile_step(step_with_buffers, count)
 
     def train_function(state: Any, iterator: Any) -> Any:
+        """Append the buffers to the state, run the step, and take them out again."""
         *others, metrics = state
         state = (*others, [*metrics, *(buffer.value for buffer in buffers)])
         logs, (*others, metrics) = compiled(state, iterator)
@@ -162,11 +173,15 @@ def may_compile(model: Any) -> bool:
 
 def is_worth_bundling(variable: Variable) -> bool:
     # Flattening a sharded array would gather it.
-    return jax.device_count() == 1 and math.prod(variable.shape) <= 2**14
+    return jax.device_count() == 1 and math.prod(variable.shape) <= _LARGEST_BUNDLED
 
 
 class Runner:
-    """Runs a program on a store of variables, and writes back what it returns."""
+    """Runs a program as one jitted function. See `Required.Runner`.
+
+    JAX asks for no stacks and takes no gradient by rows, and it sums over devices by
+    itself. So most arguments have no effect here.
+    """
 
     def __init__(
         self,
@@ -176,11 +191,14 @@ class Runner:
         strategy: None,
         stacks: Stacks = (),
         are_lists: bool = False,
+        measures: bool = True,
+        added_to: Collection[str] = (),
     ) -> None:
         self._program = jax.jit(program) if jit_compile else program
         self._store = store
 
     def _values(self) -> Store:
+        """Return the store with each variable replaced by its current value."""
         return [{name: v.value for name, v in group.items()} for group in self._store]
 
     def read(self, inputs: Any = None) -> Any:

@@ -22,18 +22,24 @@ def state_variables(model: Any) -> tuple[list[Variable], ...]:
 
 
 def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
+    """Run `step` between `first` and `last`, which see the step's state in variables.
+
+    During `fit`, JAX's variables are out of date: the values are in the state that each
+    step takes and returns. A stateless scope lends those values to the variables.
+    """
     variables = state_variables(model)
 
-    def holding(state: Any) -> Any:
-        pairs = zip(*map(keras.tree.flatten, (variables, state)), strict=True)
+    def scope_with(state: Any) -> Any:
+        flatten = keras.tree.flatten
+        pairs = zip(flatten(variables), flatten(state), strict=True)
         return keras.StatelessScope(list(pairs))
 
-    with holding(arguments[0]):
+    with scope_with(arguments[0]):
         before = first()
     logs, state = step(*arguments)
-    with holding(state) as scope:
+    with scope_with(state) as scope:
         logs = last(before, logs)
-    return logs, tuple([*map(scope.get_current_value, each)] for each in variables)
+    return logs, tuple([scope.get_current_value(v) for v in kind] for kind in variables)
 
 
 def overwrite(variable: Variable, value: Tensor) -> None:
@@ -48,10 +54,11 @@ def updater(
     optimizer.build(weights)
     # JAX reuses buffers in order, and copies if the results come in another.
     apply = jax.jit(
-        lambda values, state, given: optimizer.stateless_apply(state, given, values),
+        lambda values, state, grads: optimizer.stateless_apply(state, grads, values),
         donate_argnums=(0, 1),
     )
-    values, state = ([v.value for v in each] for each in (weights, optimizer.variables))
+    values = [v.value for v in weights]
+    state = [v.value for v in optimizer.variables]
 
     def update() -> Any:
         nonlocal values, state

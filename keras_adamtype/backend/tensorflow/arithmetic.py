@@ -1,4 +1,4 @@
-"""Operations on TensorFlow tensors."""
+"""Operations on TensorFlow tensors, as `backend/protocol.py` describes them."""
 
 import contextvars
 import sys
@@ -12,6 +12,7 @@ from tensorflow.compiler.tf2xla.python import xla as xla_ops
 from keras_adamtype.backend import xla
 from keras_adamtype.backend.protocol import Group, Measure, Move, Tensor
 
+# This module, for the functions of `xla` to compute with.
 _ops = sys.modules[__name__]
 
 
@@ -19,10 +20,11 @@ class Target(NamedTuple):
     """What an update is being traced for."""
 
     is_cpu: bool = True
-    is_xla: bool = False
-    has_xla_step: bool = False  # though the rest is a plain graph
+    is_xla: bool = False  # XLA compiles the whole program
+    has_xla_step: bool = False  # XLA compiles only what `fused` is given
 
 
+# The runner sets this while it traces a program.
 target = contextvars.ContextVar("target", default=Target())  # noqa: B039
 
 abs = tf.abs
@@ -73,6 +75,7 @@ def unstack(x: Tensor, axis: int = 0) -> Sequence[Tensor]:
 
 
 def dense(gradient: Any) -> Tensor:
+    """Return a gradient as a dense tensor. Repeated rows are summed in 32 bits or more."""
     if isinstance(gradient, tf.IndexedSlices):
         values = gradient.values
         return tf.math.unsorted_segment_sum(
@@ -82,6 +85,7 @@ def dense(gradient: Any) -> Tensor:
 
 
 def widen(x: Tensor) -> Tensor:
+    """Cast half precision to float32, and leave wider types as they are."""
     return tf.cast(x, tf.float32) if x.dtype.size < 4 else x
 
 
@@ -92,27 +96,38 @@ def take(x: Tensor, flat_indices: Any) -> Tensor:
 def take_from_rows(
     values: Tensor, rows: Tensor, wanted_rows: Any, columns: Any
 ) -> Tensor:
-    found = tf.gather(tf.reshape(values, [tf.size(rows), -1]), columns, axis=1)
+    """Return some coordinates of a sparse gradient, without making it dense.
+
+    Args:
+        values: The rows that the gradient has.
+        rows: Their indices in the variable.
+        wanted_rows: The row of each coordinate to return.
+        columns: The index of each such coordinate within its flattened row.
+    """
+    in_columns = tf.gather(tf.reshape(values, [tf.size(rows), -1]), columns, axis=1)
     is_wanted = rows[:, None] == tf.constant(wanted_rows, rows.dtype)
-    return tf.reduce_sum(where(~is_wanted, 0.0, found), 0)
+    return tf.reduce_sum(where(~is_wanted, 0.0, in_columns), 0)
 
 
 def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
     # Without XLA, a GPU leaves arithmetic on int32 to the host.
-    return tf.where(is_at(position, x), row, x)
+    return tf.where(row_mask(position, x), row, x)
 
 
-def is_at(position: Tensor, ring: Tensor) -> Tensor:
+def row_mask(position: Tensor, ring: Tensor) -> Tensor:
+    """Return a column that is True only at row `position`, modulo the ring's length."""
     length = ring.shape[0]
     place = position - length * tf.floor((position + 0.5) / length)
     return constant_like([[i] for i in range(length)], place) == place
 
 
 def window(x: Tensor, start: Tensor, length: int) -> Tensor:
+    """Return `length` values of a vector, from a `start` that may be a tensor."""
     return tf.slice(x, [start], [length])
 
 
 def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
+    """Run `total = body(turn, total)` in a graph's loop, and return the last total."""
     return tf.while_loop(
         lambda turn, _: turn < turns,
         lambda turn, total: (turn + 1, body(turn, total)),
@@ -121,9 +136,11 @@ def loop(turns: int, body: Callable[[Tensor, Any], Any], start: Any) -> Any:
 
 
 def fused(step: Callable[[], Any]) -> Any:
+    """Call `step`, as an XLA function of its own if the runner has chosen that."""
     if not target.get().has_xla_step:
         return step()
 
+    # Graphs and profiles show this function's name.
     def adamtype_step() -> Any:
         return step()
 
@@ -131,6 +148,7 @@ def fused(step: Callable[[], Any]) -> Any:
 
 
 def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
+    """Apply `move` to only the `rows` of a sparse gradient. Return whole tensors."""
     old = {name: tf.gather(x, rows) for name, x in group.items()}
     # No step depends on the weights, so it can start from zero.
     old["weight"] = tf.zeros_like(gradient, old["weight"].dtype)
@@ -143,12 +161,14 @@ def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
 
 
 def is_for_cpu() -> bool:
+    """Whether the program that is being traced takes its form for a CPU."""
     return target.get().is_cpu
 
 
 def variadic_reduce(
     operands: list[Tensor], starts: list[Tensor], merge: Any, axes: list[int]
 ) -> Any:
+    """Reduce several operands in one pass, like `jax.lax.reduce`."""
     count = len(starts)
     reducer = tf.function(lambda *x: merge(x[:count], x[count:]), autograph=False)
     scalars = [tf.TensorSpec((), x.dtype) for x in starts]
@@ -157,13 +177,14 @@ def variadic_reduce(
 
 
 def barrier(tensors: list[Tensor]) -> list[Tensor]:
+    """Return the tensors through an operation that XLA does not optimize across."""
     return list(xla_ops.optimization_barrier(*tensors))
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     if not target.get().is_xla:
         return xla.reduce_whole(_ops, measure, group)
-    return xla.reduce_blocks(_ops, measure, group, True)
+    return xla.reduce_blocks(_ops, measure, group, may_slice=True)
 
 
 def in_order(first: Tensor, later: list[Tensor], may_fuse: bool = False) -> Any:
@@ -183,5 +204,6 @@ def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) ->
 
 
 def print_if(predicate: Tensor, message: str) -> None:
+    """Print `message` to stderr if `predicate` holds, except under XLA, which cannot."""
     if tf.__internal__.get_enclosing_xla_context() is None:
         tf.cond(predicate, lambda: tf.print(message), tf.no_op)

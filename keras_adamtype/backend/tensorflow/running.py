@@ -4,7 +4,7 @@ import concurrent.futures
 import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from keras_adamtype.backend import keras_private, platform
 from keras_adamtype.backend.patches import patched
 from keras_adamtype.backend.protocol import (
     Context,
+    GradientObserver,
     Group,
     Sparse,
     Stacks,
@@ -28,28 +29,33 @@ from keras_adamtype.backend.protocol import (
 from keras_adamtype.backend.tensorflow.arithmetic import (
     Target,
     dense,
-    is_at,
+    row_mask,
     target,
     widen,
 )
 
 outside_trace = tf.init_scope
-# Workers of a parameter server write at once. An average that loses a write heals,
-# and these would not.
-_ADDED_TO = ("weight", "square_sum", "term_sums")
-# On a CPU, XLA takes seconds to compile, and TensorFlow never frees the result. It
-# wins that back on the step from so many parameters, and on the measuring from so many.
-XLA_STEPS_FROM, XLA_MEASURES_FROM = 2**16, 2**20
+# On a CPU, XLA takes seconds to compile, and TensorFlow never frees the result. These
+# are the parameter counts from which it pays, for the step and for the measuring.
+XLA_STEPS_FROM = 2**16
+XLA_MEASURES_FROM = 2**20
+_LARGEST_BUNDLED = 2**13  # coordinates of one variable
+# Summing a sparse gradient's repeated rows and moving them takes several passes. That
+# pays only if the variable has this many times the rows of the gradient.
+_SPARSITY_FOR_ROWS = 4
 
 
 def run_once(action: Callable[[], Any]) -> Any:
-    """A new thread is in no graph and no scope. It gets the device and the settings."""
+    """Run `action` in a new thread, which is in no graph and no strategy's scope.
+
+    The thread takes over the caller's device and Keras settings.
+    """
     device = eager_context.context().device_name
     settings = keras_private.thread_settings()
     if not device and tf.distribute.has_strategy() and tf.executing_eagerly():
         strategy = tf.distribute.get_strategy()
-        is_tpu = isinstance(strategy, tf.distribute.TPUStrategy)
-        device = strategy.extended.worker_devices[0] if is_tpu else device
+        if isinstance(strategy, tf.distribute.TPUStrategy):
+            device = strategy.extended.worker_devices[0]
 
     def run() -> Any:
         keras_private.set_thread_settings(settings)
@@ -61,6 +67,8 @@ def run_once(action: Callable[[], Any]) -> Any:
 
 
 class Buffer:
+    """A `tf.Variable` that Keras does not track. See `Required.Buffer`."""
+
     def __init__(
         self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> None:
@@ -75,7 +83,9 @@ class Buffer:
 
         def create() -> tf.Variable:
             with strategy.scope() if strategy else tf.device(beside.value.device):
-                return tf.Variable(initial, False, aggregation=aggregation, **options)
+                return tf.Variable(
+                    initial, trainable=False, aggregation=aggregation, **options
+                )
 
         self.variable = run_once(create)
 
@@ -91,15 +101,21 @@ class Buffer:
 
 
 def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
-    rows, position = buffer.value, tf.maximum(clock.value + shift, 0)
-    buffer.assign(tf.where(is_at(position, rows), rows + row, rows))
+    rows = buffer.value
+    position = tf.maximum(clock.value + shift, 0)
+    buffer.assign(tf.where(row_mask(position, rows), rows + row, rows))
 
 
 def _as_rows(
     gradient: tf.IndexedSlices, height: int, form: Sparse
 ) -> tuple[Tensor, Tensor]:
-    """Return the gradient's rows, and their indices. Repeats may get zeros."""
-    values, rows = widen(gradient.values), tf.cast(gradient.indices, "int32")
+    """Return a sparse gradient's rows and their indices, in the given `form`.
+
+    For `DISTINCT_ROWS`, the first of a row's repeats gets their sum, and the others get
+    zeros. `height` is the number of rows in the variable.
+    """
+    values = widen(gradient.values)
+    rows = tf.cast(gradient.indices, "int32")
     if (count := rows.shape[0]) is None:
         # XLA compiles once per shape, so pad to a power of two.
         powers = tf.constant([2**k for k in range(31)])
@@ -115,6 +131,7 @@ def _as_rows(
 
 
 def compiled(function: Callable[..., Any], **options: Any) -> Callable[..., Any]:
+    """Return `function` as a `tf.function` with these options, and no AutoGraph."""
     traced = tf.function(function, autograph=False, **options)
     # A few shapes are traced on purpose, and a user can do nothing about them.
     traced._omit_frequent_tracing_warning = True
@@ -135,28 +152,29 @@ def device_name(x: Tensor) -> str:
 
 
 def may_compile(model: Any) -> bool:
+    """Whether our passes over `model` may use XLA: not if the user has declined it."""
     if model is None:
         return True
     # Keras sets False by itself on a CPU and under a strategy, where that says nothing.
-    is_declined = not (model.jit_compile or model._distribute_strategy) and bool(
-        tf.config.list_logical_devices("GPU")
+    is_declined = (
+        not model.jit_compile
+        and not model._distribute_strategy
+        and bool(tf.config.list_logical_devices("GPU"))
     )
     return not (model.run_eagerly or is_declined)
 
 
-def observing_gradients(
-    optimizer: Any, observe: Callable[[list[Any], Any], None]
-) -> Context:
-    """Observe after Keras has summed the replicas' gradients."""
+def observing_gradients(optimizer: Any, observe: GradientObserver) -> Context:
+    """Call `observe` in each update, once Keras has summed the replicas' gradients."""
     add_up = optimizer._all_reduce_sum_gradients
 
     def add_up_and_observe(pairs: Any) -> Any:
         pairs = list(add_up(pairs))
         graph = tf.compat.v1.get_default_graph()
-        count = len(graph.get_operations())
+        first_of_ours = len(graph.get_operations())
         observe(pairs, optimizer.learning_rate)
         # Keras' step can reuse a gradient's memory only once that has been measured.
-        with tf.control_dependencies(graph.get_operations()[count:]):
+        with tf.control_dependencies(graph.get_operations()[first_of_ours:]):
             return [
                 (tf.identity(g) if tf.is_symbolic_tensor(g) else g, v) for g, v in pairs
             ]
@@ -166,6 +184,7 @@ def observing_gradients(
 
 @functools.cache
 def xla_runs_on(device: str) -> bool:
+    """Whether XLA can compile and run a trivial function on `device`."""
     with tf.init_scope(), tf.device(device):
         try:
             tf.function(tf.sqrt, jit_compile=True, autograph=False)(tf.ones([2]))
@@ -175,6 +194,7 @@ def xla_runs_on(device: str) -> bool:
 
 
 def _xla_can_take(store: Store) -> bool:
+    """Whether one XLA function can update all variables of the store."""
     if is_op_determinism_enabled():
         # XLA refuses to scatter then.
         return False
@@ -188,6 +208,7 @@ def is_on_cpu(variable: tf.Variable) -> bool:
 
 
 def _unwrap(variable: Variable) -> tf.Variable:
+    """Return the `tf.Variable` behind a Keras variable or a buffer."""
     if isinstance(variable, Buffer):
         return variable.variable
     return variable.value if isinstance(variable, keras.Variable) else variable
@@ -200,35 +221,41 @@ def _unwrap_all(store: Store) -> Store:
 def is_worth_bundling(variable: Variable) -> bool:
     variable = _unwrap(variable)
     is_local = variable._distribute_strategy is None
-    return math.prod(variable.shape) <= 2**13 and (is_local or not is_on_cpu(variable))
+    return math.prod(variable.shape) <= _LARGEST_BUNDLED and (
+        is_local or not is_on_cpu(variable)
+    )
 
 
 def stacking_key(variable: Variable) -> Hashable | None:
-    """Vectors of any length go together, and other variables by their shape."""
+    """Stack small variables on a CPU: all vectors together, and others by shape."""
     if not (is_worth_bundling(variable) and is_on_cpu(_unwrap(variable))):
         return None
     return "vector" if len(variable.shape) == 1 else tuple(variable.shape)
 
 
 def _stacked(members: list[Tensor]) -> Tensor:
+    """Join a stack's members: vectors end to end, and others along a new axis."""
     return tf.concat(members, 0) if members[0].shape.rank == 1 else tf.stack(members)
 
 
 def _unstacked(x: Tensor, like: list[Tensor]) -> Any:
+    """Undo `_stacked`, for members with the shapes of `like`."""
     if like[0].shape.rank == 1:
-        return tf.split(x, [each.shape[0] for each in like])
+        return tf.split(x, [member.shape[0] for member in like])
     return tf.unstack(x)
 
 
 def _is_worth_rows(group: Group, gradient: Any, form: Sparse) -> bool:
+    """Whether to update only the rows that the gradient has, and not all of them."""
     if form is Sparse.DENSE or not isinstance(gradient, tf.IndexedSlices):
         return False
-    # Summing repeats and moving them takes several passes over the batch's rows.
-    count, height = gradient.indices.shape[0] or 0, group["weight"].shape[0]
-    return form is Sparse.REPEATED_ROWS or bool(4 * count < height)
+    count = gradient.indices.shape[0] or 0
+    height = group["weight"].shape[0]
+    return form is Sparse.REPEATED_ROWS or bool(_SPARSITY_FOR_ROWS * count < height)
 
 
 def _dense_for(group: Group, gradient: Any) -> Tensor:
+    """Return the gradient as a dense tensor in the shape of the group's weight."""
     if isinstance(gradient, tf.IndexedSlices):
         # Hand-made slices may lack their dense shape.
         shape = list(group["weight"].shape)
@@ -237,7 +264,7 @@ def _dense_for(group: Group, gradient: Any) -> Tensor:
 
 
 class Runner:
-    """Runs a program on a store of variables, and writes back what it returns."""
+    """Runs a program as one `tf.function` per replica. See `Required.Runner`."""
 
     def __init__(
         self,
@@ -247,22 +274,31 @@ class Runner:
         strategy: tf.distribute.Strategy,
         stacks: Stacks = (),
         are_lists: bool = False,
+        measures: bool = True,
+        added_to: Collection[str] = (),
     ) -> None:
+        self._measures = measures
         self._program = program
         self._jit_compile = jit_compile
         self._strategy = strategy
         self._store = _unwrap_all(store)
         self._stacks = [_unwrap_all(stack) for stack in stacks]
+        # This variable stands for the store wherever a device or a replica is needed.
         self._anchor = self._store[0]["rate"]
         self._is_distributed = self._anchor._distribute_strategy is not None
         self._is_shared_by_workers = isinstance(
             strategy, tf.distribute.experimental.ParameterServerStrategy
         )
-        self._functions: dict[int, Any] = {}
+        self._added_to = added_to if self._is_shared_by_workers else ()
+        self._functions: dict[int, Any] = {}  # by the id of a replica's anchor
         self._update_stacked = compiled(self._stack_and_update)
 
     def _function(self, store: Store) -> Any:
-        """Return the program as a function of its inputs, on one replica's store."""
+        """Return the `tf.function` that runs the program on one replica's store.
+
+        The function takes the program's inputs and the joined groups of the stacks. It
+        writes to the store, and returns the stacks' new groups and the outputs.
+        """
         anchor = store[0]["rate"]
         if id(anchor) in self._functions:
             return self._functions[id(anchor)]
@@ -277,7 +313,7 @@ class Runner:
                 for name, value in values.items():
                     if value is before[name]:
                         continue
-                    if self._is_shared_by_workers and name in _ADDED_TO:
+                    if name in self._added_to:
                         variables[name].assign_add(value - before[name])
                     else:
                         variables[name].assign(value, read_value=False)
@@ -288,21 +324,24 @@ class Runner:
         return function
 
     def _target(self, store: Store) -> Target:
+        """Decide how much of the program XLA compiles: all, the step, or nothing."""
         is_cpu = is_on_cpu(store[0]["rate"])
         if self._jit_compile != "auto":
-            return Target(is_cpu, bool(self._jit_compile))
-        groups = store + [group for each in self._stacks for group in each]
+            return Target(is_cpu, is_xla=bool(self._jit_compile))
+        groups = store + [group for stack in self._stacks for group in stack]
         size = sum(math.prod(g["weight"].shape) for g in groups if "weight" in g)
-        if tf.__internal__.get_enclosing_xla_context() is not None or not is_cpu:
-            size = XLA_MEASURES_FROM
-        is_small = size < XLA_STEPS_FROM
-        if is_small or self._is_shared_by_workers or not _xla_can_take(groups):
+        is_inside_xla = tf.__internal__.get_enclosing_xla_context() is not None
+        pays_at_any_size = is_inside_xla or not is_cpu
+        step_pays = pays_at_any_size or size >= XLA_STEPS_FROM
+        measuring_pays = pays_at_any_size or size >= XLA_MEASURES_FROM
+        if not step_pays or self._is_shared_by_workers or not _xla_can_take(groups):
             return Target(is_cpu)
-        measures = "term_sums" in store[0] or "trace_clock" in store[0]
-        is_whole = size >= XLA_MEASURES_FROM or not measures
-        return Target(is_cpu, is_whole, not is_whole)
+        if self._measures and not measuring_pays:
+            return Target(is_cpu, has_xla_step=True)
+        return Target(is_cpu, is_xla=True)
 
     def read(self, inputs: Any = None) -> Any:
+        """Return the outputs of a program that writes nothing, on the first replica."""
         local = self._strategy.experimental_local_results(self._store)[0]
         with tf.device(local[0]["rate"].device):
             return self._function(local)(inputs, [])[1]
@@ -310,8 +349,10 @@ class Runner:
     def update(
         self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
     ) -> None:
+        """Run one update. See `protocol.Runner.update`."""
         rates = {name: tf.convert_to_tensor(x) for name, x in rates.items()}
-        values, rows = list(gradients), [None] * len(gradients)
+        values = list(gradients)
+        rows = [None] * len(gradients)
         for i, group in enumerate(self._store[1:]):
             if gradients[i] is None:
                 continue
@@ -323,7 +364,7 @@ class Runner:
             else:
                 values[i] = _dense_for(group, gradients[i])
         for i, stack in enumerate(self._stacks, len(self._store) - 1):
-            values[i] = [*map(_dense_for, stack, gradients[i])]
+            values[i] = list(map(_dense_for, stack, gradients[i]))
         if self._is_distributed:
             self._update_replicas(values, rows, rates, is_summed)
             return
@@ -336,14 +377,17 @@ class Runner:
     def _stack_and_update(
         self, gradients: list[Any], rows: list[Any], rates: Group
     ) -> None:
-        """Move the data outside XLA, whose launch is slow per variable it is given."""
+        """Join the stacks, run the program, and write the stacks' members back.
+
+        The joining happens outside XLA, whose launch takes longer with each variable.
+        """
         count = len(self._store) - 1
         stacked = [
             {name: _stacked([group[name] for group in stack]) for name in stack[0]}
             for stack in self._stacks
         ]
         gradients = gradients[:count] + [
-            _stacked([widen(g) for g in each]) for each in gradients[count:]
+            _stacked([widen(g) for g in stack]) for stack in gradients[count:]
         ]
         stacked, _ = self._function(self._store)((gradients, rows, rates), stacked)
         for stack, new in zip(self._stacks, stacked, strict=True):
@@ -355,6 +399,8 @@ class Runner:
     def _update_replicas(
         self, gradients: list[Any], rows: list[Any], rates: Group, is_summed: bool
     ) -> None:
+        """Sum the gradients over the replicas, and update each replica's variables."""
+
         def update_one(_: tf.Variable, store: Store, inputs: Any) -> None:
             self._function(store)(inputs, [])
 

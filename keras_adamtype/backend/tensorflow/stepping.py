@@ -13,11 +13,13 @@ from keras_adamtype.backend.tensorflow.running import xla_runs_on
 
 
 def foreign_state(model: Any) -> list[Variable]:
+    """Return the plain TensorFlow variables that the user's own layers hold."""
     layers = keras_private.custom_layers(model)
     return _variables_in([vars(layer) for layer in layers])
 
 
 def _variables_in(x: Any) -> list[Variable]:
+    """Return the `tf.Variable`s in a nest of variables, modules and generators."""
     if isinstance(x, list | tuple | dict):
         parts = x.values() if isinstance(x, dict) else x
         return [variable for part in parts for variable in _variables_in(part)]
@@ -32,14 +34,16 @@ def updater(
 ) -> Callable[[], Any]:
     optimizer.build(weights)
     # Variables, so that no graph folds the gradients as constants.
-    held = [tf.Variable(g) for g in gradients]
+    stored_gradients = [tf.Variable(g) for g in gradients]
 
     def update() -> Any:
-        optimizer.apply([g.value() for g in held], weights)
+        optimizer.apply([g.value() for g in stored_gradients], weights)
         return tf.convert_to_tensor(optimizer.iterations)
 
-    xla = xla_runs_on(held[0].device)
-    compiled: Callable[[], Any] = tf.function(update, jit_compile=xla, autograph=False)
+    has_xla = xla_runs_on(stored_gradients[0].device)
+    compiled: Callable[[], Any] = tf.function(
+        update, jit_compile=has_xla, autograph=False
+    )
     return compiled
 
 
@@ -54,10 +58,10 @@ def is_chief(strategy: tf.distribute.Strategy) -> bool:
 def all_reduce_max(values: np.ndarray, strategy: tf.distribute.Strategy) -> np.ndarray:
     if not has_peers(strategy):
         return values
-    each = strategy.experimental_distribute_values_from_function(
+    per_replica = strategy.experimental_distribute_values_from_function(
         lambda _: tf.constant(values[None])
     )
-    return np.asarray(np.max(strategy.gather(each, 0), 0))
+    return np.asarray(np.max(strategy.gather(per_replica, 0), 0))
 
 
 def to_host(x: Any) -> np.ndarray:
@@ -65,6 +69,7 @@ def to_host(x: Any) -> np.ndarray:
 
 
 def without_traces(function: Any) -> Any:
+    """Return a `tf.function` as a copy with no traces, and any other function as is."""
     if isinstance(function, tf.types.experimental.PolymorphicFunction):
         return function._clone(function.python_function)
     return function

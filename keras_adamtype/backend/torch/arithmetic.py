@@ -1,4 +1,8 @@
-"""Eager operations on PyTorch tensors, in cache-sized blocks."""
+"""Eager operations on PyTorch tensors, as `backend/protocol.py` describes them.
+
+On a CPU, large tensors are handled in blocks that stay in cache. On an accelerator, `x`
+may be a `TensorList`, which is why many functions here call a method of `x`.
+"""
 
 import builtins
 import functools
@@ -13,13 +17,15 @@ import torch
 from keras_adamtype.backend import platform, xla
 from keras_adamtype.backend.protocol import Group, Measure, Move, Summand, Tensor
 from keras_adamtype.backend.torch import shards
-from keras_adamtype.backend.torch.foreach import TensorList, each
+from keras_adamtype.backend.torch.foreach import TensorList, map_members
 
 # PyTorch gives each thread at least 2**15 elements. Temporaries no larger than that
 # stay in cache, and the allocator reuses their memory.
 _BLOCK = 2**15 * builtins.max(2, torch.get_num_threads())
 # Up to this size, a second operation costs more than a slow root.
 _SMALL_ROOT = 1024
+# Up to this size, a step that makes no temporaries gains nothing from blocks.
+_LARGEST_UNBLOCKED_STEP = 8 * _BLOCK
 
 concatenate = torch.cat
 exp = torch.exp
@@ -30,7 +36,7 @@ split = torch.split
 stack = torch.stack
 transpose = torch.t
 unstack = torch.unbind
-zeros_like = functools.partial(each, torch.zeros_like)
+zeros_like = functools.partial(map_members, torch.zeros_like)
 
 
 def abs(x: Tensor) -> Tensor:
@@ -51,7 +57,7 @@ def bitcast(x: Tensor, dtype: str) -> Tensor:
 
 
 def _constant(values: Any, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Return it from a cache: a copy to a GPU makes the host wait."""
+    """Return `values` as a tensor, cached since a copy to a GPU makes the host wait."""
     if torch.compiler.is_compiling():
         return torch.tensor(values, dtype=dtype, device=device)
     if isinstance(values, int | float):
@@ -71,6 +77,7 @@ def _cached_number(value: float, dtype: torch.dtype, device: torch.device) -> Te
 def _cached_array(
     data: bytes, stored: Any, shape: Any, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
+    """Return the tensor of a NumPy array, given as its bytes, `stored` type and shape."""
     array = np.frombuffer(data, stored).reshape(shape)
     return torch.tensor(array, dtype=dtype, device=device)
 
@@ -86,7 +93,8 @@ def coordinates(like: Tensor) -> Tensor:
 
 def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     is_number = isinstance(x, int | float)
-    return each(torch.where, condition, constant_like(x, y) if is_number else x, y)
+    x = constant_like(x, y) if is_number else x
+    return map_members(torch.where, condition, x, y)
 
 
 def zero_if_nan(x: Tensor) -> Tensor:
@@ -149,15 +157,15 @@ def take_rows(x: Tensor, indices: Any) -> Tensor:
 
 
 def sum(x: Tensor, *axis: int) -> Tensor:
-    return shards.whole(x.sum(*axis))
+    return shards.gathered(x.sum(*axis))
 
 
 def min(x: Tensor, *axis: int) -> Tensor:
-    return shards.whole(x.amin(*axis))
+    return shards.gathered(x.amin(*axis))
 
 
 def max(x: Tensor, *axis: int) -> Tensor:
-    return shards.whole(x.amax(*axis))
+    return shards.gathered(x.amax(*axis))
 
 
 def squared_norm(x: Tensor) -> Tensor:
@@ -167,7 +175,7 @@ def squared_norm(x: Tensor) -> Tensor:
 
 
 def _least(x: Tensor) -> Tensor:
-    """Return the minimum of values from 0 to ∞: of a list, one for each member."""
+    """Return the minimum of values from 0 to ∞: for a list, one per member."""
     if isinstance(x, TensorList):
         # There is no `foreach` minimum. Negating would not do: CUDA's maximum starts
         # from 0 before PyTorch 2.11, and from the lowest finite float since.
@@ -176,7 +184,7 @@ def _least(x: Tensor) -> Tensor:
 
 
 def _total(x: Summand) -> Tensor:
-    """Of a list, it is one for each member. All that is summed is at least 0."""
+    """Return a summand's sum: for a list, one per member. No value may be negative."""
     if isinstance(x, tuple) and isinstance(x[0], TensorList):
         x = xla.product(x)
     if isinstance(x, TensorList):
@@ -196,6 +204,7 @@ def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _wants_blocks(x: Tensor) -> bool:
+    """Whether `x` is a large tensor on a CPU that can be cut into blocks."""
     # A sharded tensor has no flat view: writing to its blocks would be lost.
     return bool(
         x.is_cpu
@@ -207,6 +216,7 @@ def _wants_blocks(x: Tensor) -> bool:
 
 
 def _blocks(group: Group) -> Iterator[Group]:
+    """Yield the group as views of one block at a time, or whole if that is better."""
     written = [x for name, x in group.items() if name != "gradient"]
     if _wants_blocks(written[0]) and all(x.is_contiguous() for x in written):
         pieces = [x.reshape(-1).split(_BLOCK) for x in group.values()]
@@ -217,16 +227,18 @@ def _blocks(group: Group) -> Iterator[Group]:
 
 
 def write(targets: Group, values: Group) -> None:
+    """Copy each value into the target of its name, unless it is that very tensor."""
     for name, value in values.items():
         if value is not targets[name]:
             targets[name].copy_(value)
 
 
 def map_blocks(move: Move, group: Group) -> Group:
+    """Apply `move` to a group. Return the new values not yet written in place."""
     # Without other state, a step makes no temporary to keep in cache.
     is_in_place = group.keys() <= {"weight", "gradient", "momentum"}
     weight = group["weight"]
-    if is_in_place and weight.is_cpu and weight.numel() <= 8 * _BLOCK:
+    if is_in_place and weight.is_cpu and weight.numel() <= _LARGEST_UNBLOCKED_STEP:
         return move(group)
     for block in _blocks(group):
         write(block, move(block))
@@ -237,8 +249,8 @@ def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
     sums, minima = [], []
     for block in _blocks(group):
         to_add, to_minimize = measure(block)
-        sums.append(torch.stack([*map(_total, to_add)], -1))
-        minima.append(torch.stack([*map(_least, to_minimize)], -1))
+        sums.append(torch.stack([_total(x) for x in to_add], -1))
+        minima.append(torch.stack([_least(x) for x in to_minimize], -1))
     if len(sums) == 1:
         return sums[0], minima[0]
     return torch.stack(sums).sum(0), torch.stack(minima).amin(0)

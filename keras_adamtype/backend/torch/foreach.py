@@ -13,7 +13,11 @@ _TAKE_A_TENSOR = ("add", "mul", "div")
 
 
 class TensorList:
-    """It has a tensor's elementwise methods and operators, by `foreach` if possible."""
+    """Tensors that together offer one tensor's elementwise methods and operators.
+
+    A method runs as a single `torch._foreach_*` kernel if there is one, and otherwise
+    member by member.
+    """
 
     is_cpu = False
 
@@ -27,10 +31,11 @@ class TensorList:
         return functools.partial(self._call, name)
 
     def _call(self, name: str, *operands: Any, **options: Any) -> "TensorList":
+        """Apply the tensor method `name` to every member."""
         foreach = getattr(torch, f"_foreach_{name}", None)
         has_tensor = any(map(torch.is_tensor, operands))
         if not foreach or (has_tensor and name.rstrip("_") not in _TAKE_A_TENSOR):
-            return each(getattr(torch.Tensor, name), self, *operands, **options)
+            return map_members(getattr(torch.Tensor, name), self, *operands, **options)
         if has_tensor and name.startswith("add"):
             # Without it, PyTorch picks the form that reads the tensor on the host.
             options.setdefault("alpha", 1)
@@ -39,21 +44,24 @@ class TensorList:
         return self if name.endswith("_") else TensorList(result)
 
     def lerp(self, target: "TensorList", share: Any) -> Any:
+        """Interpolate towards `target`. `foreach` cannot if `share` is a tensor."""
         if torch.is_tensor(share):
             return self.add(target.sub(self).mul(share))
         return self._call("lerp", target, share)
 
     def clamp_min(self, limit: Any) -> Any:
-        return self._call("clamp_min", self._spread(limit))
+        return self._call("clamp_min", self._broadcast(limit))
 
     def clamp_max(self, limit: Any) -> Any:
-        return self._call("clamp_max", self._spread(limit))
+        return self._call("clamp_max", self._broadcast(limit))
 
-    def _spread(self, x: Any) -> Any:
+    def _broadcast(self, x: Any) -> Any:
+        """Expand a scalar tensor to the members' shapes. A Python number stays as it is."""
         # The sign is finite, whatever the value.
         return self.sign().mul_(0).add_(x) if torch.is_tensor(x) else x
 
     def addcmul_(self, a: Any, b: "TensorList", value: int) -> Any:
+        """Add `value * a * b` in place, where `a` may be a scalar tensor."""
         if torch.is_tensor(a):
             return self.add_(b.mul(a), alpha=value)
         return self._call("addcmul_", a, b, value=value)
@@ -65,8 +73,8 @@ class TensorList:
         return self.neg().add(other)
 
 
-def each(function: Callable[..., Tensor], *operands: Any, **options: Any) -> Any:
-    """Call it member by member, or just once if no operand is a list."""
+def map_members(function: Callable[..., Tensor], *operands: Any, **options: Any) -> Any:
+    """Call `function` on each member of the lists, or once if no operand is a list."""
     lists = [x for x in operands if isinstance(x, TensorList)]
     if not lists:
         return function(*operands, **options)
@@ -75,9 +83,21 @@ def each(function: Callable[..., Tensor], *operands: Any, **options: Any) -> Any
     return TensorList([function(*row, **options) for row in zip(*columns, strict=True)])
 
 
-_METHODS = {"radd": "add", "rmul": "mul", "truediv": "div", "and": "bitwise_and"}
-for _name in (*_METHODS, "add", "sub", "mul", "neg", "pow", "eq", "ne", "lt", "or"):
-    _method = _METHODS.get(_name, "logical_or" if _name == "or" else _name)
-    setattr(
-        TensorList, f"__{_name}__", functools.partialmethod(TensorList._call, _method)
-    )
+# Python looks operators up on the class, so `__getattr__` cannot supply them.
+_METHOD_OF_OPERATOR = {
+    "__add__": "add",
+    "__radd__": "add",
+    "__sub__": "sub",
+    "__mul__": "mul",
+    "__rmul__": "mul",
+    "__truediv__": "div",
+    "__neg__": "neg",
+    "__pow__": "pow",
+    "__eq__": "eq",
+    "__ne__": "ne",
+    "__lt__": "lt",
+    "__and__": "bitwise_and",
+    "__or__": "logical_or",
+}
+for _operator, _method in _METHOD_OF_OPERATOR.items():
+    setattr(TensorList, _operator, functools.partialmethod(TensorList._call, _method))

@@ -1,7 +1,7 @@
 """Runs the update eagerly and in place, or under `torch.compile` on request."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import keras
@@ -24,10 +24,16 @@ from keras_adamtype.backend.torch import shards
 from keras_adamtype.backend.torch.arithmetic import dense, is_on_cpu, write
 from keras_adamtype.backend.torch.foreach import TensorList
 
+# In coordinates of one variable.
+_LARGEST_BUNDLED_ON_CPU = 2**15
+_LARGEST_BUNDLED_ON_ACCELERATOR = 2**18
+
 observing_gradients = patches.observing_gradients
 
 
 class Buffer:
+    """A tensor that Keras does not track. See `Required.Buffer`."""
+
     def __init__(
         self, initial: np.ndarray, beside: Variable, per_replica: bool = False
     ) -> None:
@@ -44,7 +50,7 @@ class Buffer:
 def add_to_row(buffer: Buffer, clock: Buffer, shift: int, row: Tensor) -> None:
     position = (clock.value + shift).clamp_min(0) if shift else clock.value
     position = position.int() % len(buffer.value)
-    buffer.value.index_add_(0, position, shards.whole(row.detach())[None])
+    buffer.value.index_add_(0, position, shards.gathered(row.detach())[None])
 
 
 def has_peers(strategy: None) -> bool:
@@ -65,7 +71,7 @@ def all_reduce_max(values: np.ndarray, strategy: None) -> np.ndarray:
 
 def to_host(x: Any) -> np.ndarray:
     x = x.value if isinstance(x, keras.Variable) else x
-    return np.array(keras.ops.convert_to_numpy(shards.whole(x)))
+    return np.array(keras.ops.convert_to_numpy(shards.gathered(x)))
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,24 +85,27 @@ def device_name(x: Tensor) -> str:
 
 def is_worth_bundling(variable: Variable) -> bool:
     value = variable.value
-    most = 2**15 if is_on_cpu(value) else 2**18
+    most = (
+        _LARGEST_BUNDLED_ON_CPU if is_on_cpu(value) else _LARGEST_BUNDLED_ON_ACCELERATOR
+    )
     return value.numel() <= most and not shards.is_sharded(value)
 
 
 def listing_key(variable: Variable) -> Hashable | None:
+    """Put all unsharded variables of one accelerator in a list."""
     value = variable.value
     return None if is_on_cpu(value) or shards.is_sharded(value) else value.device
 
 
 def stacking_key(variable: Variable) -> Hashable | None:
-    """Shapes need not match."""
+    """Stack the small variables of one device, whatever their shapes."""
     return variable.value.device if is_worth_bundling(variable) else None
 
 
 class _Stack:
-    """Small tensors, and a copy of them end to end.
+    """Small tensors, and a flat copy that holds them end to end.
 
-    It is kept between updates, as making the views costs more than the copying.
+    The copy is kept between updates, as making its views costs more than the copying.
     """
 
     def __init__(self, members: list[Tensor]) -> None:
@@ -105,16 +114,18 @@ class _Stack:
             self._flat = _flatten(members)
             self._views = _unflatten(self._flat, members)
 
-    def gathered(self) -> Tensor:
+    def gather(self) -> Tensor:
+        """Copy the members into the flat tensor, and return that."""
         torch._foreach_copy_(self._views, self._members)
         return self._flat
 
     def scatter(self) -> None:
+        """Copy the flat tensor back into the members."""
         torch._foreach_copy_(self._members, self._views)
 
 
 class Runner:
-    """Runs a program on a store of variables, and writes back what it returns."""
+    """Runs a program on the variables' own tensors. See `Required.Runner`."""
 
     def __init__(
         self,
@@ -124,28 +135,32 @@ class Runner:
         strategy: None,
         stacks: Stacks = (),
         are_lists: bool = False,
+        measures: bool = True,
+        added_to: Collection[str] = (),
     ) -> None:
         def run(values: Store, inputs: Any) -> Any:
+            """Return the outputs, and for each stack the names that were written."""
             new_store, outputs = program(values, inputs)
             for targets, new in zip(values, new_store, strict=True):
                 write(targets, new)
-            return outputs, [[*new] for new in new_store[len(store) :]]
+            return outputs, [list(new) for new in new_store[len(store) :]]
 
         # "auto" stays eager: compiling needs a C++ compiler and a long start.
         self._run = torch.compile(run, dynamic=False) if jit_compile is True else run
         self._store = store
-        self._stacks, self._are_lists = stacks, are_lists
-        self._known: tuple[Store, Store] | None = None
+        self._stacks = stacks
+        self._are_lists = are_lists
+        self._cached_tensors: tuple[Store, Store] | None = None
         self._is_sharded = any(
             shards.is_sharded(v.value) for g in store for v in g.values()
         )
 
     def _tensors(self) -> tuple[Store, Store]:
-        """Return those of the store, and a `_Stack` for each name of each stack."""
+        """Return the store's tensors, and per stack a group of `_Stack`s or lists."""
         # Reading a variable's value costs as much as a small operation.
         is_stateless = keras_private.is_stateless()
-        if self._known and not is_stateless:
-            return self._known
+        if self._cached_tensors and not is_stateless:
+            return self._cached_tensors
         join = TensorList if self._are_lists else _Stack
         tensors = (
             [{name: v.value for name, v in group.items()} for group in self._store],
@@ -157,21 +172,29 @@ class Runner:
                 for stack in self._stacks
             ],
         )
-        self._known = None if is_stateless else tensors
+        self._cached_tensors = None if is_stateless else tensors
         return tensors
 
     def read(self, inputs: Any = None) -> Any:
+        """Run the program, store what it changes, if anything, and return outputs."""
         if torch.is_grad_enabled():
             return torch.no_grad()(self.read)(inputs)
-        values, members = self._tensors()
+        values, stacks = self._tensors()
         if self._are_lists:
-            values, members = values + members, []
-        stacked = [{k: x.gathered() for k, x in each.items()} for each in members]
-        with shards.mixing() if self._is_sharded else contextlib.nullcontext():
-            outputs, written = self._run(values + stacked, inputs)
-        for each, names in zip(members, written, strict=False):
+            # Lists are updated in place, with nothing to gather or scatter.
+            values = values + stacks
+            stacks = []
+        flat = [{name: x.gather() for name, x in stack.items()} for stack in stacks]
+        context = (
+            shards.replicating_plain_tensors()
+            if self._is_sharded
+            else contextlib.nullcontext()
+        )
+        with context:
+            outputs, written = self._run(values + flat, inputs)
+        for stack, names in zip(stacks, written, strict=False):
             for name in names:
-                each[name].scatter()
+                stack[name].scatter()
         return outputs
 
     # A compiled model would take minutes to trace the blocks, and gain nothing.
@@ -179,6 +202,7 @@ class Runner:
     def update(
         self, gradients: list[Any], rates: Group, sparse: list[Sparse], is_summed: bool
     ) -> None:
+        """Run one update, with dense gradients. See `protocol.Runner.update`."""
         count = len(self._store) - 1
         values = [
             g if g is None else self._placed(dense(g), group["weight"])
@@ -186,7 +210,8 @@ class Runner:
         ]
         join = TensorList if self._are_lists else _flatten
         values += [
-            join([shards.whole(dense(g)) for g in each]) for each in gradients[count:]
+            join([shards.gathered(dense(g)) for g in stack])
+            for stack in gradients[count:]
         ]
         # A user's callable or schedule may return a tensor on any device.
         like = self._store[0]["rate"].value
@@ -194,6 +219,7 @@ class Runner:
         self.read((values, [None] * len(values), rates))
 
     def _placed(self, gradient: Tensor, weight: Variable) -> Tensor:
+        """Return the gradient sharded like its weight, or plain if the weight is plain."""
         if not self._is_sharded:
-            return shards.whole(gradient)
+            return shards.gathered(gradient)
         return shards.laid_out_like(gradient, weight.value)

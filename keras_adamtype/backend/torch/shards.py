@@ -9,14 +9,16 @@ from keras_adamtype.backend.protocol import Context, Tensor
 
 
 def is_sharded(x: Tensor) -> bool:
+    """Whether `x` is a DTensor, found out without importing `torch.distributed`."""
     return type(x) is not torch.Tensor and hasattr(x, "device_mesh")
 
 
-def whole(x: Tensor) -> Tensor:
+def gathered(x: Tensor) -> Tensor:
+    """Return `x` as a plain tensor. If it is sharded, every process must call this."""
     return x.full_tensor() if is_sharded(x) else x
 
 
-def mixing() -> Context:
+def replicating_plain_tensors() -> Context:
     """Return a context in which plain tensors, our scalars, count as replicated."""
     from torch.distributed.tensor.experimental import implicit_replication
 
@@ -27,7 +29,7 @@ def mixing() -> Context:
 def laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
     """Return a gradient, which may be a partial sum, in the shards of its weight."""
     if not is_sharded(weight):
-        return whole(gradient)
+        return gathered(gradient)
     from torch.distributed.tensor import distribute_tensor
 
     place = type(gradient).redistribute if is_sharded(gradient) else distribute_tensor
@@ -35,7 +37,11 @@ def laid_out_like(gradient: Tensor, weight: Tensor) -> Tensor:
 
 
 def take(x: Tensor, flat_indices: np.ndarray) -> Tensor:
-    """Return some coordinates: each process adds those that it holds."""
+    """Return some coordinates of a DTensor, without gathering the others.
+
+    Each process fills in the coordinates that its shard holds, and zeros for the rest.
+    The result is the sum over the processes.
+    """
     from torch.distributed.tensor import DTensor, Partial
 
     index = np.array(np.unravel_index(flat_indices, tuple(x.shape)))
@@ -50,7 +56,7 @@ def take(x: Tensor, flat_indices: np.ndarray) -> Tensor:
             is_here &= (index[placement.dim] >= 0) & (index[placement.dim] < length)
             lengths[placement.dim] = length
     local = x.to_local()
-    found = local.new_zeros(is_here.shape)
-    found[torch.as_tensor(is_here)] = local[tuple(torch.as_tensor(index[:, is_here]))]
+    values = local.new_zeros(is_here.shape)
+    values[torch.as_tensor(is_here)] = local[tuple(torch.as_tensor(index[:, is_here]))]
     placements = [Partial() if p.is_shard() else p for p in x.placements]
-    return DTensor.from_local(found, x.device_mesh, placements).full_tensor()
+    return DTensor.from_local(values, x.device_mesh, placements).full_tensor()

@@ -11,6 +11,7 @@ from keras_adamtype.backend.protocol import Tensor, Variable
 
 
 def around_step(model: Any, first: Any, step: Any, last: Any, *arguments: Any) -> Any:
+    """Run `step` between `first` and `last`, which `torch.compile` must not trace."""
     before = torch.compiler.disable(first)()
     return torch.compiler.disable(last)(before, step(*arguments))
 
@@ -37,16 +38,18 @@ def updater(
 
 
 def _modules(model: Any) -> list[torch.nn.Module]:
+    """Return each `torch.nn.Module` in the model once."""
     # PyTorch does not know of the layers of a `Sequential`.
     layers = keras_private.all_layers(model)
-    return [*dict.fromkeys(module for each in layers for module in each.modules())]
+    return list(dict.fromkeys(module for layer in layers for module in layer.modules()))
 
 
 def foreign_state(model: Any) -> list[Variable]:
+    """Return the tensors that the model's modules hold, other than parameters."""
     return [x for module in _modules(model) for x in _tensors_of(module).values()]
 
 
 def _tensors_of(module: torch.nn.Module) -> dict[str, Tensor]:
-    """Return its buffers, and the tensors that are plain attributes."""
+    """Return a module's buffers, and its attributes that are plain tensors."""
     plain = {k: x for k, x in vars(module).items() if type(x) is torch.Tensor}
     return dict(module.named_buffers(recurse=False)) | plain
