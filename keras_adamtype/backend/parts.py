@@ -109,7 +109,7 @@ class Part:
         return ops.reshape(joined(scaled), x.shape)
 
     def map(self, move: Move, group: Group, gradient: Tensor, rows: Any) -> Group:
-        """Apply `move` to the part's group, and return the values that are to be stored.
+        """Apply `move` to the part's group, and return the values to be stored.
 
         `rows` holds the indices of the rows in `gradient`, or None if that is dense.
         """

@@ -27,7 +27,7 @@ import numpy as np
 # Their classes depend on the back end.
 Tensor = Any
 Variable = Any
-# Named variables, or their values: the state of one model variable, or the shared state.
+# Named variables, or their values: one model variable's state, or the shared state.
 Group = dict[str, Any]
 # All that an update reads and writes: the shared group, then one per model variable.
 Store = list[Group]
@@ -268,14 +268,14 @@ class Backend(Required):
 
     # Passes over a variable and its state
     def stacking_key(self, variable: Variable) -> Hashable | None:
-        """Return a key that variables must share to be stacked, or None for no stack."""
+        """Return a key that the members of a stack must share, or None for no stack."""
         return None
 
     def listing_key(self, variable: Variable) -> Hashable | None:
-        """Return a key that variables must share to form a list, or None for no list.
+        """Return a key that the members of a list must share, or None for no list.
 
-        A list is a stack whose members are not copied: PyTorch's `foreach` kernels
-        work on them where they are.
+        A list is a stack whose members are not copied: PyTorch's `foreach` kernels work
+        on them where they are.
         """
         return None
 
@@ -303,7 +303,10 @@ class Backend(Required):
         return first, later
 
     def materialize(self, scalars: list[Tensor]) -> list[Tensor]:
-        """Return `scalars`, computed once and not again in each kernel that uses them."""
+        """Return `scalars`, computed once and not in each kernel that uses them.
+
+        The first of them must not be negative.
+        """
         return scalars
 
     def eager_value(self, predicate: Tensor) -> bool | None:
@@ -340,7 +343,7 @@ class Backend(Required):
 
     # A model's state
     def foreign_state(self, model: Any) -> list[Variable]:
-        """Return state that a forward pass may change, but that Keras does not track."""
+        """Return state that a forward pass may change, and Keras does not track."""
         return []
 
     def overwrite(self, variable: Variable, value: Tensor) -> None:

@@ -60,7 +60,7 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
 
     @contextlib.contextmanager
     def _storing_as(self, dtype: str) -> Iterator[None]:
-        """Have the state that is added in this context use bfloat16, if `dtype` is that.
+        """Add state as bfloat16 within this context, if `dtype` is "bfloat16".
 
         Keras' `add_variable_from_reference`, which puts state on the device of its
         variable, has no argument for the type.
@@ -83,7 +83,7 @@ class WholeUpdateOptimizer(keras.optimizers.Optimizer):
     def stateless_apply(
         self, optimizer_variables: Any, grads: Any, trainable_variables: Any
     ) -> Any:
-        """Return the updated variables and state, and leave the given values unchanged."""
+        """Return the updated variables and state, and leave the given ones alone."""
         if keras.backend.backend() == "torch":
             # On PyTorch, the update works in place.
             optimizer_variables = [keras.ops.copy(x) for x in optimizer_variables]

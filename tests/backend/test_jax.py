@@ -1,3 +1,5 @@
+"""Lowering for accelerators, counts of compilations, and several devices, on JAX."""
+
 import pytest
 
 from tests import helpers as h

@@ -21,6 +21,7 @@ SOURCES = {
 
 
 def built(name, **options):
+    """Return a built Keras optimizer with every option that adds private state."""
     optimizer = getattr(keras.optimizers, name)(
         use_ema=True, gradient_accumulation_steps=2, **options
     )
@@ -30,6 +31,7 @@ def built(name, **options):
 
 
 def weights_file():
+    """Return an entry of a weights file, as `save_own_variables` gets it."""
     from keras.src.saving.saving_lib import H5IOStore
 
     return H5IOStore(io.BytesIO(), mode="w").make("entry", {"name": "x"})
@@ -42,6 +44,7 @@ def built_metrics():
 
 
 def imported(path):
+    """Return a function that imports `path`, for tests of that back end to call."""
     return lambda: pkgutil.resolve_name(path)
 
 
@@ -214,7 +217,7 @@ def test_sync_state_raises_if_keras_has_removed_its_method():
 
 
 def patches_in(tree):
-    """Yield each way in which it could replace an attribute that is not its own."""
+    """Yield each place where this syntax tree could set another object's attribute."""
     for node in ast.walk(tree):
         name = getattr(node, "id", None) or getattr(node, "attr", None)
         is_own = name == "__setattr__" and ast.unparse(node).startswith("super()")

@@ -1,3 +1,5 @@
+"""XLA, stacks, sparse gradients, replicas and checkpoints on TensorFlow."""
+
 import keras
 import numpy as np
 import pytest

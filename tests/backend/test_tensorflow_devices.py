@@ -24,12 +24,14 @@ STRUCTURE = {"Placeholder", "PartitionedCall", "StatefulPartitionedCall"}
 
 
 def operations(function):
+    """Return the names of all operations in a `tf.function` and those it calls."""
     graph = function.get_concrete_function().graph.as_graph_def()
     bodies = [graph.node, *(each.node_def for each in graph.library.function)]
     return {node.op for body in bodies for node in body}
 
 
 def compiled_for(operation):
+    """Return the kinds of device for which TensorFlow has this operation's kernel."""
     return {
         k.device_type for k in kernels.get_registered_kernels_for_op(operation).kernel
     }

@@ -1,3 +1,5 @@
+"""`torch.compile` and model parallelism on PyTorch."""
+
 import pytest
 
 from tests import helpers as h

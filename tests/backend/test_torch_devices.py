@@ -35,6 +35,8 @@ OPTIONS = [
 
 
 class Recorder(TorchDispatchMode):
+    """Counts the operations that PyTorch runs, and notes their devices."""
+
     def __init__(self):
         super().__init__()
         self.calls, self.devices = collections.Counter(), set()
@@ -69,6 +71,7 @@ def second_update(make, shapes=SHAPES, device="meta", kind=OptimizerReader):
 
 
 def dispatch_keys(lists):
+    """Return the keys in lists such as "CPU, CUDA", from PyTorch's kernel table."""
     return {key.strip() for each in lists for key in each.split(",")}
 
 
@@ -90,6 +93,7 @@ def kernels():
 
 
 def lacking(calls, device):
+    """Return the operations among `calls` that have no kernel for `device`."""
     return [
         name
         for name in calls

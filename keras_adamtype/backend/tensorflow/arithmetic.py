@@ -75,7 +75,7 @@ def unstack(x: Tensor, axis: int = 0) -> Sequence[Tensor]:
 
 
 def dense(gradient: Any) -> Tensor:
-    """Return a gradient as a dense tensor. Repeated rows are summed in 32 bits or more."""
+    """Return a gradient as a dense tensor, summing its rows in at least 32 bits."""
     if isinstance(gradient, tf.IndexedSlices):
         values = gradient.values
         return tf.math.unsorted_segment_sum(
@@ -204,6 +204,6 @@ def cond_rarely(predicate: Tensor, rare: Callable[[], Tensor], usual: Tensor) ->
 
 
 def print_if(predicate: Tensor, message: str) -> None:
-    """Print `message` to stderr if `predicate` holds, except under XLA, which cannot."""
+    """Print `message` to stderr if `predicate` holds. XLA cannot print."""
     if tf.__internal__.get_enclosing_xla_context() is None:
         tf.cond(predicate, lambda: tf.print(message), tf.no_op)

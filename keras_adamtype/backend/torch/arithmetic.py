@@ -77,7 +77,7 @@ def _cached_number(value: float, dtype: torch.dtype, device: torch.device) -> Te
 def _cached_array(
     data: bytes, stored: Any, shape: Any, dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    """Return the tensor of a NumPy array, given as its bytes, `stored` type and shape."""
+    """Return a NumPy array as a tensor, from its bytes, `stored` type and shape."""
     array = np.frombuffer(data, stored).reshape(shape)
     return torch.tensor(array, dtype=dtype, device=device)
 

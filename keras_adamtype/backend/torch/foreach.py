@@ -56,7 +56,7 @@ class TensorList:
         return self._call("clamp_max", self._broadcast(limit))
 
     def _broadcast(self, x: Any) -> Any:
-        """Expand a scalar tensor to the members' shapes. A Python number stays as it is."""
+        """Expand a scalar tensor to the members' shapes, but not a Python number."""
         # The sign is finite, whatever the value.
         return self.sign().mul_(0).add_(x) if torch.is_tensor(x) else x
 

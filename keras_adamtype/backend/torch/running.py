@@ -219,7 +219,7 @@ class Runner:
         self.read((values, [None] * len(values), rates))
 
     def _placed(self, gradient: Tensor, weight: Variable) -> Tensor:
-        """Return the gradient sharded like its weight, or plain if the weight is plain."""
+        """Return the gradient sharded like its weight, or plain if that is plain."""
         if not self._is_sharded:
             return shards.gathered(gradient)
         return shards.laid_out_like(gradient, weight.value)
