@@ -1,4 +1,4 @@
-"""Runs our code around optimizer of a model's training steps, for a while.
+"""Runs our code around each of a model's training steps, for a while.
 
 Keras compiles `model.train_step` into `model.train_function`, which `fit` calls. While
 any `StepWrapper` is in use, we replace that function by one that Keras compiles from
@@ -28,7 +28,7 @@ class StepLeftAlone(Exception):
 
 @dataclass(frozen=True)
 class StepWrapper:
-    """Code to run around optimizer training step.
+    """Code to run around each training step.
 
     Attributes:
         key: Wrappers with equal keys do the same, so they share a compiled function.
@@ -47,12 +47,11 @@ class StepWrapping:
 
     Attributes:
         wrappers: The wrappers in use, outermost first.
-        before_call: Sees the arguments of optimizer call of the train function, outside any
+        before_call: Sees the arguments of each call of the train function, outside any
             trace, and returns the arguments to use.
         installed: Our train function, while it replaces the model's.
         original: The model's own train function. The next two fields belong to it.
-        trained_ids: The ids of the variables that it trains, if it may have been
-            traced.
+        trained_ids: The ids of the variables it trains, if it may have been traced.
         compiled: Our functions by their wrappers' keys, least recently used first.
         is_running: Whether a call of our train function is under way.
     """
@@ -68,7 +67,7 @@ class StepWrapping:
 
 @contextlib.contextmanager
 def wrapping_the_step(model: Any, wrapper: StepWrapper) -> Iterator[None]:
-    """Run `wrapper` around optimizer training step of `model`, within this context.
+    """Run `wrapper` around each training step of `model`, within this context.
 
     Raises:
         StepLeftAlone: If the model's train function cannot safely be replaced.
@@ -127,13 +126,13 @@ def _install(model: Any, state: StepWrapping) -> None:
     def compile_step(step: Step, extra_metrics: int) -> Step:
         """Return the train function of `step`, from the cache if it is there."""
         key = tuple(wrappers)
-        function = state.compiled.pop(key, None)
-        if function is None:
-            function = keras_private.new_train_function(model, step, extra_metrics)
-            _check_replaceable(model, state, function)
-        state.compiled[key] = function
+        ours = state.compiled.pop(key, None)
+        if ours is None:
+            ours = keras_private.new_train_function(model, step, extra_metrics)
+            _check_replaceable(model, state, ours)
+        state.compiled[key] = ours
         state.compiled = dict(list(state.compiled.items())[-_KEPT_FUNCTIONS:])
-        return function
+        return ours
 
     step = _wrapped_step(model, list(wrappers.values()))
     function = ops.with_buffers(list(buffers.values()), step, compile_step)
