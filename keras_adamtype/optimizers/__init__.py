@@ -25,16 +25,19 @@ Keras' own optimizers take their own step. For them `stock.py` supplies a rule, 
 
 The other modules:
 
-    interface     `Rule`, which lists what a rule may define
-    conformance   `check_rule`, which tests a user's rule
-    arguments     the types, ranges and help of the constructors' arguments
-    conversion    `from_keras`
-    saving        restoring state by position, also from earlier releases
-    rounding      state in bfloat16
-    guarded_fit   what the guard does around `fit`
-    auto_*        `learning_rate="auto"`
-    schedules     reading and scaling a learning-rate schedule
-    warm_up       an optimizer's built-in warm-up
+    interface          `Rule`, which lists what a rule may define
+    conformance        `check_rule`, which tests a user's rule
+    signatures         the types of the constructors' arguments
+    arguments          their help and their ranges
+    foreign_arguments  the error for another library's argument
+    conversion         `from_keras`
+    saving             restoring state by position, also from earlier releases
+    exclusions         saving what is excluded from weight decay
+    rounding           state in bfloat16
+    guarded_fit        what the guard does around `fit`
+    auto_*             `learning_rate="auto"`
+    schedules          reading and scaling a learning-rate schedule
+    warm_up            an optimizer's built-in warm-up
 """
 
 # Importing the rules registers them with Keras. Keras comes first, since importing it

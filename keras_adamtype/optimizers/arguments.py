@@ -1,4 +1,7 @@
-"""The rules' arguments: their ranges, their help, and other libraries' names."""
+"""The help and the allowed range of the optimizers' arguments.
+
+Their types are in `signatures.py`.
+"""
 
 import inspect
 import numbers
@@ -6,7 +9,6 @@ import textwrap
 from typing import Any
 
 from keras_adamtype import ensure
-from keras_adamtype.optimizers.interface import is_ours
 
 _HELP = {
     "learning_rate": "A number, a `LearningRateSchedule`, or a callable without "
@@ -27,7 +29,7 @@ _HELP = {
     "amsgrad": "Whether D uses the largest v so far.",
     "rho": "The decay of the average v of g², in [0, 1).",
     "momentum": "The decay of the sum of g/D that makes the step, in [0, 1).",
-    "centered": "Whether v is less the squared average of g.",
+    "centered": "Whether to subtract the squared average of g from v in D.",
     "power": "Half the exponent of D, in [0, 0.5].",
     "gamma": "The γ of the formula above, at least 0.",
     "b0": "D before the first gradient.",
@@ -35,7 +37,7 @@ _HELP = {
     "jit_compile": 'Whether to compile the update. `"auto"` uses XLA on TensorFlow, '
     "where it can, and on JAX. Only `True` compiles on PyTorch.",
     "track_terms": "Whether to sum the terms that `terms()` returns. "
-    "`ConvergenceMonitor` switches this on by itself.",
+    "`TermsLogger` and `ConvergenceMonitor` switch this on by themselves.",
     "nesterov": "Whether to step along β1·m + (1 − β1)·g. Only with momentum.",
     "guard": "Whether to skip non-finite updates, scale down huge gradients, and keep "
     "D from collapsing.",
@@ -49,47 +51,42 @@ _KERAS_HELP = {
     "global_clipnorm": "The largest norm of all gradients together.",
     "clipvalue": "The largest size of each coordinate of the gradient.",
     "use_ema": "Whether to keep a moving average of the weights, which `fit` ends on.",
-    "ema_momentum": "The decay of that average.",
-    "ema_overwrite_frequency": "The updates between overwrites of the weights by it.",
+    "ema_momentum": "The decay of the weights' moving average.",
+    "ema_overwrite_frequency": "How many updates pass before the weights are "
+    "overwritten by their average.",
     "loss_scale_factor": "A fixed factor for the loss, divided out of the gradients.",
     "gradient_accumulation_steps": "The number of batches to average for each update.",
     "name": "The name of the optimizer.",
 }
-_RENAMED = {
-    "learning_rate": ("lr",),
-    "beta_1": ("beta1", "b1"),
-    "beta_2": ("beta2", "b2", "rho", "alpha"),
-    "epsilon": ("eps",),
-    "root_epsilon": ("eps_root",),
-}
-_OURS = {theirs: ours for ours, names in _RENAMED.items() for theirs in names}
-_WITHOUT_NEW_NAME = ("amsgrad", "momentum", "centered", "betas", "use_locking")
 
 
 def parameters(cls: type) -> dict[str, inspect.Parameter]:
-    """Return the named parameters of a rule's constructors, down to Keras' own."""
-    found: dict[str, inspect.Parameter] = {}
-    for each in cls.__mro__:
-        if "__init__" in vars(each) and not each.__module__.startswith("keras."):
-            signature = inspect.signature(vars(each)["__init__"])
-            for p in list(signature.parameters.values())[1:]:
+    """Return the parameters that an optimizer's constructor and its parents' name.
+
+    Those that only Keras' base class names are left out.
+    """
+    named: dict[str, inspect.Parameter] = {}
+    for owner in cls.__mro__:
+        if "__init__" in vars(owner) and not owner.__module__.startswith("keras."):
+            signature = inspect.signature(vars(owner)["__init__"])
+            without_self = list(signature.parameters.values())[1:]
+            for p in without_self:
                 if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
-                    found.setdefault(p.name, p)
-        if each.__module__ == "keras_adamtype.optimizers.base":
+                    named.setdefault(p.name, p)
+        if owner.__module__ == "keras_adamtype.optimizers.base":
             break
-    return found
+    return named
 
 
 def document(cls: type) -> None:
     """Add every argument that `cls` takes to its docstring."""
-    named, helps = parameters(cls), _HELP | _KERAS_HELP
-    own = {f"{k}={p.default!r}": helps[k] for k, p in named.items()}
-    own |= {k: text for k, text in _KERAS_HELP.items() if k not in named}
+    named = parameters(cls)
+    helps = _HELP | _KERAS_HELP
+    entries = [f"{name}={p.default!r}: {helps[name]}" for name, p in named.items()]
+    entries += [f"{name}: {helps[name]}" for name in _KERAS_HELP if name not in named]
     lines = [
-        textwrap.fill(
-            f"{k}: {text}", 80, initial_indent=" " * 4, subsequent_indent=" " * 8
-        )
-        for k, text in own.items()
+        textwrap.fill(entry, 80, initial_indent=" " * 4, subsequent_indent=" " * 8)
+        for entry in entries
     ]
     cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Args:", *lines])
 
@@ -117,6 +114,7 @@ def checked(name: str, value: Any) -> Any:
             raise ValueError(
                 f'`{name}` must be "float32" or "bfloat16". Received: {name}={value!r}'
             )
+        # The remaining settings are switched off by None.
         case _ if value is None:
             return None
         case "weight_decay" | "clipnorm" | "global_clipnorm" | "clipvalue":
@@ -126,46 +124,3 @@ def checked(name: str, value: Any) -> Any:
         case "gradient_accumulation_steps":
             return ensure.integer(name, value, minimum=2)
     return value
-
-
-def refuse_foreign(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if not (kwargs and is_ours(cls)):
-        return
-    known = parameters(cls)
-    others = [k for k in kwargs if k not in known]
-    foreign = [k for k in others if k in _WITHOUT_NEW_NAME or _OURS.get(k) in known]
-    if not foreign:
-        return
-    given = dict(zip(known, args, strict=False)) | kwargs
-    name, translated = _translate(cls.__name__, given, known)
-    line = ", ".join(f"{k}={_shown(x)}" for k, x in translated.items())
-    raise ValueError(
-        f"{cls.__name__} has no argument `{foreign[0]}`. Write `{name}({line})`. "
-        f"Received: {', '.join(f'{k}={kwargs[k]!r}' for k in foreign)}"
-    )
-
-
-def _translate(name: str, given: dict[str, Any], known: Any) -> tuple[str, Any]:
-    new = {
-        k if k in known else _OURS.get(k, k): x
-        for k, x in given.items()
-        if k in known or k not in _WITHOUT_NEW_NAME
-    }
-    new |= zip(("beta_1", "beta_2"), given.get("betas", ()), strict=False)
-    momentum = given.get("momentum")
-    if name == "RMSProp" and (momentum or given.get("centered")):
-        kept = {k: given[k] for k in ("momentum", "centered") if k in given}
-        new = {"rho" if k == "beta_2" else k: x for k, x in new.items()}
-        return "RMSprop", new | kept
-    if momentum and name in ("SGD", "HeavyBall"):
-        summed = {"beta_1": momentum, "sum_gradients": True}
-        return "HeavyBall", {"learning_rate": 0.01} | new | summed
-    if momentum and "beta_1" in known:
-        new["beta_1"] = momentum
-    if "amsgrad" in given and name in ("Adam", "AMSGrad"):
-        name = "AMSGrad" if given["amsgrad"] else "Adam"
-    return name, new
-
-
-def _shown(value: Any) -> str:
-    return "schedule" if callable(value) else repr(value)

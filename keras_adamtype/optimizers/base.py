@@ -1,8 +1,12 @@
-"""`GeneralizedAdam`: a `Rule` as a Keras optimizer, with its settings and state."""
+"""`GeneralizedAdam`: a `Rule` as a Keras optimizer, with its settings and state.
+
+This is the side that Keras sees: the constructor, `build`, saving and the config. Each
+`apply` arrives in `_update_all`, and the arithmetic is in `update.py`.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import keras
 import numpy as np
@@ -14,21 +18,35 @@ from keras_adamtype.backend.fit_hook import FitParticipant
 from keras_adamtype.backend.parts import arithmetic_type, path_of
 from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.backend.whole_update import WholeUpdateOptimizer
-from keras_adamtype.optimizers import arguments, auto_plan, saving, sums
+from keras_adamtype.optimizers import (
+    arguments,
+    auto_plan,
+    foreign_arguments,
+    saving,
+    sums,
+)
 from keras_adamtype.optimizers.auto_plan import AutoRate, auto_rate_of, planned_fit
+from keras_adamtype.optimizers.exclusions import Exclusions
 from keras_adamtype.optimizers.guarded_fit import SkipWarning, guarded_fit
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.programs import Programs
-from keras_adamtype.optimizers.saving import Exclusions
+from keras_adamtype.optimizers.signatures import (
+    JitCompile,
+    KerasOptions,
+    LearningRate,
+    StateDtype,
+)
 from keras_adamtype.records import format_1
 from keras_adamtype.records.point import Terms, no_terms
 
-_RESERVED = {
+# A rule's state shares its groups in the store with these.
+_RESERVED_STATE_NAMES = {
     *("weight", "gradient", "momentum", "average", "accumulator", "calls"),
     *(slot.name for slot in format_1.shared_slots(0, ())),
     *(slot.name for slot in format_1.auto_slots(0) + format_1.guard_slots(0)),
     *(slot.name for slot in format_1.feedback_slots() + format_1.memory_slots()),
 }
+# State that `build` creates only if the setting is on at that time.
 _STATE_OF_SETTING = {
     "beta_1": "momentum",
     "use_ema": "average",
@@ -40,7 +58,17 @@ TraceSource = Callable[[], tuple[Group, bool]]
 
 
 class Runtime:
-    """What is not configuration, kept out of reach of Keras' attribute tracking."""
+    """An optimizer's working objects, kept out of reach of Keras' attribute tracking.
+
+    Attributes:
+        store: The variables, in a shared group and then a group per model variable.
+            Empty until the optimizer is built.
+        programs: The compiled updates.
+        pending: State that was loaded before `build`, and waits for it.
+        exclusions: What is excluded from weight decay, for the config.
+        skip_warning: Warns if the guard skips every update.
+        trace_sources: One for each callback that is logging. The last one counts.
+    """
 
     def __init__(self) -> None:
         self.store: Store = []
@@ -64,32 +92,37 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
     that saving needs. `docs/extending.md` has an example.
     """
 
-    # Checks for a subclass's own settings, applied whenever one is set.
+    # Checks for a subclass's own settings, by name, applied whenever one is set.
     _ranges: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    # A subclass's settings that decide which variables it has.
     _fixed_once_built: ClassVar[tuple[str, ...]] = ()
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
-        arguments.refuse_foreign(cls, args, kwargs)
-        return super().__new__(cls)
+    # An editor or a type checker might take this for the constructor's signature.
+    if not TYPE_CHECKING:
+
+        def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+            foreign_arguments.refuse(cls, args, kwargs)
+            return super().__new__(cls)
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         *,
         sqrt_decay: bool = False,
-        jit_compile: bool | str = "auto",
+        jit_compile: JitCompile = "auto",
         track_terms: bool = False,
         nesterov: bool = False,
         guard: bool = False,
-        state_dtype: str = "float32",
+        state_dtype: StateDtype = "float32",
         total_steps: int | None = None,
         rate_scale: float = 1.0,
-        **kwargs: Any,
+        **kwargs: Unpack[KerasOptions],
     ) -> None:
         has_auto_options = total_steps is not None or rate_scale != 1
         if auto_plan.is_asked_for(self, learning_rate, has_auto_options):
-            # It has a decay of its own.
-            learning_rate, sqrt_decay = AutoRate(), False
+            learning_rate = AutoRate()
+            # The automatic rate has a decay of its own.
+            sqrt_decay = False
         elif not callable(learning_rate):
             learning_rate = ensure.number("learning_rate", learning_rate)
         super().__init__(learning_rate, **kwargs)
@@ -104,44 +137,61 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         self.rate_scale = rate_scale
 
     def terms(self, optimizer_variables: list[Tensor] | None = None) -> Terms:
-        """Return `steps`, the count of tracked updates, and the sums over them.
+        """Return the convergence terms by name, each summed over the tracked updates.
+
+        `steps` is the count of those updates. An update is tracked if `track_terms` is
+        on, or if a callback logs the terms.
 
         Args:
             optimizer_variables: The values from `stateless_apply`, in a JAX loop.
         """
         if not self.built:
             return no_terms()
-        return sums.read_sums(self._read("term_sums", optimizer_variables))[0]
+        return sums.read_sums(self._read_shared("term_sums", optimizer_variables))[0]
 
     def guard_counts(
         self, optimizer_variables: list[Tensor] | None = None
     ) -> dict[str, int]:
-        """Return in how many updates the guard has skipped, clipped and floored.
+        """Return how many updates the guard has `skipped`, `clipped` and `floored`.
 
-        With those come `skipped_in_a_row`, and the update that was `last_skipped`.
+        The result also has `skipped_in_a_row`, and `last_skipped`, which is the number
+        of the latest update that was skipped.
 
         Args:
             optimizer_variables: The values from `stateless_apply`, in a JAX loop.
         """
         if not self.has_guard_state:
             return dict.fromkeys(format_1.GUARD_COUNTS, 0)
-        counts = self._read("guard_counts", optimizer_variables).tolist()
+        counts = self._read_shared("guard_counts", optimizer_variables).tolist()
         return dict(zip(format_1.GUARD_COUNTS, counts, strict=True))
 
     @property
     def has_guard_state(self) -> bool:
-        return any("guard_counts" in group for group in self._runtime.store[:1])
+        """Whether the guard's variables exist. They stay if it is switched off."""
+        store = self._runtime.store
+        return bool(store) and "guard_counts" in store[0]
 
-    def _read(self, name: str, optimizer_variables: list[Tensor] | None) -> Any:
-        found = self._runtime.store[0][name]
-        if optimizer_variables is not None:
-            position = next(i for i, v in enumerate(self.variables) if v is found)
-            found = optimizer_variables[position - len(self.variables)]
-        return keras.ops.convert_to_numpy(found)
+    def _read_shared(self, name: str, optimizer_variables: list[Tensor] | None) -> Any:
+        """Return a shared variable as an array, from `optimizer_variables` if given."""
+        variable = self._runtime.store[0][name]
+        if optimizer_variables is None:
+            return keras.ops.convert_to_numpy(variable)
+        position = next(i for i, v in enumerate(self.variables) if v is variable)
+        # Counted from the end, since a `LossScaleOptimizer` puts its own first.
+        value = optimizer_variables[position - len(self.variables)]
+        return keras.ops.convert_to_numpy(value)
 
     def _update_all(self, gradients: list[Any]) -> None:
-        runtime, auto = self._runtime, auto_rate_of(self)
+        """Run one update. Keras' `apply` arrives here.
+
+        Args:
+            gradients: One for each model variable, or None where it has none.
+        """
+        runtime = self._runtime
+        auto = auto_rate_of(self)
+        # With "auto", the update chooses the learning rate itself.
         rates = {} if auto else {"learning_rate": self.learning_rate}
+        # Any one gradient shows whether this call is being traced.
         gradient = next(g for g in gradients if g is not None)
         if auto and not runtime.programs.is_in_fit:
             auto.check_a_custom_loop(self.total_steps, gradient)
@@ -149,11 +199,12 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             rates["beta_1"] = self.beta_1(self.iterations)
         elif callable(self.beta_1):
             rates["beta_1"] = self.beta_1()
-        trace, wants_terms = (
-            runtime.trace_sources[-1]() if runtime.trace_sources else ({}, False)
-        )
+        trace_buffers: Group = {}
+        wants_terms = False
+        if runtime.trace_sources:
+            trace_buffers, wants_terms = runtime.trace_sources[-1]()
         program = runtime.programs.get(
-            self, runtime.store, trace, wants_terms, gradients
+            self, runtime.store, trace_buffers, wants_terms, gradients
         )
         program.run(gradients, rates)
         if self.guard:
@@ -163,6 +214,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
 
     @contextlib.contextmanager
     def _traced_by(self, source: TraceSource) -> Iterator[None]:
+        """Within this context, updates write a trace to the buffers of `source`."""
         self._runtime.trace_sources.append(source)
         try:
             yield
@@ -171,6 +223,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
 
     @contextlib.contextmanager
     def _around_fit(self, model: Any, arguments: Any) -> Iterator[None]:
+        """Surround `model.fit(**arguments)` with what "auto" and the guard need."""
         runtime = self._runtime
         with contextlib.ExitStack() as contexts:
             contexts.enter_context(runtime.programs.used_by(model))
@@ -181,7 +234,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             yield
 
     def __setattr__(self, name: str, value: Any) -> None:
-        value = self._ranges.get(name, arguments.checked)(name, value)
+        """Check a setting, and have the next update compiled with its new value."""
+        check = self._ranges.get(name, arguments.checked)
+        value = check(name, value)
         is_change = "_runtime" in vars(self) and self._is_change(name, value)
         if is_change:
             self._check_change(name, value)
@@ -193,7 +248,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 self._add_guard_state()
 
     def _is_change(self, name: str, value: Any) -> bool:
+        """Return whether setting an attribute makes the compiled updates outdated."""
         if name == "learning_rate":
+            # A number that replaces a number is only assigned to a variable.
             return callable(value) or isinstance(value, str) or bool(auto_rate_of(self))
         if name.startswith("_") or name in ("built", "name"):
             return False
@@ -203,6 +260,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         return value is not old
 
     def _check_change(self, name: str, value: Any) -> None:
+        """Raise a `ValueError` if a setting cannot take the new value at this time."""
         state = _STATE_OF_SETTING.get(name)
         store = self._runtime.store
         if state and value and store and not any(state in group for group in store):
@@ -228,21 +286,31 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             ensure.number(name, float(keras.ops.convert_to_numpy(value(0))), below=1)
 
     def _has_beta_1(self) -> bool:
+        """Return whether the rule has momentum, or its constructor is yet to set it."""
         return bool(self.beta_1) or "beta_1" in arguments.parameters(type(self))
 
     def exclude_from_weight_decay(
         self, var_list: Any = None, var_names: Any = None
     ) -> None:
+        """Exclude variables from weight decay as Keras does, and save that choice."""
         super().exclude_from_weight_decay(var_list, var_names)
         self._runtime.exclusions = Exclusions(
-            list(var_names or []), [*map(path_of, var_list or [])]
+            names=list(var_names or []), paths=[path_of(v) for v in var_list or []]
         )
 
     def build(self, var_list: list[Variable]) -> None:
+        """Create the optimizer's variables, and restore any state that waits for them.
+
+        The order in which they are created is part of the saved format.
+        """
         if self.built:
             return
-        var_list, runtime = list(var_list), self._runtime
-        if clash := _RESERVED & {*self.coordinate_state, *self.shared_state}:
+        var_list = list(var_list)
+        runtime = self._runtime
+        if clash := _RESERVED_STATE_NAMES & {
+            *self.coordinate_state,
+            *self.shared_state,
+        }:
             raise ValueError(f"These names of state are reserved: {sorted(clash)}")
         for variable in var_list:
             if not keras.backend.is_float_dtype(variable.dtype):
@@ -256,9 +324,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 exclusions.find(var_list), exclusions.names
             )
         super().build(var_list)
-        exclusions.locate(keras_private.weight_decay_exclusions(self)[0], var_list)
+        excluded_variables, _ = keras_private.weight_decay_exclusions(self)
+        exclusions.remember(excluded_variables, var_list)
         runtime.store = [self._add_shared_state(var_list)] + [
-            self._add_state(variable, i) for i, variable in enumerate(var_list)
+            self._add_variable_state(variable, i) for i, variable in enumerate(var_list)
         ]
         if auto := auto_rate_of(self):
             runtime.store[0] |= self._add_slots(format_1.auto_slots(len(var_list)))
@@ -266,26 +335,30 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         if auto:
             runtime.store[0] |= self._add_slots(format_1.feedback_slots())
             runtime.store[0] |= self._add_slots(format_1.memory_slots())
-        pending, runtime.pending = runtime.pending, None
+        pending = runtime.pending
+        runtime.pending = None
         if pending:
             pending.restore(self)
         if auto:
             auto.attach(runtime.store[0])
 
     def _add_shared_state(self, var_list: list[Variable]) -> Group:
+        """Create the variables that every optimizer has. Return the shared group."""
         slots = format_1.shared_slots(len(var_list), self.shared_state)
         shared = self._add_slots(slots)
         del shared["first_fault"]  # Only its place in the format is left.
         return {"calls": keras_private.batch_counter(self), **shared}
 
     def _add_guard_state(self) -> None:
+        """Create the guard's variables, if it is on and they do not exist yet."""
         store = self._runtime.store
         if self.guard and store and not self.has_guard_state:
             store[0] |= self._add_slots(format_1.guard_slots(len(store) - 1))
 
     def _add_slots(self, slots: list[format_1.Slot]) -> Group:
-        types = map(arithmetic_type, keras_private.model_variables(self))
-        dtype = max(types, default="float32")
+        """Create a variable for each slot, in the widest type that the update uses."""
+        dtypes = {arithmetic_type(v) for v in keras_private.model_variables(self)}
+        dtype = "float64" if "float64" in dtypes else "float32"
         with keras_private.beside_the_counter(self):
             return {
                 slot.name: self.add_variable(
@@ -297,18 +370,23 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 for slot in slots
             }
 
-    def _add_state(self, variable: Variable, position: int) -> Group:
+    def _add_variable_state(self, variable: Variable, position: int) -> Group:
+        """Create a model variable's momentum and rule state, and return its group.
+
+        The group is empty for a variable that the update is to leave alone.
+        """
         if getattr(variable, "overwrite_with_gradient", False):
             return {}
         names = format_1.coordinate_slots(bool(self.beta_1), self.coordinate_state)
         with self._storing_as(self.state_dtype):
-            own = {k: self.add_variable_from_reference(variable, k) for k in names}
+            state = {k: self.add_variable_from_reference(variable, k) for k in names}
         if keras_private.position(self, variable) != position:
-            # It is listed again, and its gradients go to that later entry.
+            # The variable is listed again, and its gradients go to that later entry.
             return {}
-        return {"weight": variable, **keras_private.base_state(self, position), **own}
+        return {"weight": variable, **keras_private.base_state(self, position), **state}
 
     def save_own_variables(self, store: Any) -> None:
+        """Write the state, and the name of its rule, to Keras' `store` for a file."""
         if self._runtime.pending:
             self._runtime.pending.write(store)
         else:
@@ -316,6 +394,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             saving.write_rule_name(store, saving.rule_name(type(self)))
 
     def load_own_variables(self, store: Any) -> None:
+        """Restore the state from a file, or keep it until the optimizer is built."""
         saved = saving.SavedState.read(store, self)
         self._runtime.pending = None
         if self.built or len(saved.values) == len(self.variables):
@@ -327,6 +406,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             super().load_own_variables(store)
 
     def get_config(self) -> dict[str, Any]:
+        """Return the constructor's arguments, from the attributes of the same names."""
         config: dict[str, Any] = super().get_config()
         for name in arguments.parameters(type(self)):
             if name not in config:

@@ -12,20 +12,23 @@ from keras_adamtype.backend import xla
 from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.interface import frozen_copy
 
+# The shapes of variables that are stacked, and of one that is cut into blocks.
 _SMALL = [(4, 3)] * 3 + [(3,)] * 3
 _LARGE = [(xla.BLOCK // 500, 1001)]
 _UPDATES = 4
-# Of the distance moved: a step that is wrong shows as far more, rounding as far less.
+# As a share of the distance moved. A wrong step gives far more, and rounding far less.
 _TOLERANCE = 1e-3
 
-Make = Callable[..., GeneralizedAdam]
+MakeOptimizer = Callable[..., GeneralizedAdam]
 
 
 def check_rule(rule: type[GeneralizedAdam], **arguments: Any) -> dict[str, str]:
-    """Check that a rule trains alike blocked, stacked, compiled, saved and sparse.
+    """Check that a custom rule gives the same result in every way that it may be run.
 
-    Each way is compared with running it eagerly on whole variables, in weights and
-    terms, on the back end in use.
+    On the back end in use, it trains the rule on a large variable in blocks, on small
+    ones in a stack, and compiled, and compares the weights and the terms with those of
+    an eager run on whole variables. It also checks that a saved run resumes exactly,
+    and that a rule with `state_decays = False` keeps its state under a zero gradient.
 
     Args:
         rule: A subclass of `GeneralizedAdam`.
@@ -45,21 +48,22 @@ def check_rule(rule: type[GeneralizedAdam], **arguments: Any) -> dict[str, str]:
 
     def make(jit_compile: bool | str = False, whole: bool = False) -> GeneralizedAdam:
         optimizer = rule(**arguments)
-        optimizer.jit_compile, optimizer.track_terms = jit_compile, True
+        optimizer.jit_compile = jit_compile
+        optimizer.track_terms = True
         if whole:
             optimizer.elementwise = False
         return optimizer
 
     def compare(shapes: list[Any], jit_compile: bool | str) -> str | None:
-        expected = _train(make(whole=True), shapes)
-        return _difference(_train(make(jit_compile), shapes), expected)
+        expected = _train_from_zero(make(whole=True), shapes)
+        return _difference(_train_from_zero(make(jit_compile), shapes), expected)
 
     checks = {
         "blocked": lambda: compare(_LARGE, "auto"),
         "stacked": lambda: compare(_SMALL, False),
         "compiled": lambda: compare(_SMALL[2:4], True),
-        "saved": lambda: _after_loading(make),
-        "sparse": lambda: _under_a_zero_gradient(make()),
+        "saved": lambda: _difference_after_loading(make),
+        "sparse": lambda: _problem_under_zero_gradient(make()),
     }
     failures = {}
     for name, check in checks.items():
@@ -78,12 +82,16 @@ def check_rule(rule: type[GeneralizedAdam], **arguments: Any) -> dict[str, str]:
     return results
 
 
-def _train(optimizer: Any, shapes: list[Any]) -> dict[str, np.ndarray]:
-    return _go_on(optimizer, [keras.Variable(np.zeros(s, "float32")) for s in shapes])
+def _train_from_zero(optimizer: Any, shapes: list[Any]) -> dict[str, np.ndarray]:
+    """Return the result of `_train_further` on new variables of the given shapes."""
+    weights = [keras.Variable(np.zeros(shape, "float32")) for shape in shapes]
+    return _train_further(optimizer, weights)
 
 
-def _go_on(optimizer: Any, weights: list[Any]) -> dict[str, np.ndarray]:
-    random, start = np.random.default_rng(0), _flat(weights)
+def _train_further(optimizer: Any, weights: list[Any]) -> dict[str, np.ndarray]:
+    """Apply a few seeded random gradients. Return the weights' change and the terms."""
+    random = np.random.default_rng(0)
+    start = _flat(weights)
     for _ in range(_UPDATES * (optimizer.gradient_accumulation_steps or 1)):
         # Sizes differ along and between variables, so that no mean is that of a part.
         gradients = [
@@ -98,10 +106,12 @@ def _go_on(optimizer: Any, weights: list[Any]) -> dict[str, np.ndarray]:
 
 
 def _flat(variables: list[Any]) -> np.ndarray:
+    """Return the values of all variables, end to end in one array."""
     return np.concatenate([keras.ops.convert_to_numpy(v).ravel() for v in variables])
 
 
 def _difference(actual: dict[str, Any], expected: dict[str, Any]) -> str | None:
+    """Describe how two results of `_train_further` differ, or return None."""
     for name, x in expected.items():
         if not np.isfinite(x).all():
             return f"{name} came out as NaN or infinite"
@@ -113,27 +123,33 @@ def _difference(actual: dict[str, Any], expected: dict[str, Any]) -> str | None:
     return None
 
 
-def _after_loading(make: Make) -> str | None:
+def _difference_after_loading(make: MakeOptimizer) -> str | None:
+    """Describe how a saved and loaded run departs from the original, or return None."""
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     model.compile(make(), "mse", jit_compile=False)
-    _go_on(model.optimizer, model.trainable_variables)
+    _train_further(model.optimizer, model.trainable_variables)
     rule = type(model.optimizer)
     with tempfile.TemporaryDirectory() as folder:
         model.save(Path(folder, "model.keras"))
         loaded = keras.saving.load_model(
             Path(folder, "model.keras"), {keras.saving.get_registered_name(rule): rule}
         )
-    return _difference(
-        *(_go_on(m.optimizer, m.trainable_variables) for m in (loaded, model))
-    )
+    resumed = _train_further(loaded.optimizer, loaded.trainable_variables)
+    unbroken = _train_further(model.optimizer, model.trainable_variables)
+    return _difference(resumed, unbroken)
 
 
-def _under_a_zero_gradient(optimizer: GeneralizedAdam) -> str | None:
+def _problem_under_zero_gradient(optimizer: GeneralizedAdam) -> str | None:
+    """Return a message if the rule's `state_decays = False` is untrue, or else None."""
     if optimizer.state_decays or not optimizer.coordinate_state:
         return None
-    names, one = optimizer.coordinate_state, keras.ops.ones((2, 2))
-    state = dict.fromkeys(optimizer.shared_state, one[0, 0]) | dict.fromkeys(names, one)
-    new = frozen_copy(optimizer).update_state(state, 0 * one, 2 * one[0, 0])
+    ones = keras.ops.ones((2, 2))
+    one = ones[0, 0]
+    state = dict.fromkeys(optimizer.shared_state, one)
+    state |= dict.fromkeys(optimizer.coordinate_state, ones)
+    zero_gradient = 0 * ones
+    t = 2 * one
+    new = frozen_copy(optimizer).update_state(state, zero_gradient, t)
     if (_flat([*new.values()]) != 1).any():
         return "`state_decays` is False, but a zero gradient changes the state"
     return None

@@ -13,6 +13,7 @@ from keras_adamtype.optimizers.base import GeneralizedAdam
 from keras_adamtype.optimizers.stock import moments_of
 
 _builtin = keras.optimizers
+# The arguments that every optimizer has, in Keras and here, with the same meaning.
 _SHARED_ARGUMENTS = (
     "weight_decay",
     "clipnorm",
@@ -30,7 +31,7 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
     """Return the optimizer of this package that takes the same steps as `optimizer`.
 
     If `optimizer` is built, its state and step count are copied, so training goes on
-    along the same trajectory. It is left as it is.
+    along the same trajectory. `optimizer` itself is not changed.
 
     ```python
     model.compile(optimizer=from_keras(model.optimizer), loss=...)
@@ -49,7 +50,7 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
         return source
     with keras_private.strategy_scope(source):
         if isinstance(source, GeneralizedAdam):
-            return _copy_of(source, kwargs)
+            return _copy_with_changes(source, kwargs)
         if isinstance(source, _builtin.LossScaleOptimizer):
             return _with_loss_scale(
                 source, from_keras(source.inner_optimizer, **kwargs)
@@ -58,7 +59,7 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
         _warn_of_differences(source)
         arguments |= {name: getattr(source, name) for name in _SHARED_ARGUMENTS}
         target = rule(
-            **{"learning_rate": _learning_rate(source), **arguments, **kwargs}
+            **{"learning_rate": _learning_rate_argument(source), **arguments, **kwargs}
         )
         target.exclude_from_weight_decay(*keras_private.weight_decay_exclusions(source))
         keras_private.copy_excluded_variables(source, target)
@@ -68,6 +69,7 @@ def from_keras(optimizer: Any, **kwargs: Any) -> keras.Optimizer:
 
 
 def is_convertible(optimizer: Any) -> bool:
+    """Return whether `from_keras` has an equivalent for one of Keras' optimizers."""
     try:
         _equivalent(optimizer)
     except ValueError:
@@ -75,14 +77,17 @@ def is_convertible(optimizer: Any) -> bool:
     return True
 
 
-def _copy_of(source: GeneralizedAdam, changes: dict[str, Any]) -> GeneralizedAdam:
-    config = source.get_config() | {"learning_rate": _learning_rate(source)}
+def _copy_with_changes(
+    source: GeneralizedAdam, changes: dict[str, Any]
+) -> GeneralizedAdam:
+    """Return a copy of one of our optimizers, with its state and changed arguments."""
+    config = source.get_config() | {"learning_rate": _learning_rate_argument(source)}
     if "beta_1" in config:
         config["beta_1"] = source.beta_1
     target: GeneralizedAdam = type(source).from_config(config | changes)
     if source.built:
         target.build(keras_private.model_variables(source))
-    # Or what it has loaded, if it is not built yet.
+    # This also carries over state that an unbuilt `source` has loaded.
     state: dict[str, Any] = {}
     source.save_own_variables(state)
     target.load_own_variables(state)
@@ -92,6 +97,11 @@ def _copy_of(source: GeneralizedAdam, changes: dict[str, Any]) -> GeneralizedAda
 
 
 def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
+    """Return our class that steps as a Keras optimizer does, and the arguments for it.
+
+    Raises:
+        ValueError: If there is no such class.
+    """
     # Not `isinstance`: a subclass may have an update of its own.
     match keras_private.public_class(source):
         case _builtin.Adam | _builtin.AdamW:
@@ -125,6 +135,7 @@ def _equivalent(source: Any) -> tuple[type[GeneralizedAdam], dict[str, Any]]:
 
 
 def _warn_of_differences(source: Any) -> None:
+    """Warn of settings under which the converted optimizer will not match Keras'."""
     has_momentum = isinstance(source, _builtin.SGD) and source.momentum
     if has_momentum and not keras_private.has_fixed_learning_rate(source):
         warnings.warn(
@@ -140,7 +151,8 @@ def _warn_of_differences(source: Any) -> None:
         )
 
 
-def _learning_rate(source: Any) -> Any:
+def _learning_rate_argument(source: Any) -> Any:
+    """Return the `learning_rate` that gives a new optimizer the rate of `source`."""
     if auto_rate_of(source):
         return "auto"
     if keras_private.has_fixed_learning_rate(source):
@@ -149,31 +161,38 @@ def _learning_rate(source: Any) -> Any:
 
 
 def _copy_state(source: Any, target: GeneralizedAdam) -> None:
+    """Build `target`, and give it the step count and the state of a Keras optimizer."""
     target.build(keras_private.model_variables(source))
     shared, *groups = target._runtime.store
     shared["calls"].assign(keras_private.batch_counter(source).numpy())
     rate = float(keras.ops.convert_to_numpy(source.learning_rate))
     if target.keeps_past_rates and target.beta_1:
-        shared["rate"].assign(rate := max(rate, LEAST_RATE))
+        rate = max(rate, LEAST_RATE)
+        shared["rate"].assign(rate)
     for index, theirs in enumerate(moments_of(source)):
         group = groups[index]
         theirs |= keras_private.base_state(source, index)
         for name in group.keys() & theirs.keys():
             value = theirs[name].numpy().astype("float64")
             if name == "square_sum":
+                # Keras stores the initial value in the sum, and we add it in D.
                 value = (value - source.initial_accumulator_value).clip(min=0)
             if name == "momentum" and hasattr(source, "momentum"):
-                value = value * _momentum_per_step(source, rate)
+                value = value * _momentum_conversion_factor(source, rate)
             group[name].assign(value)
 
 
-def _momentum_per_step(source: Any, rate: float) -> float:
-    """Keras' SGD and RMSprop store their last step in place of m."""
+def _momentum_conversion_factor(source: Any, rate: float) -> float:
+    """Return the factor that turns the momentum of Keras' SGD or RMSprop into our m.
+
+    Those two store their last step, which includes the learning rate.
+    """
     factor = source.momentum - 1 if isinstance(source, _builtin.SGD) else 1
     return factor / rate if rate else 0.0
 
 
 def _with_loss_scale(source: Any, inner: keras.Optimizer) -> keras.Optimizer:
+    """Wrap `inner` in a copy of the `LossScaleOptimizer` `source`, with its state."""
     target = _builtin.LossScaleOptimizer(
         inner, source.initial_scale, source.dynamic_growth_steps
     )

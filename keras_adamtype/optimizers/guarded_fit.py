@@ -1,4 +1,8 @@
-"""The guard on the host: warns of endless skips, and undoes a skipped batch."""
+"""What the guard does outside the update, which is in `guard.py`.
+
+It warns when every update is skipped. In `fit`, it also undoes what a skipped batch did
+to the model's state, such as the statistics of batch normalization, and to the metrics.
+"""
 
 import contextlib
 import functools
@@ -18,43 +22,56 @@ from keras_adamtype.backend.train_function import StepWrapper, wrapping_the_step
 from keras_adamtype.failsafe import Failsafe, warn
 from keras_adamtype.records.format_1 import GUARD_COUNTS
 
-FROZEN_AFTER = 20  # skips in a row
-_MESSAGE = (
+# After this many skipped updates in a row, training counts as having stopped.
+FROZEN_AFTER = 20
+_SKIPPING_MESSAGE = (
     "The guard is skipping every update, as the gradients are NaN or infinite, so "
     "nothing is being learnt. Check the data, the loss and the weights for NaN."
 )
 # Reading the counts waits for the device.
 _BATCHES_PER_READING = 100
-_SKIPPED, _IN_A_ROW = map(GUARD_COUNTS.index, ("skipped", "skipped_in_a_row"))
+_SKIPPED = GUARD_COUNTS.index("skipped")
+_IN_A_ROW = GUARD_COUNTS.index("skipped_in_a_row")
 
 
 class SkipWarning:
-    """Sounds once for each stretch of skips."""
+    """Warns that the guard skips every update, once for each stretch of skips."""
 
     def __init__(self) -> None:
-        self._has_warned = self._is_in_fit = False
+        self._has_warned = False
+        self._is_in_fit = False
         self._calls = 0
 
-    def observe(self, streak: int, enough: int = FROZEN_AFTER) -> None:
-        if streak >= enough and not self._has_warned:
-            warn(_MESSAGE)
-        self._has_warned = streak >= enough or (self._has_warned and streak > 0)
+    def observe(self, skips_in_a_row: int, enough: int = FROZEN_AFTER) -> None:
+        """Warn at `enough` skips in a row, unless this stretch has had its warning."""
+        if skips_in_a_row >= enough:
+            if not self._has_warned:
+                warn(_SKIPPING_MESSAGE)
+            self._has_warned = True
+        elif skips_in_a_row == 0:
+            self._has_warned = False
 
     def after_update(self, counts: Variable, gradient: Tensor) -> None:
-        """Listen in a custom loop."""
+        """Check for a stretch of skips after an update in a custom loop.
+
+        Args:
+            counts: The `guard_counts` variable.
+            gradient: Any of the update's gradients, to tell if the loop is traced.
+        """
         if self._is_in_fit:
             return
-        position = GUARD_COUNTS.index("skipped_in_a_row")
         if ops.is_traced(gradient):
-            ops.print_if(counts.value[position] == FROZEN_AFTER, _MESSAGE)
+            ops.print_if(counts.value[_IN_A_ROW] == FROZEN_AFTER, _SKIPPING_MESSAGE)
             return
         self._calls += 1
         if self._calls % FROZEN_AFTER == 0:
-            self.observe(int(counts.numpy()[position]))
+            self.observe(int(counts.numpy()[_IN_A_ROW]))
 
     @contextlib.contextmanager
     def in_fit(self) -> Iterator[None]:
-        self._is_in_fit, self._has_warned = True, False
+        """Switch `after_update` off during `fit`, where a callback reads the counts."""
+        self._is_in_fit = True
+        self._has_warned = False
         try:
             yield
         finally:
@@ -63,7 +80,7 @@ class SkipWarning:
 
 @contextlib.contextmanager
 def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
-    """Add a callback to `fit`, ahead of those that read the logs."""
+    """Put the guard's callback in `fit`'s `arguments`, before any that reads logs."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(prepend_callback(_GuardCallback(optimizer, undo), arguments))
         undo.enter_context(optimizer._runtime.skip_warning.in_fit())
@@ -71,14 +88,22 @@ def guarded_fit(optimizer: Any, arguments: dict[str, Any]) -> Iterator[None]:
 
 
 class _GuardCallback(keras.callbacks.Callback):
+    """Wraps the training step so that skipped batches are undone, and watches skips.
+
+    Args:
+        undo: Closed when `fit` ends, even by an error. It takes the wrapper off again.
+    """
+
     def __init__(self, optimizer: Any, undo: contextlib.ExitStack) -> None:
         super().__init__()
-        self._optimizer, self._undo = optimizer, undo
-        self._period = optimizer.gradient_accumulation_steps or 1
-        self._batches = self._epoch_start = 0
+        self._optimizer = optimizer
+        self._undo = undo
+        self._batches_per_update = optimizer.gradient_accumulation_steps or 1
+        self._batches = 0
+        self._batches_before_epoch = 0
 
     def on_train_begin(self, logs: Any = None) -> None:
-        around = functools.partial(_undoing_step, self._optimizer)
+        around = functools.partial(_step_and_undo_if_skipped, self._optimizer)
         with Failsafe("The guard")("protect the model's state"):
             wrapper = StepWrapper(self._optimizer, around)
             self._undo.enter_context(wrapping_the_step(self.model, wrapper))
@@ -86,63 +111,81 @@ class _GuardCallback(keras.callbacks.Callback):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         self._batches += 1
         if self._batches % _BATCHES_PER_READING == 0:
-            self._optimizer._runtime.skip_warning.observe(self._streak())
+            self._optimizer._runtime.skip_warning.observe(self._skips_in_a_row())
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        batches, self._epoch_start = self._batches - self._epoch_start, self._batches
-        if logs and self._streak() * self._period >= (
-            self.params.get("steps") or batches * self._model.steps_per_execution
-        ):
+        """Set the training metrics to NaN if every batch of the epoch was skipped."""
+        calls = self._batches - self._batches_before_epoch
+        self._batches_before_epoch = self._batches
+        if not logs:
+            return
+        in_epoch = self.params.get("steps") or calls * self._model.steps_per_execution
+        if self._skips_in_a_row() * self._batches_per_update >= in_epoch:
             # The mean of no batch is 0, which would pass for the best loss yet.
             logs.update({k: math.nan for k in logs if not k.startswith("val_")})
 
     def on_train_end(self, logs: Any = None) -> None:
-        enough = min(FROZEN_AFTER, max(self._batches // self._period, 1))
-        self._optimizer._runtime.skip_warning.observe(self._streak(), enough)
+        # A short run is warned too, if all of its updates were skipped.
+        enough = min(FROZEN_AFTER, max(self._batches // self._batches_per_update, 1))
+        self._optimizer._runtime.skip_warning.observe(self._skips_in_a_row(), enough)
 
-    def _streak(self) -> int:
+    def _skips_in_a_row(self) -> int:
         keras_private.sync_state(self._model)
         return int(self._optimizer.guard_counts()["skipped_in_a_row"])
 
 
-def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any:
-    def counts() -> list[Variable]:
+def _step_and_undo_if_skipped(
+    optimizer: Any, model: Any, step: Any, *arguments: Any
+) -> Any:
+    """Run a training step, and reset the model's state and metrics if its batch is bad.
+
+    A batch is bad if the guard skipped it, or if it made that state NaN or infinite.
+    This runs inside the compiled step, so it selects values and does not branch.
+    """
+
+    def guard_counts() -> list[Variable]:
+        """Return the variable in a list, which is empty until it is built."""
         return [group["guard_counts"] for group in optimizer._runtime.store[:1]]
 
     def remember() -> dict[int, Tensor]:
+        """Return the values from before the step, by the `id` of their variables."""
         variables = (
             variables_changed_by_forward_pass(model)
             + model.metrics_variables
-            + counts()
+            + guard_counts()
         )
-        return {id(v): ops.unaliased(_value(v)) for v in variables}
+        return {id(v): ops.unaliased(_as_tensor(v)) for v in variables}
 
     def undo(before: dict[int, Tensor], logs: Any) -> Any:
-        if not counts():
+        """Put the old values back if the batch was bad, and return logs to match."""
+        if not guard_counts():
             return logs
+        (counts,) = guard_counts()
         # Metrics and the optimizer may be built by this very step.
-        for v in model.metrics_variables + counts():
+        for v in [*model.metrics_variables, counts]:
             if id(v) not in before:
-                before[id(v)] = ops.zeros_like(_value(v))
+                before[id(v)] = ops.zeros_like(_as_tensor(v))
         state = [v for v in variables_changed_by_forward_pass(model) if id(v) in before]
-        old, new = before[id(counts()[0])], _value(counts()[0])
-        signs = [(new[_SKIPPED] != old[_SKIPPED]) & (new[_IN_A_ROW] > 0)]
-        watched = state
+
+        old, new = before[id(counts)], _as_tensor(counts)
+        was_skipped = (new[_SKIPPED] != old[_SKIPPED]) & (new[_IN_A_ROW] > 0)
+        must_stay_finite = state
         if optimizer.gradient_accumulation_steps or model.optimizer is not optimizer:
             # The guard meets this batch later, or a loss scale takes it first.
-            watched = state + [
+            must_stay_finite = state + [
                 v for m in model.metrics if m.name == "loss" for v in m.variables
             ]
-        signs += [
-            _is_finite(before[id(v)]) & ~_is_finite(_value(v))
-            for v in watched
+        became_non_finite = [
+            _all_finite(before[id(v)]) & ~_all_finite(_as_tensor(v))
+            for v in must_stay_finite
             if "float" in str(v.dtype)
         ]
-        is_bad = functools.reduce(operator.or_, signs)
+        is_bad = functools.reduce(operator.or_, became_non_finite, was_skipped)
         if ops.eager_value_on_cpu(is_bad) is False:
             return logs
+
         for v in state + model.metrics_variables:
-            ops.overwrite(v, keras.ops.where(is_bad, before[id(v)], _value(v)))
+            ops.overwrite(v, keras.ops.where(is_bad, before[id(v)], _as_tensor(v)))
         if not isinstance(logs, dict):
             return logs
         results = model.get_metrics_result()
@@ -154,9 +197,9 @@ def _undoing_step(optimizer: Any, model: Any, step: Any, *arguments: Any) -> Any
     return ops.around_step(model, remember, step, undo, *arguments)
 
 
-def _value(variable: Variable) -> Tensor:
+def _as_tensor(variable: Variable) -> Tensor:
     return keras.ops.convert_to_tensor(variable)
 
 
-def _is_finite(x: Tensor) -> Tensor:
+def _all_finite(x: Tensor) -> Tensor:
     return keras.ops.all(ops.is_finite(x))

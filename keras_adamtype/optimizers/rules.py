@@ -1,4 +1,7 @@
-"""The family. Each rule is its state and its D_t; see `GeneralizedAdam` for the rest.
+"""The optimizers. Each defines its state and its D, and `GeneralizedAdam` the rest.
+
+In the formulas, x is a weight and g its gradient, t counts the updates from 1, and α is
+the learning rate. All state starts at 0.
 
 Chen, Liu, Sun and Hong, "On the Convergence of a Class of Adam-Type Algorithms for
 Non-Convex Optimization", and Faw, Rout, Caramanis and Shakkottai, "Beyond Uniform
@@ -7,7 +10,7 @@ Smoothness", are cited by first author.
 
 import functools
 import math
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, Unpack
 
 import keras
 
@@ -16,6 +19,15 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.protocol import Group, Tensor
 from keras_adamtype.optimizers import arguments
 from keras_adamtype.optimizers.base import GeneralizedAdam
+from keras_adamtype.optimizers.signatures import (
+    AdaGradOptions,
+    Beta1,
+    LearningRate,
+    Options,
+    OptionsButSqrtDecay,
+    OptionsButWeightDecay,
+    RMSPropOptions,
+)
 from keras_adamtype.optimizers.stock import KerasAdam, KerasRMSprop, average_of_squares
 
 Class = TypeVar("Class", bound=type)
@@ -24,6 +36,7 @@ _LEAST_DIVISOR = 1e-37
 
 
 def register(cls: Class) -> Class:
+    """Let Keras load the optimizer class, and list its arguments in its docstring."""
     # Saved configs name this module and this package.
     keras.saving.register_keras_serializable(package="keras_adamtype")(cls)
     arguments.document(cls)
@@ -32,11 +45,18 @@ def register(cls: Class) -> Class:
 
 @register
 class SGD(GeneralizedAdam):
-    """x ← x − α·g."""
+    """Stochastic gradient descent.
+
+        x ← x − α·g
+
+    It keeps no state per coordinate, and its D is 1.
+    """
 
     forgets = False
 
-    def __init__(self, learning_rate: Any = 0.01, **kwargs: Any) -> None:
+    def __init__(
+        self, learning_rate: LearningRate = 0.01, **kwargs: Unpack[Options]
+    ) -> None:
         super().__init__(learning_rate, **kwargs)
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
@@ -45,17 +65,24 @@ class SGD(GeneralizedAdam):
 
 @register
 class HeavyBall(SGD):
-    """x ← x − α·m, where m is an average of the gradients."""
+    """SGD with momentum.
+
+        m ← β1·m + (1 − β1)·g
+        x ← x − α·m/D
+
+    D is 1, so that m is an average of the gradients. With `sum_gradients`, D is 1 − β1,
+    which gives the momentum of Keras' and PyTorch's SGD.
+    """
 
     _ranges: ClassVar = {"sum_gradients": ensure.flag}
 
     def __init__(
         self,
-        learning_rate: Any = 0.1,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 0.1,
+        beta_1: Beta1 = 0.9,
         *,
         sum_gradients: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.beta_1 = beta_1
@@ -75,21 +102,30 @@ class HeavyBall(SGD):
 
 @register
 class AdaGrad(GeneralizedAdam):
-    """D = √v + ε, where v is the mean of g² so far. α is `learning_rate`/√t."""
+    """AdaGrad, written with the mean of the squared gradients so far.
+
+        v = (g_1² + … + g_t²)/t
+        D = √v + ε
+        x ← x − α·g/D
+
+    `sqrt_decay` is on by default, so α is `learning_rate`/√t. That makes this the
+    textbook rule, which divides by the root of the sum.
+    """
 
     _ranges: ClassVar = {"initial_accumulator_value": ensure.number}
     # The sum t·v, which a zero gradient leaves alone.
     coordinate_state = ("square_sum",)
-    state_decays = forgets = False
+    state_decays = False
+    forgets = False
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: LearningRate = 0.01,
         epsilon: float = 1e-8,
         *,
         initial_accumulator_value: float = 0.0,
         sqrt_decay: bool = True,
-        **kwargs: Any,
+        **kwargs: Unpack[OptionsButSqrtDecay],
     ) -> None:
         super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
         self.epsilon = epsilon
@@ -107,14 +143,22 @@ class AdaGrad(GeneralizedAdam):
 
 @register
 class AdaGradMomentum(AdaGrad):
-    """AdaGrad's D with momentum (Chen, Algorithm 5). Also known as `AdaFom`."""
+    """AdaGrad with momentum (Chen, Algorithm 5), also known as `AdaFom`.
+
+        m ← β1·m + (1 − β1)·g
+        v = (g_1² + … + g_t²)/t
+        D = √v + ε
+        x ← x − α·m/D
+
+    `sqrt_decay` is on by default, so α is `learning_rate`/√t.
+    """
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 0.01,
+        beta_1: Beta1 = 0.9,
         epsilon: float = 1e-8,
-        **kwargs: Any,
+        **kwargs: Unpack[AdaGradOptions],
     ) -> None:
         super().__init__(learning_rate, epsilon, **kwargs)
         self.beta_1 = beta_1
@@ -125,19 +169,26 @@ AdaFom = AdaGradMomentum
 
 @register
 class RMSProp(GeneralizedAdam):
-    """v ← β2·v + (1 − β2)·g², and D = √v + ε."""
+    """RMSProp as Chen et al. state it.
+
+        v ← β2·v + (1 − β2)·g²
+        D = √v + ε
+        x ← x − α·g/D
+
+    `RMSprop`, with a small p, has the arguments and the formula of Keras' class.
+    """
 
     _ranges: ClassVar[dict[str, Any]] = {"root_epsilon": ensure.number}
     coordinate_state: tuple[str, ...] = ("v",)
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
         *,
         root_epsilon: float = 0.0,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.beta_2 = beta_2
@@ -148,12 +199,13 @@ class RMSProp(GeneralizedAdam):
         return {"v": average_of_squares(state["v"], gradient, self.beta_2)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return self._root(state["v"])
+        return self._root_plus_epsilon(state["v"])
 
-    def _root(self, v: Tensor) -> Tensor:
-        return (
-            ops.sqrt(v + self.root_epsilon if self.root_epsilon else v) + self.epsilon
-        )
+    def _root_plus_epsilon(self, v: Tensor) -> Tensor:
+        """Return √(v + `root_epsilon`) + ε."""
+        if self.root_epsilon:
+            v = v + self.root_epsilon
+        return ops.sqrt(v) + self.epsilon
 
     @property
     def epsilon_threshold(self) -> float:
@@ -162,16 +214,25 @@ class RMSProp(GeneralizedAdam):
 
 @register
 class Adam(RMSProp):
-    """RMSProp's D with momentum."""
+    """Adam: RMSProp with momentum and bias correction.
+
+        m ← β1·m + (1 − β1)·g
+        v ← β2·v + (1 − β2)·g²
+        D = √v + ε
+        c = √(1 − β2^t)/(1 − β1^t)
+        x ← x − α·c·m/D
+
+    Without `bias_correction`, c is 1.
+    """
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 1e-3,
+        beta_1: Beta1 = 0.9,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
         bias_correction: bool = True,
-        **kwargs: Any,
+        **kwargs: Unpack[RMSPropOptions],
     ) -> None:
         super().__init__(learning_rate, beta_2, epsilon, **kwargs)
         self.beta_1 = beta_1
@@ -180,7 +241,17 @@ class Adam(RMSProp):
 
 @register
 class AMSGrad(Adam):
-    """Adam with v̂ ← max(v̂, v) and D = √v̂ + ε (Chen, Algorithm 3)."""
+    """Adam that divides by the largest v so far (Chen, Algorithm 3).
+
+        m ← β1·m + (1 − β1)·g
+        v ← β2·v + (1 − β2)·g²
+        v̂ ← max(v̂, v)
+        D = √v̂ + ε
+        c = √(1 − β2^t)/(1 − β1^t)
+        x ← x − α·c·m/D
+
+    Without `bias_correction`, c is 1, as in the paper.
+    """
 
     coordinate_state = ("v", "v_hat")
     forgets = False
@@ -190,14 +261,21 @@ class AMSGrad(Adam):
         return {"v": v, "v_hat": ops.maximum(state["v_hat"], v)}
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        return self._root(state["v_hat"])
+        return self._root_plus_epsilon(state["v_hat"])
 
 
 @register
 class Padam(AMSGrad):
-    """AMSGrad's D to the power 2·`power`: 0 is HeavyBall, and 0.5 is AMSGrad.
+    """Partially adaptive AMSGrad: `power` 0 is HeavyBall, and 0.5 is AMSGrad.
 
-    From J. Chen et al., "Closing the Generalization Gap of Adaptive Gradient Methods".
+        m ← β1·m + (1 − β1)·g
+        v ← β2·v + (1 − β2)·g²
+        v̂ ← max(v̂, v)
+        D = (√v̂ + ε)^(2·power)
+        x ← x − α·c·m/D
+
+    c is 1 unless `bias_correction` is on. From J. Chen et al., "Closing the
+    Generalization Gap of Adaptive Gradient Methods".
     """
 
     _ranges: ClassVar = {
@@ -207,13 +285,13 @@ class Padam(AMSGrad):
 
     def __init__(
         self,
-        learning_rate: Any = 0.1,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 0.1,
+        beta_1: Beta1 = 0.9,
         beta_2: float = 0.99,
         epsilon: float = 1e-8,
         bias_correction: bool = False,
         power: float = 0.125,
-        **kwargs: Any,
+        **kwargs: Unpack[RMSPropOptions],
     ) -> None:
         super().__init__(
             learning_rate, beta_1, beta_2, epsilon, bias_correction, **kwargs
@@ -225,10 +303,12 @@ class Padam(AMSGrad):
         return False
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
-        base, exponent = super().denominator(state, t), 2 * self.power
+        base = super().denominator(state, t)
+        exponent = 2 * self.power
         # A square root is far cheaper than a general power.
         while exponent in (0.5, 0.25, 0.125):
-            base, exponent = ops.sqrt(base), 2 * exponent
+            base = ops.sqrt(base)
+            exponent *= 2
         return base if exponent == 1 else base**exponent
 
     @property
@@ -240,8 +320,14 @@ class Padam(AMSGrad):
 class NosAdam(GeneralizedAdam):
     """Adam whose v weighs gradient k by k^−γ, so that the past counts for more.
 
-    β2_t = B_{t−1}/B_t with B_t = Σ_{k≤t} k^−γ, and α is `learning_rate`/√t. From
-    Huang, Wang and Dong, "Nostalgic Adam".
+        m ← β1·m + (1 − β1)·g
+        s = t^−γ/(1^−γ + … + t^−γ)
+        v ← (1 − s)·v + s·g²
+        D = √v + ε
+        x ← x − α·m/D
+
+    `sqrt_decay` is on by default, so α is `learning_rate`/√t. From Huang, Wang and
+    Dong, "Nostalgic Adam".
     """
 
     _ranges: ClassVar = {"gamma": ensure.number}
@@ -251,13 +337,13 @@ class NosAdam(GeneralizedAdam):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 0.01,
+        beta_1: Beta1 = 0.9,
         gamma: float = 0.1,
         epsilon: float = 1e-8,
         *,
         sqrt_decay: bool = True,
-        **kwargs: Any,
+        **kwargs: Unpack[OptionsButSqrtDecay],
     ) -> None:
         super().__init__(learning_rate, sqrt_decay=sqrt_decay, **kwargs)
         self.beta_1 = beta_1
@@ -280,24 +366,33 @@ class NosAdam(GeneralizedAdam):
 
 @register
 class Adamax(GeneralizedAdam):
-    """u ← max(β2·u, |g|), D = u + ε, and c = 1/(1 − Πβ1), as in Keras.
+    """Adam with a decaying maximum of |g| in place of √v, as in Keras.
+
+        m ← β1·m + (1 − β1)·g
+        u ← max(β2·u, |g|)
+        D = u + ε
+        c = 1/(1 − β1^t)
+        x ← x − α·c·m/D
 
     From Kingma and Ba, "Adam: A Method for Stochastic Optimization".
     """
 
     coordinate_state = ("u",)
-    bias_correction, corrects_denominator = True, False
+    bias_correction = True
+    corrects_denominator = False
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 1e-3,
+        beta_1: Beta1 = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         return {"u": ops.maximum(self.beta_2 * state["u"], ops.abs(gradient))}
@@ -308,7 +403,12 @@ class Adamax(GeneralizedAdam):
 
 @register
 class ADOPT(GeneralizedAdam):
-    """m averages g over the previous D = max(√v, ε), clipped to ±(t − 1)^¼.
+    """Adam that divides each gradient by the previous update's D before averaging.
+
+        D = max(√v, ε)
+        m ← β1·m + (1 − β1)·clip(g/D, ±(t − 1)^¼)
+        x ← x − α·m
+        v ← β2·v + (1 − β2)·g²
 
     The first update only sets v = g². From Taniguchi et al., "ADOPT: Modified Adam Can
     Converge with Any β2 with the Optimal Rate".
@@ -318,14 +418,16 @@ class ADOPT(GeneralizedAdam):
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
-        beta_1: Any = 0.9,
+        learning_rate: LearningRate = 1e-3,
+        beta_1: Beta1 = 0.9,
         beta_2: float = 0.9999,
         epsilon: float = 1e-6,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
 
     def update_state(self, state: Group, gradient: Tensor, t: Tensor) -> Group:
         share = ops.where(t == 1, 1.0, ops.constant_like(1 - self.beta_2, t))
@@ -344,7 +446,13 @@ class ADOPT(GeneralizedAdam):
 
 @register
 class AdaGradNorm(GeneralizedAdam):
-    """D = √(b0² + Σ‖g‖²), one stepsize for all coordinates (Faw)."""
+    """AdaGrad with one stepsize for all coordinates (Faw).
+
+        D = √(b0² + ‖g_1‖² + … + ‖g_t‖²)
+        x ← x − α·g/D
+
+    The norm runs over all variables.
+    """
 
     _ranges: ClassVar = {"b0": ensure.number}
     # Σ‖g‖²; or, once that has overflowed, its root with a minus sign.
@@ -353,7 +461,10 @@ class AdaGradNorm(GeneralizedAdam):
     needs_gradient_norm = True
 
     def __init__(
-        self, learning_rate: Any = 1.0, b0: float = 10.0, **kwargs: Any
+        self,
+        learning_rate: LearningRate = 1.0,
+        b0: float = 10.0,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.b0 = b0
@@ -364,7 +475,9 @@ class AdaGradNorm(GeneralizedAdam):
         old = state["norm_sum"]
 
         def negated_root() -> Tensor:
-            a, b = ops.where(old < 0, -old, ops.sqrt(old)), state["grad_norm"]
+            """Return −√(a² + b²), without forming the squares that overflow."""
+            a = ops.where(old < 0, -old, ops.sqrt(old))
+            b = state["grad_norm"]
             larger = ops.maximum(a, b)
             return -larger * ops.sqrt(1 + (ops.minimum(a, b) / larger) ** 2)
 
@@ -378,12 +491,17 @@ class AdaGradNorm(GeneralizedAdam):
 
 
 class _ByGradientNorm(GeneralizedAdam):
+    """The base of the rules whose D depends only on γ and the present ‖g‖."""
+
     _ranges: ClassVar = {"gamma": ensure.number}
     shared_state = ("norm",)
     needs_gradient_norm = True
 
     def __init__(
-        self, learning_rate: Any = 0.1, gamma: float = 1.0, **kwargs: Any
+        self,
+        learning_rate: LearningRate = 0.1,
+        gamma: float = 1.0,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
         self.gamma = gamma
@@ -396,7 +514,13 @@ class _ByGradientNorm(GeneralizedAdam):
 
 @register
 class NormalizedSGD(_ByGradientNorm):
-    """D = γ + ‖g‖ (Faw)."""
+    """SGD that divides by the norm of the gradient (Faw).
+
+        D = γ + ‖g‖
+        x ← x − α·g/D
+
+    The norm runs over all variables.
+    """
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         return self.gamma + state["norm"]
@@ -404,7 +528,13 @@ class NormalizedSGD(_ByGradientNorm):
 
 @register
 class ClippedSGD(_ByGradientNorm):
-    """D = max(γ, ‖g‖) (Faw)."""
+    """SGD whose step is never longer than α (Faw).
+
+        D = max(γ, ‖g‖)
+        x ← x − α·g/D
+
+    The norm runs over all variables.
+    """
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
         return ops.maximum(state["norm"], self.gamma)
@@ -419,9 +549,16 @@ _KERAS_WEIGHT_DECAY = _Default(0.004)
 
 @register
 class AdamW(KerasAdam, GeneralizedAdam):
-    """Keras' AdamW: Adam or AMSGrad, with weight decay.
+    """Adam with weight decay, with the arguments and the steps of Keras' AdamW.
 
-    With `learning_rate="auto"`, the default `weight_decay` is the automatic one.
+        m ← β1·m + (1 − β1)·g
+        v ← β2·v + (1 − β2)·g²
+        D = √v + ε
+        c = √(1 − β2^t)/(1 − β1^t)
+        x ← x − α·weight_decay·x − α·c·m/D
+
+    With `amsgrad`, the largest v so far takes the place of v in D. With
+    `learning_rate="auto"`, the default `weight_decay` is the automatic one.
     """
 
     _ranges: ClassVar = {"amsgrad": ensure.flag}
@@ -430,26 +567,34 @@ class AdamW(KerasAdam, GeneralizedAdam):
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         weight_decay: float | None = _KERAS_WEIGHT_DECAY,
-        beta_1: Any = 0.9,
+        beta_1: Beta1 = 0.9,
         beta_2: float = 0.999,
         epsilon: float = 1e-7,
         amsgrad: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[OptionsButWeightDecay],
     ) -> None:
-        if isinstance(learning_rate, str) and weight_decay is _KERAS_WEIGHT_DECAY:
+        is_auto = isinstance(learning_rate, str)
+        if is_auto and weight_decay is _KERAS_WEIGHT_DECAY:
             weight_decay = None
         super().__init__(learning_rate, weight_decay=weight_decay, **kwargs)
-        self.beta_1, self.beta_2, self.epsilon = beta_1, beta_2, epsilon
+        self.beta_1 = beta_1
+        self.beta_2 = beta_2
+        self.epsilon = epsilon
         self.amsgrad = amsgrad
 
 
 @register
 class RMSprop(KerasRMSprop, GeneralizedAdam):
-    """Keras' RMSprop: D = √(v + ε), and its momentum sums g/D.
+    """RMSprop with the arguments and the steps of Keras' class.
 
-    `RMSProp`, with a capital P, is the paper's.
+        v ← ρ·v + (1 − ρ)·g²
+        s ← momentum·s + α·g/√(v + ε)
+        x ← x − s
+
+    If `centered`, the square of the moving average of g is subtracted from v under the
+    root. `RMSProp`, with a capital P, is the rule as Chen et al. state it.
     """
 
     _ranges: ClassVar = {
@@ -458,19 +603,22 @@ class RMSprop(KerasRMSprop, GeneralizedAdam):
         "centered": ensure.flag,
     }
     _fixed_once_built = ("centered", "momentum")
-    is_scale_free = keeps_past_rates = True
+    is_scale_free = True
+    keeps_past_rates = True
 
     def __init__(
         self,
-        learning_rate: Any = 1e-3,
+        learning_rate: LearningRate = 1e-3,
         rho: float = 0.9,
         momentum: float = 0.0,
         epsilon: float = 1e-7,
         centered: bool = False,
-        **kwargs: Any,
+        **kwargs: Unpack[Options],
     ) -> None:
         super().__init__(learning_rate, **kwargs)
-        self.rho, self.momentum, self.epsilon = rho, momentum, epsilon
+        self.rho = rho
+        self.momentum = momentum
+        self.epsilon = epsilon
         self.centered = centered
 
     @property

@@ -1,9 +1,12 @@
-"""Optimizer state and weight-decay exclusions, on their way to and from a file."""
+"""Saves and restores an optimizer's state, also from an earlier release's files.
 
-import dataclasses
+Keras restores variables by position, and would take Adam's state for NosAdam's. So a
+file also names the rule that wrote it, and state that does not fit gives a warning.
+"""
+
 import re
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -11,8 +14,6 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import path_of
-from keras_adamtype.backend.protocol import Variable
 from keras_adamtype.optimizers.interface import HOOKS, Rule, is_ours
 from keras_adamtype.records import format_1
 
@@ -21,30 +22,48 @@ _RULE_ATTRIBUTE = "keras_adamtype_rule"
 
 @dataclass
 class SavedState:
+    """The values of an optimizer's variables, as a file holds them.
+
+    Attributes:
+        values: One array per variable, in the order of `optimizer.variables`.
+        rule: The name of the rule that saved them, or None if the file does not say.
+        learning_rate_at_load: The loading optimizer's fixed learning rate when the file
+            was read. It shows whether the user has set another since.
+    """
+
     values: list[np.ndarray]
-    rule: str | None  # None if the file does not say
+    rule: str | None
     learning_rate_at_load: float | None
 
     @classmethod
     def read(cls, store: Any, optimizer: Any) -> "SavedState":
+        """Read the `store` that Keras passes to `optimizer.load_own_variables`."""
         values = [np.array(store[str(i)]) for i in range(len(store.keys()))]
         attributes = keras_private.file_attributes(store)
-        rule = attributes.get(_RULE_ATTRIBUTE) or _rule_by_name(
+        rule = attributes.get(_RULE_ATTRIBUTE) or _rule_from_optimizer_name(
             attributes.get("name", ""), optimizer
         )
         return cls(values, rule, _fixed_learning_rate(optimizer))
 
     def write(self, store: Any) -> None:
+        """Save the state as it was read, for an optimizer that is still not built."""
         for i, value in enumerate(self.values):
             store[str(i)] = value
         if self.rule:
             write_rule_name(store, self.rule)
 
     def is_for(self, optimizer: Any) -> bool:
+        """Return whether the state is of the optimizer's rule, as far as is known."""
         return self.rule in (None, rule_name(type(optimizer)))
 
-    def _fitted(self, optimizer: Any) -> list[np.ndarray]:
-        """Return the values for its variables, whichever optional ones either has."""
+    def _values_for(self, optimizer: Any) -> list[np.ndarray]:
+        """Return the saved values, fitted to the optimizer's optional variables.
+
+        The guard's variables, and the latest ones of "auto", come last, and either side
+        may lack them. Each is known by its shape. One that the file lacks gets its
+        initial value, and one that the optimizer lacks is dropped. If the file does not
+        end in whole groups of them, its values are returned as they are.
+        """
         count = len(keras_private.model_variables(optimizer)) if optimizer.built else 0
         groups = (
             format_1.guard_slots(count),
@@ -52,19 +71,26 @@ class SavedState:
             format_1.memory_slots(),
         )
         slots = {slot.shape: slot for group in groups for slot in group}
-        optional = {slot.name for slot in slots.values()}
-        own = [tuple(v.shape) for v in optimizer.variables if v.name in optional]
-        fixed = len(optimizer.variables) - len(own)
-        saved = {x.shape: x for x in self.values[fixed:]}
-        whole = (g for g in groups if all(slot.shape in saved for slot in g))
-        if len(self.values) - fixed != sum(map(len, whole)):
+        names = {slot.name for slot in slots.values()}
+        wanted_shapes = [tuple(v.shape) for v in optimizer.variables if v.name in names]
+        required_count = len(optimizer.variables) - len(wanted_shapes)
+        saved = {x.shape: x for x in self.values[required_count:]}
+        in_whole_groups = sum(
+            len(group) for group in groups if all(slot.shape in saved for slot in group)
+        )
+        if len(self.values) != required_count + in_whole_groups:
             return self.values
-        rest = [saved.get(shape, np.full(shape, slots[shape].start)) for shape in own]
-        return self.values[:fixed] + rest
+        optional = [
+            saved.get(shape, np.full(shape, slots[shape].start))
+            for shape in wanted_shapes
+        ]
+        return self.values[:required_count] + optional
 
     def restore(self, optimizer: Any) -> None:
+        """Assign the state to the optimizer's variables, or warn if it does not fit."""
         shapes = [tuple(v.shape) for v in optimizer.variables]
-        values = self._fitted(optimizer)
+        values = self._values_for(optimizer)
+        # The first value is the count of updates.
         if len(values) < len(shapes) and not values[0] and _has_no_updates(optimizer):
             # Saved before its first update, so there is no state to lose.
             return
@@ -93,22 +119,30 @@ class SavedState:
 
 
 def write_rule_name(store: Any, rule: str) -> None:
+    """Note in a weights file which rule its optimizer state belongs to."""
     keras_private.file_attributes(store)[_RULE_ATTRIBUTE] = rule
 
 
 def rule_name(cls: type) -> str:
-    """Return the name of the nearest class that defines a rule."""
+    """Return the name of the class that defines an optimizer's rule.
+
+    A user's subclass that overrides none of the rule's methods goes by its parent's.
+    """
     return next(
-        each.__name__
-        for each in cls.__mro__
-        if is_ours(each) or vars(each).keys() & HOOKS
+        owner.__name__
+        for owner in cls.__mro__
+        if is_ours(owner) or vars(owner).keys() & HOOKS
     )
 
 
-def _rule_by_name(saved_name: str, optimizer: Any) -> str | None:
-    """Files of release 0.1 hold only the optimizer's name, by default its class's."""
+def _rule_from_optimizer_name(saved_name: str, optimizer: Any) -> str | None:
+    """Return the rule that a file of release 0.1 was saved by, if it may be another.
+
+    Such a file holds only the optimizer's name, which by default comes from its class.
+    """
 
     def stem(name: str) -> str:
+        """Make "ams_grad_1" and "AMSGrad" equal."""
         return re.sub(r"_\d+$|_", "", name).lower()
 
     if stem(saved_name) == stem(optimizer.name):
@@ -123,55 +157,10 @@ def _rule_by_name(saved_name: str, optimizer: Any) -> str | None:
 
 
 def _fixed_learning_rate(optimizer: Any) -> float | None:
+    """Return the learning rate if it is a number, and None for any kind of schedule."""
     fixed = keras_private.has_fixed_learning_rate(optimizer)
     return float(optimizer.learning_rate.numpy()) if fixed else None
 
 
 def _has_no_updates(optimizer: Any) -> bool:
     return not ops.run_once(keras_private.batch_counter(optimizer).numpy)
-
-
-@dataclass
-class Exclusions:
-    """The arguments of `exclude_from_weight_decay`.
-
-    A loaded model's variables are other objects, perhaps under other paths. They are
-    found by position among the `count` that the optimizer was built on, else by path.
-    """
-
-    names: list[str] = field(default_factory=list)
-    paths: list[str] = field(default_factory=list)
-    positions: list[int] = field(default_factory=list)
-    count: int | None = None
-    are_loaded: bool = False
-
-    def find(self, variables: list[Variable]) -> list[Variable]:
-        if self.count == len(variables):
-            return [variables[i] for i in self.positions]
-        found = []
-        for path in self.paths:
-            matches = [v for v in variables if path_of(v) == path] or [
-                v for v in variables if _is_same_but_for_a_prefix(path_of(v), path)
-            ]
-            if not matches:
-                warnings.warn(
-                    f"`{path}` was excluded from weight decay, but the optimizer now "
-                    "trains no such variable.",
-                    stacklevel=2,
-                )
-            found += matches
-        return found
-
-    def locate(self, excluded: list[Variable], variables: list[Variable]) -> None:
-        wanted = set(map(id, excluded))
-        self.positions = [i for i, v in enumerate(variables) if id(v) in wanted]
-        self.paths, self.count = [*map(path_of, excluded)], len(variables)
-
-    def as_config(self) -> dict[str, Any]:
-        saved = dataclasses.asdict(self)
-        del saved["are_loaded"]
-        return {"weight_decay_exclusions": saved} if self.names or self.paths else {}
-
-
-def _is_same_but_for_a_prefix(a: str, b: str) -> bool:
-    return a.endswith(f"/{b}") or b.endswith(f"/{a}")

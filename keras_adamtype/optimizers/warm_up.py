@@ -12,15 +12,16 @@ from keras_adamtype.optimizers.schedules import Shape
 
 
 def switch_off(optimizer: Any) -> None:
+    """Remove the optimizer's built-in warm-up, if it has one."""
     if _warm_up_steps(optimizer):
         # Not 0, by which an optimizer might divide.
         optimizer.warmup_steps = 1
 
 
 def shape_of(optimizers: list[Any], updates: int) -> Shape:
-    """Return the factor on the learning rate over the next updates, rising to 1.
+    """Return the warm-up's factor on the learning rate over the next `updates`.
 
-    Of several optimizers, it is that of the longest warm-up.
+    The factor rises to 1. Among several optimizers, the longest warm-up counts.
     """
     slowest = max(optimizers, key=_warm_up_steps)
     if not (steps := _warm_up_steps(slowest)):
@@ -30,5 +31,6 @@ def shape_of(optimizers: list[Any], updates: int) -> Shape:
 
 
 def _warm_up_steps(optimizer: Any) -> float:
+    """Return the length of the optimizer's built-in warm-up, or 0 if it has none."""
     steps = vars(optimizer).get("warmup_steps")
     return float(steps) if isinstance(steps, numbers.Real) else 0.0

@@ -1,7 +1,14 @@
 """Format 1: where each stored number sits. `docs/saving.md` describes it to users.
 
 Keras restores an optimizer's variables by position, so nothing here may move. A change
-is a new format, with a migration from this one.
+is a new format, with a migration from this one. After Keras' own variables come:
+
+    shared_slots      always
+    coordinate_slots  always, for each model variable in turn
+    auto_slots        with `learning_rate="auto"`
+    guard_slots       with `guard=True`
+    feedback_slots    with "auto"
+    memory_slots      with "auto"
 """
 
 import math
@@ -21,11 +28,13 @@ TERM_COLUMNS = (
 # A sum is held as this many floats, each taking what the one before rounds off.
 # The terms span more than float32 holds, and accelerators may have no float64.
 LIMBS = 3
-# The rows of `guard_history`, with a column per variable.
+# The rows of `guard_history`, which `optimizers/guard.py` describes.
 GUARD_HISTORY = ("seen", "largest", "clips", "log_level", "log_peak", "floor")
+# The entries of `guard_counts`.
 GUARD_COUNTS = ("skipped", "clipped", "floored", "skipped_in_a_row", "last_skipped")
-# The entries of `auto_scalars`, and the coordinates that it samples of each variable.
+# The entries of `auto_scalars`.
 AUTO_SCALARS = ("rate", "updates", "start", "level", "peak", "gain", "distance")
+# How many coordinates of each variable `auto_sample` holds.
 AUTO_WIDTH = 256
 # The entries of `auto_feedback`.
 AUTO_FEEDBACK = ("alive", "most_alive", "is_new", "weight_decay")
@@ -47,6 +56,8 @@ AUTO_MEMORY = (
 
 
 class Slot(NamedTuple):
+    """One variable of an optimizer. `start` is its initial value."""
+
     name: str
     shape: tuple[int, ...]
     start: float | tuple[float, ...] = 0
@@ -54,24 +65,30 @@ class Slot(NamedTuple):
 
 
 def shared_slots(variable_count: int, shared_state: tuple[str, ...]) -> list[Slot]:
-    """Return what follows Keras' own variables."""
+    """Return the variables that all model variables share.
+
+    Args:
+        variable_count: The count of the model's variables.
+        shared_state: The names of the rule's own scalars.
+    """
     return [
         # α·c of the last update; negative before the first.
         Slot("rate", (), start=-1),
         Slot("log_beta_1_product", ()),
         Slot("term_sums", (LIMBS, variable_count + 1, len(TERM_COLUMNS))),
+        # Unused, but it holds the place of what follows.
         Slot("first_fault", (variable_count,), is_integer=True),
         *(Slot(name, ()) for name in shared_state),
     ]
 
 
 def coordinate_slots(has_momentum: bool, state: tuple[str, ...]) -> tuple[str, ...]:
-    """Return what follows those, for each model variable in turn."""
+    """Return the names of the variables that have the shape of a model variable."""
     return ("momentum", *state) if has_momentum else state
 
 
 def auto_slots(variable_count: int) -> list[Slot]:
-    """Return what comes next, and only with `learning_rate="auto"`."""
+    """Return the variables from which "auto" chooses the learning rate."""
     return [
         # Each coordinate's first value, and its weighted sum of gradients.
         Slot("auto_sample", (2, variable_count, AUTO_WIDTH)),
@@ -84,17 +101,17 @@ def auto_slots(variable_count: int) -> list[Slot]:
 
 
 def guard_slots(variable_count: int) -> list[Slot]:
-    """Return what comes next, and only with `guard=True`."""
+    """Return the variables of the guard."""
     return [
         Slot("guard_history", (len(GUARD_HISTORY), variable_count)),
-        # How far the gradients have fallen ahead of a runaway's pace.
+        # Not the floor itself, but the `excess_fall` of `optimizers/guard.py`.
         Slot("guard_floor", ()),
         Slot("guard_counts", (len(GUARD_COUNTS),), is_integer=True),
     ]
 
 
 def feedback_slots() -> list[Slot]:
-    """Return what comes last, and only with "auto". Release 0.3 had none of it."""
+    """Return the variables by which "auto" adapts to a run. Release 0.3 had none."""
     return [
         Slot("auto_feedback", (len(AUTO_FEEDBACK),)),
         # The trust in the bold rate, and the kernels' decay per step at the peak.
@@ -103,5 +120,5 @@ def feedback_slots() -> list[Slot]:
 
 
 def memory_slots() -> list[Slot]:
-    """Return the variable after `feedback_slots`: what "auto" keeps between epochs."""
+    """Return the variable that holds what "auto" remembers between epochs."""
     return [Slot("auto_memory", (len(AUTO_MEMORY),))]
