@@ -106,7 +106,10 @@ def test_raw_pixels_that_do_no_harm_stay_a_hint():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rate", "kind", "evidence"),
-    [(1e-6, "rate_too_low", "linear model"), (3e-2, "rate_too_high", "first weights")],
+    [
+        (1e-6, "rate_too_low", "linear model"),
+        (3e-2, "rate_too_high", "initial weights"),
+    ],
 )
 def test_a_wrong_rate_is_found_in_a_short_fine_tuning(rate, kind, evidence):
     (finding,) = train(cases.fine_tuned, rate).findings

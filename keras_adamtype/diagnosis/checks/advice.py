@@ -147,15 +147,18 @@ def learning_rate_advice(
     optimizer = training.optimizer
     setter = training.setup.rate_setter
     if optimizer.is_auto:
-        recover = "Give the monitor `recover=True`, which goes back and slows down."
+        recover = (
+            "Give the monitor `recover=True`, which rolls back and lowers the "
+            "learning rate."
+        )
         return recover if 0 < suggested < now else ""
     if ended and "LearningRateScheduler" in setter:
         return (
-            "Print what its function gives for each epoch. It gets the current rate, "
-            "so a factor on that compounds."
+            "Print what the scheduler's function returns for each epoch. It receives "
+            "the current learning rate, so multiplying that compounds."
         )
     if ended and "ReduceLROnPlateau" in setter:
-        return f"Give it `min_lr={now / 100:.1g}`, and more `patience`."
+        return f"Give the callback `min_lr={now / 100:.1g}`, and more `patience`."
     if ended and not (now or setter):
         return "Give the optimizer a `learning_rate` above 0."
     if ended:

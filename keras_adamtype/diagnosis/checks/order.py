@@ -117,7 +117,7 @@ def _as_effect(effect: Finding, cause: Finding) -> Finding:
     """Return `effect` with its advice and suggestions replaced by the cause's name."""
     return dataclasses.replace(
         effect,
-        advice=f"This is an effect of `{cause.kind}`: cure that first.",
+        advice=f"This is an effect of `{cause.kind}`: fix that first.",
         figures={k: x for k, x in effect.figures.items() if "suggested" not in k},
     )
 

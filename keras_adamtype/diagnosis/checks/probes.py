@@ -184,7 +184,7 @@ def lost_signal(training: Training) -> LostSignal | None:
         and stage.first.skill > skills[at + 1] + CLEAR
     ):
         # The layers before a bottleneck learn to drop what it cannot carry.
-        before = f"the output of {stage.name}, with the first weights,"
+        before = f"the output of {stage.name}, with the initial weights,"
         return LostSignal(bottleneck, before, stage.first)
     before = f"the output of {stages[at - 1].name}" if at else "the inputs"
     score = scores[at]

@@ -152,7 +152,7 @@ def suspects(training: Training) -> list[str]:
         "the schedule": setup.rate_setter,
         "the frozen layers": setup.is_partly_frozen,
         "the dropout or augmentation": setup.has_strong_noise,
-        "a rate too high for trained weights": is_trained,
+        "a learning rate too high for trained weights": is_trained,
     }
     return [name for name in is_present if is_present[name]]
 

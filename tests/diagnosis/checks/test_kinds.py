@@ -212,11 +212,15 @@ def test_a_risen_loss_with_tiny_steps_is_not_rate_too_high():
 @pytest.mark.parametrize(
     ("facts", "kind", "words"),
     [
-        (signal(0, 0, 0, 0), "not_learning", "A simple learner found no signal"),
+        (signal(0, 0, 0, 0), "not_learning", "A linear model found no signal"),
         (signal(0.8, 0.7, 0, 0, first=0), "signal_lost", "the output of layer_1 0%"),
         (signal(0.8, 0, 0, 0, first=0), "signal_lost", "on the inputs explains 80%"),
-        (signal(0.8, 0, 0, 0, first=0.6), "rate_too_high", "With the first weights"),
-        (signal(0, 0.2, 0.6, 0), "underfit", "The suspects: the layers, the rate."),
+        (signal(0.8, 0, 0, 0, first=0.6), "rate_too_high", "With the initial weights"),
+        (
+            signal(0, 0.2, 0.6, 0),
+            "underfit",
+            "The suspects: the layers, the learning rate.",
+        ),
     ],
 )
 def test_the_probes_tell_where_a_stuck_run_has_its_fault(facts, kind, words):
@@ -356,7 +360,7 @@ SEQUENCE_OUTPUT = REGRESSION | {"shape": (5, 1), "first_miss": 1}
                 "epochs": epochs(TRAINING_LOSSES, [0.5] * 8),
             },
             "repeated_data",
-            "by heart",
+            "memorized",
         ),
         (
             {"setup": {"modes": Modes(0.1, 0.9, 0.5)}},
@@ -366,7 +370,7 @@ SEQUENCE_OUTPUT = REGRESSION | {"shape": (5, 1), "first_miss": 1}
         (
             {**ENDED, "setup": signal(0, 0, 0), "epochs": epochs([0.9] * 4, [1.0] * 4)},
             "not_learning",
-            "on the validation rows",
+            "on the validation data",
         ),
     ],
 )

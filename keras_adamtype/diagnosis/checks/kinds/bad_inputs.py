@@ -12,7 +12,7 @@ from keras_adamtype.diagnosis.facts.training import MUCH_LEFT, Training
 def bad_inputs(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The loss is NaN, or every prediction is the same.
     Why: The inputs hold NaN or a marker for missing values, or they are all alike.
-    Fix: x = np.nan_to_num(x, posinf=0, neginf=0)  # or drop those rows
+    Fix: x = np.nan_to_num(x, posinf=0, neginf=0)  # or drop those samples
     """
     if not (inputs := setup.inputs):
         return None
@@ -30,8 +30,8 @@ def bad_inputs(setup: Setup, training: Training | None = None) -> Evidence | Non
         )
     return certain(
         setup,
-        "The inputs are constant: every row is the same, whatever its target.",
-        "Print two rows of `x` after each step that makes it.",
+        "The inputs are constant: every sample is the same, whatever its target.",
+        "Print two samples of `x` after each preprocessing step.",
     )
 
 
@@ -42,14 +42,15 @@ def _bad_value(flaw: Flaw, setup: Setup, training: Training | None) -> Evidence:
     figures = {"row": flaw.row}
     if math.isfinite(flaw.value):
         fix = (
-            f"It marks a missing value: use `{name} = np.where({name} == "
-            f"{flaw.value:g}, 0, {name})`, or the column's median for the 0."
+            f"That value marks missing data: use `{name} = np.where({name} == "
+            f"{flaw.value:g}, 0, {name})`, or the column's median in place of the 0."
         )
         failures = [*setup_faults.unexplained_failures(training), "gradient_spike"]
         is_harmful = setup_faults.loss_stays_above(training, MUCH_LEFT)
         return suspect(message, fix, failures, is_harmful, figures=figures)
     fix = (
-        f"Use `{name} = np.nan_to_num({name}, posinf=0, neginf=0)`, or drop such rows."
+        f"Use `{name} = np.nan_to_num({name}, posinf=0, neginf=0)`, or drop those "
+        "samples."
     )
     if setup.survives_nan:
         return suspect(message, fix, order.FAILURES, figures=figures)

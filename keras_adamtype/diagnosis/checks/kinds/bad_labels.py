@@ -19,7 +19,7 @@ _STRAY = 50
 @check("bad_labels", "Bad targets", "data")
 def bad_labels(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: Accuracy stays low, or the loss is negative, NaN, or 0 at once.
-    Why: The targets are not what the loss takes them for.
+    Why: The targets are not in the form that the loss expects.
     Fix: y = y - 1  # for classes that were counted from 1
     """
     faults = [
@@ -54,7 +54,7 @@ def _target_fault(
             )
             return Fault(
                 f"The targets hold {describe_flaw(flaw)}.",
-                f"Keep only the rows where `{keep}`.",
+                f"Keep only the samples where `{keep}`.",
                 is_certain=is_nan and not setup.survives_nan,
             )
     is_mask = bool(output.loss) and len(targets.shape) > 1
@@ -93,9 +93,9 @@ def _target_fault(
         and not setup.order.unseen
     ):
         message = (
-            f"All targets{output.of} are the same, so there is nothing to tell apart."
+            f"All targets{output.of} are the same, so the model has nothing to learn."
         )
-        return Fault(message, "Print `np.unique(y)` after each step that makes them.")
+        return Fault(message, "Print `np.unique(y)` after each preprocessing step.")
     return None
 
 
@@ -115,13 +115,15 @@ def _sparse_fault(output: Output, target_range: str) -> Fault | None:
     targets = output.targets
     units = output.units
     if not targets.is_whole:
-        message = f"{target_range} with fractions, but the loss takes class numbers."
+        message = (
+            f"{target_range} with fractions, but the loss expects integer class labels."
+        )
         return Fault(
             message, 'To predict a number, end with `Dense(1)` under `loss="mse"`.'
         )
     if targets.low >= 0 and targets.high < units:
         return None
-    fix = "Number them from 0: `y = np.unique(y, return_inverse=True)[1]`."
+    fix = "Number the classes from 0: `y = np.unique(y, return_inverse=True)[1]`."
     if targets.high - targets.low < units:
         sign = "+" if targets.low < 0 else "-"
         fix = f"Use `y = y {sign} {abs(targets.low):g}`."
@@ -157,14 +159,17 @@ def _binary_fault(output: Output, target_range: str) -> Fault | None:
         0 <= targets.centre <= 1
         and targets.high - targets.low > _STRAY * targets.spread
     ):
-        fix = "Only a few are off. Drop those of `np.argwhere((y < 0) | (y > 1))`."
-    return Fault(f"{target_range}, but the loss takes them from 0 to 1.", fix)
+        fix = (
+            "Only a few are out of range. Drop the samples at "
+            "`np.argwhere((y < 0) | (y > 1))`."
+        )
+    return Fault(f"{target_range}, but the loss expects values from 0 to 1.", fix)
 
 
 def _one_hot_fault(output: Output, target_range: str) -> Fault | None:
     """Check that each one-hot target sums to 1. `target_range` opens messages."""
     targets = output.targets
-    fix = f"Make them with `keras.utils.to_categorical(labels, {output.units})`."
+    fix = f"Build them with `keras.utils.to_categorical(labels, {output.units})`."
     # In a sequence or an image, an empty row is padding.
     empty = targets.empty if len(targets.shape) == 1 else 0.0
     if empty > setup_faults.MANY_SAMPLES:

@@ -33,16 +33,17 @@ def classes_ignored(training: Training) -> Evidence | None:
         rare_classes_matter and ignored.certainty > REAL
     ):
         return None
-    fix = f"Weigh the classes: `class_weight={_class_weight_code(training)}`."
+    fix = f"Weight the classes: `class_weight={_class_weight_code(training)}`."
     if any(len(output.shape) > 1 for output in training.setup.outputs):
         fix = (
-            "Give the rare targets more weight, with a `sample_weight` for each place."
+            "Give the rare targets more weight, with a `sample_weight` for each "
+            "position."
         )
     noun, verb = ("classes", "make") if len(ignored.classes) > 1 else ("class", "makes")
     return Evidence(
-        f"On {scores.rows:,} training rows the model never predicts the "
-        f"{noun} {', '.join(map(str, ignored.classes))}, which "
-        f"{verb} up {ignored.share:.0%} of the targets.",
+        f"On {scores.rows:,} training samples, the model never predicts the {noun} "
+        f"{', '.join(map(str, ignored.classes))}, which {verb} up {ignored.share:.0%} "
+        "of the targets.",
         fix,
         training.step,
         figures={"share": ignored.share},

@@ -13,8 +13,8 @@ _TINY_GRADIENT = 1e-8
 
 @check("epsilon_too_large", "Epsilon too large", "optimizer")
 def epsilon_too_large(training: Training) -> Evidence | None:
-    """See: An adaptive optimizer hardly moves, at a usual rate.
-    Why: It divides by the gradient's size plus ε, and here ε is most of that.
+    """See: An adaptive optimizer hardly moves, at a usual learning rate.
+    Why: The optimizer divides by the gradient's size plus ε, and ε is most of that.
     Fix: optimizer = keras.optimizers.Adam(epsilon=1e-14)  # as suggested
     """
     optimizer = training.optimizer
@@ -33,9 +33,12 @@ def epsilon_too_large(training: Training) -> Evidence | None:
     suggested = advice.rounded((gradient / _MARGIN) ** power)
     fix = f"Start again with {optimizer.epsilon_name}={suggested:g} (now {epsilon:g})."
     if gradient < _TINY_GRADIENT:
-        fix += " Such gradients come from a tiny loss: scaling that up would do too."
+        fix += (
+            " Such gradients come from a tiny loss: scaling up the loss would also "
+            "work."
+        )
     return Evidence(
-        f"The gradients are about {gradient:.0e}, so small beside epsilon that it "
+        f"The gradients are about {gradient:.0e}, so far below epsilon that it "
         f"shrinks every step {shrinkage:,.0f}-fold, and the weights stand still.",
         fix,
         training.start + 1,

@@ -17,7 +17,7 @@ def evaluation_mismatch(
     setup: Setup, training: Training | None = None
 ) -> Evidence | None:
     """See: Validation is far worse than training, from the first epoch.
-    Why: Its data is prepared another way, or BatchNormalization's statistics lag.
+    Why: The two are preprocessed differently, or BatchNormalization's statistics lag.
     Fix: keras.layers.BatchNormalization(momentum=0.9)  # or prepare both sets alike
     """
     shifted = _shifted_inputs(setup, training)
@@ -32,7 +32,7 @@ def _shifted_inputs(setup: Setup, training: Training | None) -> Evidence | None:
         return None
     (mean, val_mean) = shift.means
     (spread, val_spread) = shift.spreads
-    fix = "Put the validation inputs through the same preparation."
+    fix = "Put the validation inputs through the same preprocessing."
     if math.isclose(val_spread, 255 * spread, rel_tol=0.3):
         fix = "Scale them alike: `x_val = x_val / 255`."
     elif math.isclose(255 * val_spread, spread, rel_tol=0.3):
@@ -61,13 +61,13 @@ def _stale_statistics(training: Training) -> Evidence | None:
     fix = f"Use `BatchNormalization(momentum={momentum:.2g})` (now {modes.momentum:g})."
     if modes.momentum <= momentum + 1e-6:
         fix = (
-            "Its batches may be too small or unlike: use `GroupNormalization()` "
-            "instead."
+            "The batches may be too small, or differ too much: use "
+            "`GroupNormalization()` instead."
         )
     return Evidence(
-        f"On the same training rows, the loss is {modes.training:.3g} in training mode "
-        f"and {modes.inference:.3g} in inference mode: BatchNormalization's running "
-        "statistics do not match the batches'.",
+        f"On the same training samples, the loss is {modes.training:.3g} in training "
+        f"mode and {modes.inference:.3g} in inference mode: BatchNormalization's "
+        "running statistics do not match those of the batches.",
         fix,
         training.start + 1,
         figures={"training_loss": modes.training, "inference_loss": modes.inference},
@@ -95,15 +95,15 @@ def _unexplained_gap(training: Training) -> Evidence | None:
         proof = f"The first epoch's loss was {epochs[0]['loss']:.3g}"
     elif linear and linear.skill > 1 - _LEARNT and training.has_not_generalized:
         proof = (
-            "On training rows new to it, a linear model "
+            "On held-out training samples, a linear model "
             f"{probes.describe_score(linear)}"
         )
     else:
         return None
     return Evidence(
-        f"{proof}, yet the validation loss has never been under {best:.3g}. Its inputs "
-        "are prepared differently, or its targets are.",
-        "To tell which, compare a row of each set: its values, and what its "
-        "label means.",
+        f"{proof}, yet the validation loss has never been under {best:.3g}. The "
+        "validation inputs or targets are preprocessed differently.",
+        "To tell which, compare a sample of each set: its values, and what its label "
+        "means.",
         int(epochs[0]["step"]),
     )

@@ -30,8 +30,8 @@ def gradient_spike(training: Training) -> Evidence | None:
         if is_corrupt and not training.optimizer.is_guarded:
             cure = advice.how_to_enable_guard(training, cure)
         fix = (
-            "Look for an outlier in that batch's inputs or targets. To ride out such "
-            f"batches, use {cure}."
+            "Look for an outlier in that batch's inputs or targets. To limit the harm "
+            f"of such batches, use {cure}."
         )
         if not spikes.loss_stands_out(training, at):
             fix = f"Use {cure}: that batch's loss was ordinary, but very steep."

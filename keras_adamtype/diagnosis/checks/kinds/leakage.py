@@ -8,9 +8,9 @@ _LEAKED_SHARE = 0.2
 _FEWEST = 5
 
 
-@check("leakage", "Validation rows are trained on", "pipeline")
+@check("leakage", "Validation samples are trained on", "pipeline")
 def leakage(setup: Setup, training: Training | None = None) -> Evidence | None:
-    """See: Validation looks excellent, and new data does not.
+    """See: Validation looks excellent, but the model does poorly on new data.
     Why: The split came after a shuffle that is repeated, or after oversampling.
     Fix: rows = rows.shuffle(n, reshuffle_each_iteration=False)  # before `take`, `skip`
     """
@@ -31,12 +31,13 @@ def leakage(setup: Setup, training: Training | None = None) -> Evidence | None:
         "and `skip` needs `reshuffle_each_iteration=False`."
     )
     if overlap.total:
-        fix = "Split the rows first, and train on none of the validation rows."
+        fix = "Split the data first, and train on none of the validation samples."
     if overlap.is_split:
-        fix = "Split the rows first, and only then oversample or repeat them."
+        fix = "Split the data first, and only then oversample or repeat it."
     return Evidence(
-        f"{overlap.found:,} of {overlap.rows:,} validation rows are among the first "
-        f"{overlap.searched:,} training rows, so validation flatters the model.",
+        f"{overlap.found:,} of {overlap.rows:,} validation samples are among the "
+        f"first {overlap.searched:,} training samples, so the validation scores are "
+        "too optimistic.",
         fix,
         step=0,
         figures={"found": overlap.found, "rows": overlap.rows},

@@ -11,8 +11,8 @@ _ROUNDED_AWAY = 0.7
 
 @check("lost_in_rounding", "Steps lost in rounding", "optimizer")
 def lost_in_rounding(training: Training) -> Evidence | None:
-    """See: In 16 bits, the loss stops falling early.
-    Why: A step is under the last digit of the weight, and so changes nothing.
+    """See: With 16-bit weights, the loss stops falling early.
+    Why: A step is smaller than the weight's last digit, and so changes nothing.
     Fix: keras.config.set_dtype_policy("mixed_bfloat16")
     """
     late = training.late

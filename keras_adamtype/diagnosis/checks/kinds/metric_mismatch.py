@@ -12,7 +12,7 @@ _ACCURACY_BY_TASK = {
 @check("metric_mismatch", "The metric does not fit", "evaluation")
 def metric_mismatch(setup: Setup) -> Evidence | None:
     """See: The loss falls, while accuracy stays at 0 or at one value.
-    Why: The metric counts classes, and these targets or outputs are not what it takes.
+    Why: The metric counts classes, and does not fit these targets or outputs.
     Fix: model.compile(optimizer, "mse", metrics=["mae"])  # as suggested
     """
     if not (metric := setup.unfit_metric):
@@ -23,9 +23,12 @@ def metric_mismatch(setup: Setup) -> Evidence | None:
     )
     if _has_continuous_targets(metric):
         message = f"`{metric.name}`{metric.output.of} counts classes, but the targets "
-        message += "are amounts, so it says nothing of the model."
+        message += "are continuous, so it says nothing about the model."
     if not metric.output.task and metric.perfect < metric.wrong:
-        message += " It rewards the opposite of your loss, as it would of a distance."
+        message += (
+            " It rewards the opposite of your loss, as happens when the output is a "
+            "distance."
+        )
     figures = {"perfect": metric.perfect, "wrong": metric.wrong}
     return Evidence(
         message,

@@ -36,7 +36,7 @@ def _dead_units(training: Training) -> Evidence | None:
     layers = training.ranked_names(dead, known)
     return Evidence(
         f"{share:.0%} of the units have died, most of all those of {layers[0]}: no "
-        "row gives them a gradient any more.",
+        "sample gives them a gradient any more.",
         'Use `activation="leaky_relu"`, whose units cannot die.',
         layers=layers,
         figures={"dead_share": share},

@@ -28,7 +28,7 @@ def non_finite(
     training: Training | None = None, skips: Skips | None = None
 ) -> Evidence | None:
     """See: The loss or the weights are NaN, or many updates are skipped.
-    Why: A finding before this one; or NaN in the data; or a root or logarithm at 0.
+    Why: An earlier finding, NaN in the data, or a square root or logarithm of 0.
     Fix: x = x[np.isfinite(x).all(axis=1)]  # and the same rows of y
     """
     if training and training.broken_at is not None:
@@ -65,7 +65,7 @@ def _in_an_update(training: Training, at: int) -> Evidence:
     else:
         fix = (
             "Nothing was growing before, so the learning rate is not the cause. Check "
-            f"the batch of update {step:,} with `np.isfinite`, targets too."
+            f"the inputs and targets of update {step:,} with `np.isfinite`."
         )
     return Evidence(message, fix, step, layers, {"loss_was_finite": was_finite})
 
@@ -90,15 +90,15 @@ def _in_skipped_batches(skips: Skips) -> Evidence | None:
             "infinite. Training goes on, while validation and predictions are wrong."
         )
         fix = (
-            "Take NaN and huge values out of the inputs, then go back to a checkpoint "
+            "Remove NaN and huge values from the inputs, then go back to a checkpoint "
             "from before that update."
         )
         return Evidence(message, fix, None, skips.spoilt, figures)
     if skips.skipped >= max(_FEWEST_SKIPS, _SKIPPED_SHARE * total):
         message = (
             f"The gradients of {skips.skipped:,} of {total:,} updates were NaN or "
-            f"infinite, so {skips.by} has left {skips.skipped / total:.0%} of the data "
-            "unused: one bad row costs its whole batch."
+            f"infinite, so {skips.by} has left {skips.skipped / total:.0%} of the "
+            "data unused: one bad sample costs its whole batch."
         )
         return Evidence(message, fix, None, [], figures)
     return None

@@ -14,14 +14,14 @@ from keras_adamtype.diagnosis.facts.training import (
 # The suggested `weight_decay` is this many times smaller.
 _WEAKER_DECAY = 100
 _PAIRING = (
-    "Look at a few rows beside their targets, as `fit` gets them: shuffling, sorting "
-    "or augmenting one and not the other parts them."
+    "Look at a few inputs beside their targets, as `fit` gets them: shuffling, "
+    "sorting or augmenting only one of the two breaks the pairing."
 )
 
 
 @check("not_learning", "Not learning", "data")
 def not_learning(training: Training) -> Evidence | None:
-    """See: The loss is level at the baseline, or validation never leaves it.
+    """See: The loss stays at the baseline, or the validation loss does.
     Why: The targets do not belong to their inputs, or a penalty outweighs the data.
     Fix: rows = rng.permutation(len(x)); x, y = x[rows], y[rows]  # one order for both
     """
@@ -39,11 +39,11 @@ def not_learning(training: Training) -> Evidence | None:
     if scores and not probes.find_no_signal(training):
         return None
     if scores and training.has_not_generalized:
-        message += ", but on the validation rows it has never done better than that"
+        message += ", but on the validation data it has never done better than that"
     elif not (training.is_near_baseline and _has_settled(training, scores)):
         return None
     if scores and scores.inputs:
-        message += ". A simple learner found no signal in these rows either"
+        message += ". A linear model found no signal in this data either"
     fix = f"{_PAIRING} If they match: {advice.INVESTIGATE}"
     return Evidence(f"{message}.", fix, training.start + 1, figures=figures)
 
@@ -80,8 +80,8 @@ def _crushed_by_penalty(
     decay = training.optimizer.weight_decay
     layers = training.ranked_names(-size, shrunk)
     message += (
-        f", and {listed(layers)} shrank to "
-        f"{format_share(float(size[shrunk].max()))} the first size or less."
+        f", and {listed(layers)} shrank to {format_share(float(size[shrunk].max()))} "
+        "the initial size or less."
     )
     fix = f"Lower `weight_decay` to {decay / _WEAKER_DECAY:.1g} (now {decay:g})."
     if training.setup.has_penalty:

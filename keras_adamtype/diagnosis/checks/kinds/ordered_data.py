@@ -13,15 +13,15 @@ _SORTED = 0.9
 _LONG_START = 1000
 _SHUFFLE = "`rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]`"
 _SHUFFLE_BATCHES = (
-    "Shuffle the rows before batching: `shuffle=True` for arrays and loaders, and for "
-    "`tf.data`, `.shuffle(n)` with n as large as the data set."
+    "Shuffle the samples before batching: `shuffle=True` for arrays and loaders, and "
+    "for `tf.data`, `.shuffle(n)` with n as large as the data set."
 )
 
 
 @check("ordered_data", "Data in order", "pipeline")
 def ordered_data(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: Training looks fine, and validation accuracy is near 0 or at chance.
-    Why: `validation_split` takes the last rows before shuffling; or batches are sorted.
+    Why: `validation_split` takes the last samples unshuffled, or batches are sorted.
     Fix: rows = np.random.permutation(len(y)); x, y = x[rows], y[rows]
     """
     return _unshuffled_split(setup, training) or _sorted_batches(setup, training)
@@ -46,9 +46,10 @@ def _unshuffled_split(setup: Setup, training: Training | None) -> Evidence | Non
         return None
     fix = f"Shuffle before `fit`: {_SHUFFLE}."
     if setup.outputs and setup.outputs[0].task == "regression":
-        fix += " If the rows are a time series, predict its changes instead."
+        fix += " If the data is a time series, predict its changes instead."
     return suspect(
-        f"`validation_split` cuts off the last rows, before any shuffling, and {how}.",
+        "`validation_split` holds out the last samples, before any shuffling, and "
+        f"{how}.",
         fix,
         confirmed_by=(),
         is_harmful=order.unseen > _UNSEEN or _validates_worse(training),
@@ -65,11 +66,14 @@ def _sorted_batches(setup: Setup, training: Training | None) -> Evidence | None:
         and setup.order.has_one_class
     ):
         message = (
-            f"The first {targets.rows:,} rows are all of one class: the data is "
-            "sorted, or else the others are rare or missing."
+            f"The first {targets.rows:,} samples are all of one class: the data is "
+            "sorted, or else the other classes are rare or missing."
         )
     elif setup.order.sortedness > _SORTED:
-        message = "The batches come sorted by class, so the model learns the latest."
+        message = (
+            "The batches come sorted by class, so the model learns only the latest "
+            "class."
+        )
     else:
         return None
     failures = [*setup_faults.unexplained_failures(training), "gradient_spike"]

@@ -54,7 +54,7 @@ def _end_with(units: int, activation: str, loss: str = "") -> str:
 
 def _remove_activation(output: Output) -> str:
     """Return the advice to end the model with a linear layer."""
-    return f"Take the activation off the last layer: `Dense({output.units})`."
+    return f"Remove the last layer's activation: `Dense({output.units})`."
 
 
 def _describe_range(output: Output) -> str:
@@ -91,7 +91,7 @@ def _task_fault(output: Output) -> Fault | None:
         return Fault(message, classifier_fix)
     if task == "binary" and are_class_numbers and len(output.shape) == 1:
         message = f"The targets{output.of} are {targets.distinct} classes"
-        return Fault(f"{message}, but the loss is for two.", classifier_fix)
+        return Fault(f"{message}, but the loss is for two classes.", classifier_fix)
     chooses_one = task == "one_hot" or (task == "binary" and output.is_distribution)
     are_multi_hot = targets.is_whole and targets.high == 1 and not has_one_value
     if chooses_one and are_multi_hot and targets.several > setup_faults.MANY_SAMPLES:
@@ -125,7 +125,7 @@ def _shape_fault(output: Output) -> Fault | None:
     is_classifier = task != "regression" or output.is_probability
     if are_classes and is_classifier and target_size * output.units == output_size:
         fix = _end_with(output.units, "softmax", "sparse_categorical")
-        return Fault(f"{message}: they are class numbers.", fix)
+        return Fault(f"{message}: they are integer class labels.", fix)
     fix = f"End with one unit for each target: `Dense({(targets.shape or (1,))[-1]})`."
     if len(output.shape) > max(len(targets.shape), 1):
         fix = "Put `Flatten()` before the last layer, or drop `return_sequences=True`."
@@ -142,8 +142,8 @@ def _range_fault(output: Output) -> Fault | None:
     if output.floor > _HIGH_FLOOR:
         return Fault(
             f"{output_range}, which keeps the loss above {output.floor:.0%} of a "
-            "constant prediction's. Without that bound it can reach 0: it may expect "
-            "logits.",
+            "constant prediction's loss. Without that bound it can reach 0: it may "
+            "expect logits.",
             _remove_activation(output),
         )
     if output.task in (None, "regression"):

@@ -19,7 +19,7 @@ _FALL = 0.9
 @check("overfitting", "Overfitting", "evaluation")
 def overfitting(training: Training) -> Evidence | None:
     """See: The validation loss has turned upward, while the training loss falls.
-    Why: The model is learning its training rows by heart.
+    Why: The model is memorizing its training samples.
     Fix: stop = keras.callbacks.EarlyStopping(patience=3, restore_best_weights=True)
     """
     epochs = training.validated_epochs

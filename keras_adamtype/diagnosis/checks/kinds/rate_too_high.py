@@ -16,7 +16,7 @@ _SUSPECT_RATE = 1e-4
 @check("rate_too_high", "Learning rate too high", "optimizer", lasts=True)
 def rate_too_high(training: Training) -> Evidence | None:
     """See: The loss jumps up and stays there, or climbs to NaN.
-    Why: Each step overshoots, and ruins the weights or switches units off for good.
+    Why: Each step overshoots, and ruins the weights or kills units for good.
     Fix: optimizer = keras.optimizers.Adam(learning_rate=0.002)  # as suggested
     """
     signs = [
@@ -38,10 +38,12 @@ def rate_too_high(training: Training) -> Evidence | None:
     share = float(steps[training.optimizer.names.index(layers[0])])
     message = f"One update changes {layers[0]} by {format_share(share)} its size, "
     if (ruined := probes.destroyed_features(training)) and ruined.first:
-        scores = probes.describe_score(ruined.first, ruined.score, "with today's")
+        scores = probes.describe_score(
+            ruined.first, ruined.score, "with the current weights"
+        )
         message = (
-            "The steps have destroyed what the layers passed on. With the first "
-            f"weights, a linear model on the output of {ruined.name} {scores}"
+            "Training has destroyed the layers' features. With the initial weights, a "
+            f"linear model on the output of {ruined.name} {scores}"
         )
     elif share > thresholds.USUAL_STEP:
         message += "where 0.1–1% is usual"
@@ -81,8 +83,8 @@ def _advice(training: Training, rate: float) -> tuple[str, dict[str, float]]:
     fix = advice.learning_rate_advice(training, rate, suggested)
     if not training.optimizer.is_adaptive and suggested < _SUSPECT_RATE:
         fix += (
-            " It must be so low because inputs or targets are large: scale them to "
-            "about 1 and a usual rate will do."
+            " The learning rate must be this low because inputs or targets are large: "
+            "scale them to about 1 and a usual learning rate will work."
         )
     if training.optimizer.is_auto:
         return fix, {}

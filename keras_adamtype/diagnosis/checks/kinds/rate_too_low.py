@@ -82,9 +82,9 @@ def _describe_schedule(training: Training, ended: int) -> tuple[str, str]:
     fix = advice.learning_rate_advice(training, peak, ended=True)
     if not peak:
         by = f", set by {setter}" if setter else ""
-        return f"The rate has been 0 from the start{by}.", fix
+        return f"The learning rate has been 0 from the start{by}.", fix
     return (
-        f"{setter or 'The schedule'} took the rate from {peak:.3g} to "
+        f"{setter or 'The schedule'} took the learning rate from {peak:.3g} to "
         f"{training.rate[-1]:.3g}, with much left to learn. The weights have hardly "
         f"moved since update {ended:,}."
     ), fix

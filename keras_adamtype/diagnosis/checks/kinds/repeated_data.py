@@ -12,17 +12,17 @@ _FEWEST_DISTINCT = 8
 _FEWEST_TURNS = 3
 
 
-@check("repeated_data", "The same rows, over and over", "pipeline")
+@check("repeated_data", "The same samples, over and over", "pipeline")
 def repeated_data(setup: Setup, training: Training | None = None) -> Evidence | None:
     """See: The training loss falls to 0 at once, and validation is poor.
-    Why: A generator does not move on, or starts again too soon.
+    Why: A generator keeps yielding the same batch, or restarts too soon.
     Fix: rows = slice(index * size, (index + 1) * size)  # in __getitem__
     """
     repeats = setup.repeats
     if not repeats or repeats.rows < _FEWEST_TURNS * repeats.distinct:
         return None
     message = (
-        f"Only {repeats.distinct:,} of an epoch's first {repeats.rows:,} rows "
+        f"Only {repeats.distinct:,} of an epoch's first {repeats.rows:,} samples "
         "differ from each other"
     )
     figures = {"distinct": repeats.distinct, "rows": repeats.rows}
@@ -44,9 +44,9 @@ def repeated_data(setup: Setup, training: Training | None = None) -> Evidence | 
     ):
         return None
     return Evidence(
-        f"{message}, and the model has learnt them by heart.",
-        "If you have more rows than that, look for a `take` or a counter that starts "
-        "again. If not, train for fewer steps.",
+        f"{message}, and the model has memorized them.",
+        "If you have more samples than that, look for a `take` or a counter that "
+        "starts again. If not, train for fewer steps.",
         step=0,
         figures=figures,
     )

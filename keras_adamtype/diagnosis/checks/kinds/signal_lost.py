@@ -8,24 +8,35 @@ _PADDED = 0.2
 _SATURATING = "sigmoid", "tanh", "softmax"
 # Advice for each `LayerScore.role`, where nothing more specific is known.
 _ADVICE_BY_ROLE = {
-    "recurrent": "It forgets before the sequence ends. Give it "
-    "`return_sequences=True`, and follow it with `GlobalMaxPooling1D()`.",
-    "embedding": "It takes whole numbers below `input_dim`. Give it ids unscaled, and "
-    "give measurements to a `Dense` layer instead.",
+    "recurrent": (
+        "The layer forgets before the sequence ends. Give it `return_sequences=True`, "
+        "and follow it with `GlobalMaxPooling1D()`."
+    ),
+    "embedding": (
+        "An embedding takes integers below `input_dim`. Give it unscaled ids, and "
+        "give continuous features to a `Dense` layer instead."
+    ),
     "pooling": "Pooling forgets where things are: put `Flatten()` in its place.",
-    "normalization": "It divides out what tells the rows apart: remove it, or check "
-    "its `axis`.",
-    "dropout": "Its `rate` is the share that is dropped, not kept: try 0.2.",
-    "random": "It is too strong for values of this size: weaken it, and set its "
-    "`value_range` if it has one.",
-    "other": "Print its output for two rows, and check each `axis` and reshape in it.",
+    "normalization": (
+        "The normalization erases the differences between samples: remove it, or "
+        "check its `axis`."
+    ),
+    "dropout": "Dropout's `rate` is the share that is dropped, not kept: try 0.2.",
+    "random": (
+        "The augmentation is too strong for values of this size: weaken it, and set "
+        "its `value_range` if it has one."
+    ),
+    "other": (
+        "Print the layer's output for two samples, and check each `axis` and reshape "
+        "in it."
+    ),
 }
 
 
 @check("signal_lost", "The signal is lost at a layer", "layer")
 def signal_lost(training: Training) -> Evidence | None:
     """See: Accuracy stays near chance, and every prediction is much the same.
-    Why: One layer drops what the inputs say: padding, dead units, a wrong axis.
+    Why: One layer loses the information: padding, dead units, a wrong axis.
     Fix: layers.Embedding(20_000, 64, mask_zero=True)  # as suggested for that layer
     """
     if ends := probes.misscaled_layers(training):
@@ -51,7 +62,7 @@ def signal_lost(training: Training) -> Evidence | None:
     )
     message = f"A linear model on {lost.before} {scores}."
     if stage.is_constant:
-        message += " That layer gives much the same for every row."
+        message += " That layer gives nearly the same output for every sample."
     if lost.was_kept_at_first:
         message += " Before training it kept the signal."
     figures = {"before": lost.score.explained, "after": stage.score.explained}
@@ -66,22 +77,25 @@ def _advice(training: Training, lost: probes.LostSignal) -> str:
     assert setup.signal
     if stage.role == "recurrent" and setup.signal.padding > _PADDED:
         return (
-            f"The last {setup.signal.padding:.0%} of a sequence is padding, over which "
-            "it forgets. Mask that, with `Embedding(..., mask_zero=True)` or "
-            "`Masking()`, or pad in front."
+            f"The last {setup.signal.padding:.0%} of a sequence is padding, during "
+            "which the layer forgets. Mask the padding with "
+            "`Embedding(..., mask_zero=True)` or `Masking()`, or pad in front."
         )
     penalized = [layer.name for layer in setup.signal.stages if layer.has_penalty]
     if lost.was_kept_at_first and penalized:
         return (
             f"The penalty that {penalized[0]} adds outweighs the data: make it 100 "
-            "times weaker, or sum the other loss over a row's values."
+            "times weaker, or sum the other loss over a sample's values."
         )
     if (
         stage.width <= probes.NARROW
         and stage.role == "weighted"
         and not stage.is_constant
     ):
-        return f"{stage.width} wide, it is too narrow: give it 32 units or more."
+        return (
+            f"With a width of {stage.width}, the layer is too narrow: give it 32 "
+            "units or more."
+        )
     if lost.was_kept_at_first and training.setup.has_own_loss:
         return (
             "Your loss lets the outputs collapse to one point. Check that each batch "
@@ -99,4 +113,4 @@ def _advice(training: Training, lost: probes.LostSignal) -> str:
         return INVESTIGATE
     if stage.activation == "relu" and (stage.is_constant or lost.was_kept_at_first):
         return 'Its units are off: use `activation="leaky_relu"`.'
-    return "The first weights may be at fault: keep the default `kernel_initializer`."
+    return "The initial weights may be at fault: keep the default `kernel_initializer`."

@@ -10,7 +10,7 @@ _LONGER = 5
 @check("stopped_early", "Stopped too early", "optimizer")
 def stopped_early(training: Training) -> Evidence | None:
     """See: The result is poor, and the loss was still falling steadily at the end.
-    Why: The run was too short for its rate.
+    Why: The run was too short for its learning rate.
     Fix: model.fit(x, y, epochs=50)  # as suggested
     """
     baseline = training.baseline

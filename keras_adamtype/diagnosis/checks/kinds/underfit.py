@@ -7,7 +7,7 @@ from keras_adamtype.diagnosis.facts.training import Training
 @check("underfit", "Learning too little")
 def underfit(training: Training) -> Evidence | None:
     """See: The result is far behind a linear model's, or the weights hardly move.
-    Why: Only a trial can tell: the loss, a penalty, frozen layers, or the rate.
+    Why: The loss, a penalty, frozen layers or the learning rate; trials tell which.
     Fix: print(investigate(build_model(), x, y, epochs=10))
     """
     scores = probes.of(training)
@@ -45,6 +45,6 @@ def underfit(training: Training) -> Evidence | None:
         return None
     suspects.append("the layers")
     if not training.optimizer.is_auto:
-        suspects.append("the rate")
+        suspects.append("the learning rate")
     message += f" The suspects: {', '.join(suspects)}."
     return Evidence(message, INVESTIGATE, training.start + 1, figures=figures)

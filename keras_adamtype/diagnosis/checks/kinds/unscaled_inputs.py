@@ -18,8 +18,8 @@ _PIXEL = 255
 
 @check("unscaled_inputs", "Unscaled inputs", "data")
 def unscaled_inputs(setup: Setup, training: Training | None = None) -> Evidence | None:
-    """See: The loss starts huge, or explodes at a usual rate, or hardly moves.
-    Why: Initializers and default rates are made for values of about 1.
+    """See: The loss starts huge, or explodes at a usual learning rate, or hardly moves.
+    Why: Initializers and default learning rates are made for values of about 1.
     Fix: model = keras.Sequential([keras.layers.Rescaling(1 / 255), *layers])
     """
     if not setup.inputs or setup.inputs.is_constant or setup.inputs.flaw:

@@ -14,7 +14,7 @@ _TINY = 0.01
 
 @check("unscaled_targets", "Unscaled targets", "data")
 def unscaled_targets(setup: Setup, training: Training | None = None) -> Evidence | None:
-    """See: A regression's loss is huge, and explodes or creeps.
+    """See: A regression's loss is huge, and explodes or hardly falls.
     Why: The model starts with outputs of about 1, and its steps are made for those.
     Fix: y = (y - y.mean(0)) / y.std(0)  # and undo it on the predictions
     """

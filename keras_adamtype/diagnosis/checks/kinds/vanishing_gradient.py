@@ -9,7 +9,7 @@ _UNIMPROVED = 0.9
 @check("vanishing_gradient", "Vanishing gradient", "layer")
 def vanishing_gradient(training: Training) -> Evidence | None:
     """See: A deep network stays near the baseline for a long time.
-    Why: Each sigmoid or tanh shrinks the gradient on its way back.
+    Why: Each sigmoid or tanh shrinks the gradient during backpropagation.
     Fix: layers.Dense(64, "relu", kernel_initializer="he_normal")
     """
     faint = stalls.faint_kernels(training)
@@ -23,9 +23,9 @@ def vanishing_gradient(training: Training) -> Evidence | None:
     layers = training.ranked_names(-shares, faint)
     share = float(shares[faint].min())
     return Evidence(
-        f"The gradient fades on its way back: {layers[0]} gets {share:.0e} of what the "
-        "last layers get, so the first layers hardly learn.",
-        'Replace sigmoid or tanh between the layers by `activation="relu"`.'
+        f"The gradient fades during backpropagation: {layers[0]} gets {share:.0e} of "
+        "what the last layers get, so the first layers hardly learn.",
+        'Replace sigmoid or tanh in the hidden layers with `activation="relu"`.'
         if training.setup.saturates
         else 'Give the layers `kernel_initializer="he_normal"`.',
         training.start + 1,
