@@ -95,6 +95,7 @@ def summarize(updates: Updates, sizes: np.ndarray) -> Window:
 
 
 def _rms(rows: np.ndarray) -> np.ndarray:
+    """Return the root mean square of each row."""
     return np.sqrt(np.mean(np.square(rows, dtype="float64"), 1))
 
 

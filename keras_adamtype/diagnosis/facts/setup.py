@@ -199,6 +199,7 @@ class Output:
 
     @property
     def task(self) -> str | None:
+        """The form of targets that the loss takes, as `task_of` names it."""
         return task_of(self.loss)
 
     @property
