@@ -13,6 +13,7 @@ import numpy as np
 from tabulate import tabulate
 
 from keras_adamtype import Adam
+from suite.compiled_loop import State
 from suite.guard import meant
 from suite.guard.genuine import GENUINE
 from suite.guard.meant import EPOCHS
@@ -130,7 +131,7 @@ class Study:
         judge = self.runs.model
         values = dict(zip(map(id, judge.variables), model.variables, strict=True))
         parts = judge.trainable_variables, judge.non_trainable_variables
-        state = [[values[id(v)].value for v in each] for each in parts]
+        state = State(*([values[id(v)].value for v in part] for part in parts))
         return self.runs.loss_of(state, judged)
 
     def rate_of(self, optimizer):

@@ -1,20 +1,21 @@
-"""Many runs of one model and optimizer, as one compiled JAX loop."""
+"""The guard's rivals, and runs of them with bad batches or a rescaled loss."""
 
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import jax
-import jax.numpy as jnp
 import keras
 import numpy as np
 from keras import ops
 
 from keras_adamtype import Adam, AMSGrad
+from suite.compiled_loop import CompiledLoop, Disturbances, initial_state
 from suite.families import FAMILIES
 from suite.guard.genuine import GENUINE
+from suite.training import BATCH
 
-BATCH, SEEDS = 32, 3
+SEEDS = 3
+_JUDGED_ROWS = 2000
 
 
 class StableAdam(Adam):
@@ -45,25 +46,44 @@ CONTENDERS = {
 
 @dataclass(frozen=True)
 class Case:
+    """The learning rate of a run, and what is done to its batches.
+
+    Attributes:
+        bad_updates: The updates, counted from 1, whose batch has a bad first sample.
+        bad_input: What is added to that sample's inputs.
+        bad_target: What is added to its targets.
+        loss_weight: Takes the updates' numbers, and returns the loss's factor at each.
+    """
+
     rate: float = 3e-3
     bad_updates: tuple[int, ...] = ()
-    bad_input: float = 0.0  # added to one row, or its weight if inputs are ids
-    bad_target: float = 0.0  # likewise
-    loss_weight: Callable = np.ones_like  # of the updates' numbers
+    bad_input: float = 0.0
+    bad_target: float = 0.0
+    loss_weight: Callable = np.ones_like
+
+    def disturbances(self, updates):
+        numbers = np.arange(updates) + 1.0
+        is_bad = np.isin(numbers, self.bad_updates)
+        return Disturbances(
+            loss_weight=self.loss_weight(numbers),
+            input_error=np.where(is_bad, self.bad_input, 0.0),
+            target_error=np.where(is_bad, self.bad_target, 0.0),
+        )
 
 
 @dataclass
 class Results:
-    """Each by [case, seed]."""
+    """What `train` measures. Each array is indexed by [case, seed]."""
 
     losses: np.ndarray  # of each batch
-    final: np.ndarray  # the loss on clean rows
+    final: np.ndarray  # the loss on clean samples
     weights: np.ndarray
-    stepped_in: np.ndarray  # the count of the guard's deeds
+    stepped_in: np.ndarray  # how often the guard skipped, clipped or floored
 
 
 @functools.cache
 def _problem(name: str):
+    """Return a family's model, loss and data, and its first variables for each seed."""
     family = (FAMILIES | GENUINE)[name]
     x, y = (a.astype("float32") if a.dtype.kind == "f" else a for a in family.data())
     starts = []
@@ -71,60 +91,38 @@ def _problem(name: str):
         keras.utils.set_random_seed(seed)
         inputs = keras.Input(x.shape[1:], dtype=str(x.dtype))
         model = keras.Model(inputs, family.build(inputs, lambda same: same))
-        both = model.trainable_variables, model.non_trainable_variables
-        starts.append([[v.value for v in each] for each in both])
-    return model, family.loss(), x, y, jax.tree.map(lambda *a: np.stack(a), *starts)
+        starts.append(initial_state(model))
+    return model, family.loss(), x, y, starts
 
 
 def train(name, contender, cases, updates, rows=None) -> Results:
-    """Train on the family's first `rows` rows, for each case and seed.
+    """Train on the first `rows` samples of the family `name`, for each case and seed.
 
-    The contender is a name, or a function that returns an optimizer.
+    `contender` is a key of `CONTENDERS`, or a function that returns an optimizer.
     """
-    model, loss_function, x, y, starts = _problem(name)
-    x, y = jnp.asarray(x[:rows]), jnp.asarray(y[:rows])
-    judged = len(x) if name in GENUINE else 2000
+    model, loss, x, y, starts = _problem(name)
+    x, y = x[:rows], y[:rows]
+    judged = len(x) if name in GENUINE else _JUDGED_ROWS
     optimizer = CONTENDERS.get(contender, contender)()
-    optimizer.build(model.trainable_variables)
-    count, _, *fresh = (v.value for v in optimizer.variables)
+    loop = CompiledLoop(model, loss, [optimizer], updates, stops_at_non_finite=False)
 
-    def loss_of(weights, others, x, y, weight=1.0):
-        output, others = model.stateless_call(weights, others, x, training=True)
-        return weight * jnp.mean(loss_function(y, output)), others
-
-    def update(carry, inputs):
-        (weights, others, state), (order, weight, *faults) = carry, inputs
-        batch = [x[order], y[order]]
-        for k, fault in enumerate(faults):
-            if batch[k].dtype.kind == "f":
-                batch[k] = batch[k].at[0].add(fault)
-            else:
-                weight += abs(fault)
-        (loss, others), gradients = jax.value_and_grad(loss_of, has_aux=True)(
-            weights, others, *batch, weight
+    def run(case, seed):
+        order = np.random.default_rng(seed).integers(len(x), size=(updates, BATCH))
+        losses, end = loop.run(
+            starts[seed]._replace(optimizers=loop.start.optimizers),
+            np.full(updates, case.rate),
+            order,
+            (x, y),
+            disturbances=case.disturbances(updates),
         )
-        weights, state = optimizer.stateless_apply(state, gradients, weights)
-        return (weights, others, state), loss
-
-    @jax.jit
-    def run(start, rate, *inputs):
-        carry = (*start, [count, rate, *fresh])
-        (weights, others, state), losses = jax.lax.scan(update, carry, inputs)
-        final, _ = loss_of(weights, others, x[:judged], y[:judged])
-        return losses, final, jnp.concatenate([w.ravel() for w in weights]), state
-
-    def one(case, seed):
-        is_bad = np.isin(np.arange(updates) + 1, case.bad_updates)
-        *results, state = run(
-            jax.tree.map(lambda a: a[seed], starts),
-            np.float32(case.rate),
-            np.random.default_rng(seed).integers(len(x), size=(updates, BATCH)),
-            case.loss_weight(np.arange(updates) + 1.0),
-            *(np.where(is_bad, v, 0.0) for v in (case.bad_input, case.bad_target)),
+        counts = optimizer.guard_counts(end.optimizers[0])
+        return (
+            losses,
+            loop.loss(end, x[:judged], y[:judged], training=True),
+            np.concatenate([np.ravel(weight) for weight in end.trainable]),
+            counts["skipped"] + counts["clipped"] + counts["floored"],
         )
-        counts = optimizer.guard_counts(state)
-        return *results, counts["skipped"] + counts["clipped"] + counts["floored"]
 
-    runs = [one(case, seed) for case in cases for seed in range(SEEDS)]
+    runs = [run(case, seed) for case in cases for seed in range(SEEDS)]
     columns = map(np.array, zip(*runs, strict=True))
     return Results(*(a.reshape(len(cases), SEEDS, *a.shape[1:]) for a in columns))

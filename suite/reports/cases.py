@@ -8,21 +8,8 @@ from keras import layers, losses, ops, optimizers
 
 from suite import data
 from suite.reports import program as p
-from suite.reports.of_data import unet
-from suite.reports.of_training import pretrained_encoder
+from suite.reports.parts import pretrained_encoder, texts, unet
 from suite.reports.program import BINARY, ONE_HOT, SPARSE, program
-
-
-def texts(count=2000, longest=150, in_front=False, words=200):
-    """Of 12 to 36 tokens, of which one in five tells the class."""
-    random = np.random.default_rng(0)
-    y, x = random.integers(2, size=count), np.zeros((count, longest), "int32")
-    for row, label in zip(x, y, strict=True):
-        tokens = random.integers(21, words, random.integers(12, 37))
-        telling = random.random(len(tokens)) < 0.2
-        tokens[telling] = 1 + 10 * label + random.integers(10, size=telling.sum())
-        row[slice(-len(tokens), None) if in_front else slice(len(tokens))] = tokens
-    return x, y
 
 
 def padded_behind(is_cured):

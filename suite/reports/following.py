@@ -1,50 +1,90 @@
-"""Repeats a whole run with the cure that a trial of `investigate` has found."""
+"""Repeats a whole run with the change that a trial of `investigate` has found."""
 
-import contextlib
-import re
 import warnings
 
 import keras
 
 from keras_adamtype.diagnosis.backend import swaps
 from keras_adamtype.diagnosis.measure.layers import noise_layers
+from keras_adamtype.diagnosis.trials.scoring import kind_of
+
+# The kinds of finding that come from a trial, and whose advice needs no person.
+_FOLLOWED_KINDS = (
+    "wrong_loss",
+    "penalty_too_strong",
+    "too_much_noise",
+    "frozen_layers",
+    "unscaled_inputs",
+    "rate_too_low",
+    "rate_too_high",
+)
+_CROSS_ENTROPIES = {
+    "sparse": keras.losses.SparseCategoricalCrossentropy,
+    "one_hot": keras.losses.CategoricalCrossentropy,
+    "binary": keras.losses.BinaryCrossentropy,
+}
 
 
-def error_after(build, finding, seed):
-    """Return None where the finding is not a trial's, and its cure needs a person."""
-    if not finding.message.startswith("With "):
+def error_after_following(build, finding, trials, setup, seed):
+    """Train the broken program with a finding's advice applied, and return its error.
+
+    Return None if no trial is behind the finding.
+
+    Args:
+        build: The report's function that builds the program.
+        finding: The first problem that `investigate` found.
+        trials: That investigation's table of trials.
+        setup: The `Setup` facts of the broken program.
+        seed: The seed of the broken run.
+    """
+    if not trials or finding.kind not in _FOLLOWED_KINDS:
         return None
     keras.utils.set_random_seed(seed)
-    program, context = build(False), contextlib.nullcontext()
+    program = build(False)
     model, arguments = program.model, program.arguments
     optimizer, loss = model.optimizer, model.loss
     match finding.kind:
         case "wrong_loss":
-            loss = eval(re.search(r"`loss=(.*)`", finding.advice)[1])
+            loss = _standard_loss_for(setup.outputs[0])
         case "penalty_too_strong":
-            context = swaps.without_penalties(model, [optimizer])
+            swaps.remove_penalties(model)
         case "too_much_noise":
-            context = swaps.in_mode(noise_layers(model), training=False)
+            swaps.fix_mode(noise_layers(model), training=False)
         case "frozen_layers":
             model.trainable = True
         case "unscaled_inputs":
-            norm, x = keras.layers.Normalization(), arguments["x"]
-            norm.adapt(x if hasattr(x, "shape") else x.map(lambda x, *_: x))
-            model = keras.Sequential([norm, model])
-        case _:
-            rate = float(
-                re.search(r"(learning_rate=|peaks at )([\d.e-]*\d)", finding.advice)[2]
-            )
-            optimizer = type(optimizer).from_config(
-                optimizer.get_config() | {"learning_rate": rate}
-            )
-            kind = keras.callbacks.LearningRateScheduler
-            given = arguments.get("callbacks", [])
-            arguments["callbacks"] = [x for x in given if not isinstance(x, kind)]
-    with context, warnings.catch_warnings(action="ignore"):
+            model = _with_normalized_inputs(model, arguments["x"])
+        case "rate_too_low" | "rate_too_high":
+            # Where the schedule is at fault, the advice is to hold its peak, which is
+            # the learning rate of the first trial.
+            peak = trials[0].learning_rate
+            rate = finding.figures.get("suggested_learning_rate", peak)
+            config = optimizer.get_config() | {"learning_rate": rate}
+            optimizer = type(optimizer).from_config(config)
+            arguments["callbacks"] = [
+                callback
+                for callback in arguments.get("callbacks", [])
+                if not isinstance(callback, keras.callbacks.LearningRateScheduler)
+            ]
+    with warnings.catch_warnings(action="ignore"):
         metrics = program.model.get_compile_config()["metrics"]
         model.compile(
             optimizer, loss, metrics=keras.saving.deserialize_keras_object(metrics)
         )
         model.fit(**arguments, verbose=0)
     return float(program.error(model))
+
+
+def _standard_loss_for(output):
+    """Return the loss of Keras that `wrong_loss` advises for these `Output` facts."""
+    task = kind_of(output)
+    if task == "regression":
+        return keras.losses.MeanSquaredError()
+    return _CROSS_ENTROPIES[task](from_logits=not output.is_probability)
+
+
+def _with_normalized_inputs(model, x):
+    """Put a `Normalization` before the model, adapted to an array or a dataset."""
+    normalization = keras.layers.Normalization()
+    normalization.adapt(x if hasattr(x, "shape") else x.map(lambda inputs, *_: inputs))
+    return keras.Sequential([normalization, model])

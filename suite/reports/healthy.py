@@ -6,9 +6,7 @@ from keras import layers, losses, ops, optimizers
 
 from suite import data
 from suite.reports import program as p
-from suite.reports.of_data import unet
-from suite.reports.of_outputs import contrastive, pairs, siamese
-from suite.reports.of_training import encoder
+from suite.reports.parts import contrastive, encoder, pairs, siamese, unet
 from suite.reports.program import BINARY, ONE_HOT, SPARSE, program
 
 HEALTHY = []

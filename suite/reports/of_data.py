@@ -1,15 +1,29 @@
-"""Reports whose cause was in the inputs, the targets, or their order."""
+"""Reports whose cause was the values of the inputs or the targets."""
 
 import keras
 import numpy as np
-from keras import layers
+from keras import layers, optimizers
 
 from suite import data
 from suite.reports import program as p
-from suite.reports.program import BINARY, KERAS, ONE_HOT, SPARSE, program, report
+from suite.reports.parts import (
+    autoencoder,
+    base_for_bytes,
+    dice_coefficient,
+    digits_and_masks,
+    image_to_image,
+    on_digits,
+    segmentation_program,
+    topic_texts,
+    transfer_program,
+    unet,
+    uniform_inputs,
+)
+from suite.reports.program import BINARY, ONE_HOT, SPARSE, program
+from suite.reports.registry import BY_CAUSE, BY_DOMAIN, FRESH, KERAS, TENSORFLOW, report
 
 
-@report(KERAS + "issues/6914", "unscaled_inputs")
+@report(BY_CAUSE, KERAS + "issues/6914", "unscaled_inputs")
 def raw_pixels(is_fixed):
     x, y = p.flat(5000)
     x = x if is_fixed else 255 * x
@@ -27,7 +41,7 @@ def raw_pixels(is_fixed):
     )
 
 
-@report(KERAS + "issues/2711 (taninaim)", "unscaled_inputs")
+@report(BY_CAUSE, KERAS + "issues/2711 (taninaim)", "unscaled_inputs")
 def mean_subtracted_pixels(is_fixed):
     x, y = p.images()
     x = (x - x.mean()) * (1 if is_fixed else 255)
@@ -37,7 +51,7 @@ def mean_subtracted_pixels(is_fixed):
     )
 
 
-@report(KERAS + "issues/2975 (gdrubich)", "unscaled_inputs")
+@report(BY_CAUSE, KERAS + "issues/2975 (gdrubich)", "unscaled_inputs")
 def columns_in_their_units(is_fixed):
     x, y = p.table()
     y = (y > 0) * 1.0
@@ -46,7 +60,7 @@ def columns_in_their_units(is_fixed):
     return program(model, "adam", BINARY, x, y, p.wrong(x, y), epochs=15)
 
 
-@report("stats.stackexchange.com/questions/284189", "unscaled_inputs")
+@report(BY_CAUSE, "stats.stackexchange.com/questions/284189", "unscaled_inputs")
 def line_by_sgd(is_fixed):
     x = np.linspace(0, 300, 500)[:, None]
     y = 0.01 * x + np.random.default_rng(0).normal(0, 0.1, x.shape)
@@ -54,7 +68,11 @@ def line_by_sgd(is_fixed):
     return program(p.mlp(1, 1, None, ()), "sgd", "mse", x, y, p.miss(x, y), epochs=25)
 
 
-@report("github.com/mrdbourke/tensorflow-deep-learning/issues/14", "unscaled_inputs")
+@report(
+    BY_CAUSE,
+    "github.com/mrdbourke/tensorflow-deep-learning/issues/14",
+    "unscaled_inputs",
+)
 def rescaled_twice_before_a_frozen_base(is_fixed):
     x, y = p.images()
     model = p.cnn(10, "softmax", [layers.Rescaling(1 / 255)])
@@ -67,7 +85,7 @@ def rescaled_twice_before_a_frozen_base(is_fixed):
     return program(model, "adam", SPARSE, x, y, p.wrong(x, y), epochs=5)
 
 
-@report(KERAS + "issues/510", "unscaled_inputs")
+@report(BY_CAUSE, KERAS + "issues/510", "unscaled_inputs")
 def regression_on_large_features(is_fixed):
     x, y = p.table()
     x = x if is_fixed else 400 + 150 * x
@@ -77,7 +95,73 @@ def regression_on_large_features(is_fixed):
     )
 
 
-@report(KERAS + "issues/255", "bad_inputs")
+@report(
+    BY_DOMAIN,
+    "geeksmental.com/question/why-does-accuracy-remain-the-same",
+    "unscaled_inputs",
+    "output_mismatch",
+    place="data loss",
+)
+def above_fifty_thousand(is_fixed):
+    x = np.random.default_rng(0).uniform(0, 1e5, (2000, 1))
+    y, x = 1.0 * (x > 5e4), p.standardized(x) if is_fixed else x
+    model = p.mlp(1, 1, "sigmoid" if is_fixed else "relu", (3, 5))
+    return program(model, "adam", BINARY, x, y, p.wrong(x, y), batch_size=10, epochs=5)
+
+
+@report(
+    BY_DOMAIN,
+    "github.com/garyli1019/pointnet-keras/issues/1",
+    "unscaled_inputs",
+    place="data",
+)
+def clouds_of_any_size(is_fixed):
+    random, y = np.random.default_rng(0), np.arange(2000) % 4
+    shapes = np.array([[1, 1, 1], [1, 1, 0.4], [1, 0.4, 1], [0.4, 1, 1]])
+    x = random.normal(size=(2000, 32, 3)) * shapes[y, None]
+    x = x * np.exp(random.uniform(0, 6, (2000, 1, 1)))
+    x = x / np.linalg.norm(x, axis=2).max(1)[:, None, None] if is_fixed else x
+    parts = (
+        layers.Dense(32, "relu"),
+        layers.GlobalMaxPooling1D(),
+        layers.Dense(32, "relu"),
+    )
+    model = p.stack((32, 3), *parts, layers.Dense(4, "softmax"))
+    return program(model, "adam", SPARSE, x, y, p.wrong(x, y), epochs=8)
+
+
+@report(BY_DOMAIN, TENSORFLOW + "issues/42506", "unscaled_inputs", place="data")
+def frozen_base_rescales_again(is_fixed):
+    base = base_for_bytes()
+    base.trainable = False
+    return transfer_program(base, 255 if is_fixed else 1, 8)
+
+
+@report(
+    BY_DOMAIN,
+    "github.com/keras-team/keras-io/issues/1549",
+    "unscaled_inputs",
+    place="data",
+)
+def trained_base_rescales_again(is_fixed):
+    return transfer_program(base_for_bytes(momentum=0.99), 255 if is_fixed else 1, 3)
+
+
+@report(FRESH, "datascience.stackexchange.com/questions/18667", "unscaled_inputs")
+def bytes_with_sgd(is_fixed):
+    model = p.mlp(196, 10, "softmax", (64, 64))
+    return on_digits(model, optimizers.SGD(0.1), 1 if is_fixed else 255)
+
+
+@report(FRESH, "stackoverflow.com/questions/46995209", "unscaled_inputs")
+def sine_of_degrees(is_fixed):
+    x = uniform_inputs(0, 360)
+    x, y = p.standardized(x) if is_fixed else x, np.sin(np.radians(x))
+    model = p.mlp(1, 1, None, (32, 32))
+    return program(model, "adam", "mse", x, y, p.miss(x, y), epochs=20)
+
+
+@report(BY_CAUSE, KERAS + "issues/255", "bad_inputs")
 def scaled_inside_an_integer_array(is_fixed):
     x, y = p.two_classes(*p.images(5000))
     scaled = np.empty(x.shape, "float32" if is_fixed else "uint8")
@@ -87,7 +171,7 @@ def scaled_inside_an_integer_array(is_fixed):
     )
 
 
-@report(KERAS + "issues/2134 (rebeen)", "bad_inputs")
+@report(BY_CAUSE, KERAS + "issues/2134 (rebeen)", "bad_inputs")
 def standardized_constant_column(is_fixed):
     x, y = p.table()
     x[:, 5] = 1
@@ -96,7 +180,7 @@ def standardized_constant_column(is_fixed):
     return program(p.mlp(8, 1, None), "rmsprop", "mse", x, y, p.miss(x, y), epochs=10)
 
 
-@report(KERAS + "issues/6447 (chaoqing)", "bad_inputs")
+@report(BY_CAUSE, KERAS + "issues/6447 (chaoqing)", "bad_inputs")
 def one_missing_value(is_fixed):
     x, y = p.flat()
     error, x = p.wrong(x, y), x.copy()
@@ -104,22 +188,7 @@ def one_missing_value(is_fixed):
     return program(p.mlp(196, 10, "softmax"), "adam", SPARSE, x, y, error, epochs=4)
 
 
-def unet(*before_the_output):
-    inputs = keras.Input((14, 14, 1))
-    near = layers.Conv2D(8, 3, padding="same", activation="relu")(inputs)
-    far = layers.Conv2D(8, 3, padding="same", activation="relu")(
-        layers.MaxPooling2D()(near)
-    )
-    x = layers.Concatenate()([near, layers.UpSampling2D()(far)])
-    for layer in (
-        layers.Conv2D(8, 3, padding="same", activation="relu"),
-        *before_the_output,
-    ):
-        x = layer(x)
-    return keras.Model(inputs, layers.Conv2D(1, 1, activation="sigmoid")(x))
-
-
-@report("github.com/zhixuhao/unet/issues/83", "bad_inputs")
+@report(BY_CAUSE, "github.com/zhixuhao/unet/issues/83", "bad_inputs")
 def integer_division(is_fixed):
     x, _ = p.images(1000)
     masks, pixels = (x > 0.2) * 1.0, (254 * x).astype("uint8")
@@ -129,87 +198,37 @@ def integer_division(is_fixed):
     )
 
 
-def by_class(x, y, is_fixed):
-    rows = np.arange(len(x)) if is_fixed else np.argsort(y, kind="stable")
-    return x[rows], y[rows]
+@report(
+    BY_DOMAIN,
+    "github.com/kpe/bert-for-tf2/issues/28",
+    "bad_inputs",
+    "not_learning",
+    place="data",
+)
+def wrong_tokenizer(is_fixed):
+    x, y = topic_texts(10)
+    if not is_fixed:
+        # Every word comes out as unknown, and only the lengths differ.
+        lengths = np.random.default_rng(1).integers(4, 17, (len(x), 1))
+        x = (np.arange(16) < lengths) * 100
+    parts = layers.Embedding(300, 16), layers.GlobalAveragePooling1D()
+    model = p.stack((16,), *parts, layers.Dense(10, "softmax"))
+    return program(model, optimizers.Adam(0.005), SPARSE, x, y, p.wrong(x, y), epochs=4)
 
 
-@report(KERAS + "issues/8346", "ordered_data")
-def split_cuts_off_a_class(is_fixed):
-    x, y = p.flat()
-    x, y = by_class(x[y < 5], y[y < 5], is_fixed)
-    return program(
-        p.mlp(196, 5, "softmax"),
-        "adam",
-        SPARSE,
-        x,
-        y,
-        p.last_validation_loss,
-        epochs=10,
-        validation_split=0.2,
-    )
+@report(
+    FRESH,
+    "github.com/sagar448/Keras-Recurrent-Neural-Network-Python/issues/1",
+    "bad_inputs",
+)
+def letters_as_numbers(is_fixed):
+    x, y = (each[:4000] for each in data.text(6))
+    x, y = p.one_hot(x, 29) if is_fixed else x[..., None] / 29, y[:, -1]
+    model = p.stack(x.shape[1:], layers.LSTM(48), layers.Dense(29, "softmax"))
+    return program(model, optimizers.Adam(0.01), SPARSE, x, y, p.wrong(x, y), epochs=6)
 
 
-@report(KERAS + "issues/3894", "ordered_data")
-def positives_then_negatives(is_fixed):
-    x, y = data.documents(2000)
-    x, y = by_class(x[:3000], y[:3000, 0], is_fixed)
-    model = p.stack(
-        (12,),
-        layers.Embedding(2000, 16),
-        layers.GlobalAveragePooling1D(),
-        layers.Dense(1, "sigmoid"),
-    )
-    return program(
-        model,
-        keras.optimizers.Adam(3e-3),
-        BINARY,
-        x,
-        y,
-        p.last_validation_loss,
-        epochs=6,
-        validation_split=0.33,
-    )
-
-
-@report(KERAS + "issues/7759", "ordered_data")
-def images_read_folder_by_folder(is_fixed):
-    x, y = by_class(*p.images(3000), is_fixed)
-    return program(
-        p.cnn(10, "softmax"),
-        "adam",
-        ONE_HOT,
-        x,
-        p.one_hot(y),
-        p.last_validation_loss,
-        epochs=6,
-        validation_split=0.3,
-    )
-
-
-@report("github.com/mlr-org/mlr3keras/issues/43", "ordered_data")
-def small_table_sorted_by_class(is_fixed):
-    y = np.arange(150) % 3
-    x = np.random.default_rng(0).normal(0, 0.4, (150, 4)) + y[:, None] * [
-        1,
-        -0.3,
-        1.5,
-        0.8,
-    ]
-    x, y = by_class(x, y, is_fixed)
-    return program(
-        p.mlp(4, 3, "softmax"),
-        "adam",
-        ONE_HOT,
-        x,
-        p.one_hot(y, 3),
-        p.last_validation_loss,
-        epochs=80,
-        validation_split=1 / 3,
-    )
-
-
-@report("github.com/tplusone/hanser_ml_zeitreihen/issues/3", "bad_labels")
+@report(BY_CAUSE, "github.com/tplusone/hanser_ml_zeitreihen/issues/3", "bad_labels")
 def negative_classes(is_fixed):
     x, y = data.waves()
     x, y = x[:3000], np.round(3 * y[:3000, 0]).astype("int32") + 6
@@ -221,7 +240,7 @@ def negative_classes(is_fixed):
     )
 
 
-@report("github.com/yyccR/yolov5_in_tf2_keras/issues/5", "bad_labels")
+@report(BY_CAUSE, "github.com/yyccR/yolov5_in_tf2_keras/issues/5", "bad_labels")
 def classes_counted_from_one(is_fixed):
     x, y = p.images()
     x, y = x[y < 3], y[y < 3]
@@ -236,14 +255,75 @@ def classes_counted_from_one(is_fixed):
     )
 
 
-@report(KERAS + "pull/2450", "bad_labels", "output_mismatch")
+@report(BY_CAUSE, KERAS + "pull/2450", "bad_labels", "output_mismatch")
 def more_classes_than_units(is_fixed):
     x, y = p.flat()
     model = p.mlp(196, 10 if is_fixed else 8, "softmax")
     return program(model, "adam", SPARSE, x, y, p.wrong(x, y), epochs=5)
 
 
-@report("stats.stackexchange.com/questions/418955", "unscaled_targets")
+@report(BY_DOMAIN, KERAS + "issues/2841", "bad_labels", place="data")
+def bytes_under_a_cross_entropy(is_fixed):
+    x = p.flat(2000)[0] * (1 if is_fixed else 255)
+    return program(
+        autoencoder("sigmoid"), "adam", BINARY, x, x, p.miss(x, x), epochs=10
+    )
+
+
+@report(
+    BY_DOMAIN,
+    "github.com/jocicmarko/ultrasound-nerve-segmentation/issues/46",
+    "bad_labels",
+    place="data",
+)
+def masks_up_to_255(is_fixed):
+    x, masks = digits_and_masks()
+    given = masks * (1 if is_fixed else 255)
+    return segmentation_program(
+        unet(), lambda y, guess: -dice_coefficient(y, guess), x, given, masks
+    )
+
+
+@report(
+    BY_DOMAIN,
+    "github.com/jaungiers/LSTM-Neural-Network-for-Time-Series-Prediction/issues/4",
+    "bad_labels",
+    "unscaled_inputs",
+    "unscaled_targets",
+    place="data",
+)
+def sine_divided_by_its_first_value(is_fixed):
+    series = np.sin(np.arange(3000) * 2 * np.pi / 100 + 1e-3)
+    windows = np.lib.stride_tricks.sliding_window_view(series, 21)
+    windows = windows if is_fixed else windows / windows[:, :1] - 1
+    x, y = windows[:, :-1, None], windows[:, -1:]
+    model = p.stack((20, 1), layers.LSTM(24), layers.Dense(1))
+    return program(model, "rmsprop", "mse", x, y, p.miss(x, y), epochs=4)
+
+
+@report(FRESH, KERAS + "issues/13266", "bad_labels", "metric_mismatch", place="data")
+def padding_without_a_class(is_fixed):
+    x, y = (each[:2000] for each in data.text(12))
+    is_text = np.arange(12) < np.random.default_rng(0).integers(2, 8, (2000, 1))
+    x, y = (x + 1) * is_text, p.one_hot((y + 1) * is_text, 30)
+    y[..., 0] *= is_fixed
+    parts = layers.Embedding(30, 16), layers.GRU(16, return_sequences=True)
+    model = p.stack((12,), *parts, layers.Dense(30, "softmax"))
+    error, optimizer = p.wrong(x, y.argmax(-1)), optimizers.Adam(0.01)
+    return program(model, optimizer, ONE_HOT, x, y, error, ["accuracy"], epochs=5)
+
+
+@report(
+    FRESH, "github.com/milesial/Pytorch-UNet/issues/173", "bad_labels", "unbounded_loss"
+)
+def masks_of_255(is_fixed):
+    x = p.images(1000)[0]
+    masks, model = (x > 0.5) * 1.0, image_to_image("sigmoid")
+    y, error = masks * (1 if is_fixed else 255), p.overlap_missed(x, masks)
+    return program(model, optimizers.Adam(0.003), BINARY, x, y, error, epochs=5)
+
+
+@report(BY_CAUSE, "stats.stackexchange.com/questions/418955", "unscaled_targets")
 def squares(is_fixed):
     y = np.arange(100.0)[:, None] ** 2
     x, y = p.standardized(y**0.5), p.standardized(y) if is_fixed else y
@@ -252,10 +332,39 @@ def squares(is_fixed):
     )
 
 
-@report(KERAS + "pull/7520", "not_learning")
+@report(
+    FRESH, "stackoverflow.com/questions/52800582", "unscaled_targets", "unscaled_inputs"
+)
+def fourth_power(is_fixed):
+    x = uniform_inputs(-100, 100) / (100 if is_fixed else 1)
+    hidden = layers.Dense(50, "sigmoid"), layers.Dense(50, "elu")
+    model, y = p.stack((1,), *hidden, layers.Dense(1)), x**4
+    return program(model, optimizers.Adam(0.01), "mse", x, y, p.miss(x, y), epochs=30)
+
+
+@report(BY_CAUSE, KERAS + "pull/7520", "not_learning")
 def features_shuffled_without_their_labels(is_fixed):
     x, y = p.flat()
     seen = x if is_fixed else np.random.default_rng(0).permutation(x)
     return program(
         p.mlp(196, 10, "softmax"), "adam", SPARSE, seen, y, p.wrong(x, y), epochs=4
     )
+
+
+@report(BY_DOMAIN, KERAS + "issues/7702", "not_learning", place="data")
+def folders_read_in_two_orders(is_fixed):
+    x, masks = digits_and_masks()
+    given = masks if is_fixed else np.random.default_rng(0).permutation(masks)
+    batches, error = p.batches(x, given, 16), p.overlap_missed(x, masks)
+    return program(
+        unet(), "adam", BINARY, batches, None, error, steps_per_epoch=62, epochs=5
+    )
+
+
+@report(FRESH, "geek-answers.imtqy.com/articles/1267675", place="data")
+def sine_from_one_step(is_fixed):
+    wave, length = np.sin(0.4 * np.arange(1500)), 4 if is_fixed else 1
+    pieces = np.lib.stride_tricks.sliding_window_view(wave, length + 1)
+    x, y = pieces[:, :-1, None], pieces[:, -1:]
+    model = p.stack((length, 1), layers.LSTM(8), layers.Dense(1))
+    return program(model, optimizers.Adam(0.01), "mse", x, y, p.miss(x, y), epochs=8)

@@ -1,8 +1,8 @@
-"""A call of `fit`, the report that it rebuilds, and parts that programs share."""
+"""`Program`, a call of `fit`, with the errors, models and data to build one from."""
 
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import keras
 import numpy as np
@@ -10,47 +10,27 @@ from keras import layers
 
 from suite import data
 
-KERAS = "github.com/keras-team/keras/"
-TENSORFLOW = "github.com/tensorflow/tensorflow/"
-SPARSE, ONE_HOT, BINARY = (
-    "sparse_categorical_crossentropy",
-    "categorical_crossentropy",
-    "binary_crossentropy",
-)
+SPARSE = "sparse_categorical_crossentropy"
+ONE_HOT = "categorical_crossentropy"
+BINARY = "binary_crossentropy"
 
 
 @dataclass
 class Program:
+    """A compiled model, and how to train and judge it.
+
+    Attributes:
+        arguments: The keyword arguments of `fit`.
+        error: Takes the trained model, and returns a score. Lower is better.
+    """
+
     model: keras.Model
-    arguments: dict  # of `fit`
-    error: Callable[[keras.Model], float] | None = None  # lower is better
-
-
-@dataclass(frozen=True)
-class Report:
-    source: str
-    causes: tuple[str, ...]  # the kinds whose advice is the confirmed fix
-    build: Callable[[bool], Program] = field(compare=False)
-    place: str = ""  # of the fault, if the causes do not tell it
-    says: str = ""  # what a finding must say, where its kind has several causes
-
-    @property
-    def name(self):
-        return self.build.__name__
-
-
-REPORTS: list[Report] = []
-
-
-def report(source, *causes, **labels):
-    def register(build):
-        REPORTS.append(Report(source, causes, build, **labels))
-        return build
-
-    return register
+    arguments: dict
+    error: Callable[[keras.Model], float] | None = None
 
 
 def program(model, optimizer, loss, x, y=None, error=None, metrics=None, **arguments):
+    """Compile `model`, and return a `Program`. `arguments` go to `fit`."""
     model.compile(optimizer=optimizer, loss=loss, metrics=metrics)
     return Program(model, {"x": x, "y": y, **arguments}, error)
 
@@ -60,7 +40,7 @@ def predictions(model, x):
 
 
 def wrong(x, classes, threshold=0.5):
-    """The share of wrong classes."""
+    """Return an error: the share of wrong classes, or NaN for non-finite outputs."""
 
     def error(model):
         p = predictions(model, x)
@@ -73,14 +53,14 @@ def wrong(x, classes, threshold=0.5):
 
 
 def miss(x, y):
-    """The squared error, over that of the mean."""
+    """Return an error: the squared error, over that of predicting the mean."""
     return lambda model: (
         np.mean((predictions(model, x).reshape(y.shape) - y) ** 2) / y.var(0).mean()
     )
 
 
 def overlap_missed(x, masks):
-    """One less the intersection over the union."""
+    """Return an error: one minus the intersection over the union."""
 
     def error(model):
         guess, truth = predictions(model, x) > 0.5, masks > 0.5
@@ -90,7 +70,7 @@ def overlap_missed(x, masks):
 
 
 def recall_missed(x, y):
-    """The share of wrong classes, as if all were as common."""
+    """Return an error: the share of wrong classes, with all classes weighted alike."""
 
     def error(model):
         p = predictions(model, x)
@@ -101,7 +81,7 @@ def recall_missed(x, y):
 
 
 def flattery(x, y):
-    """By how many times the loss on new rows exceeds the validation loss."""
+    """Return an error: the loss on new samples, over the last validation loss."""
 
     def error(model):
         held_out = last_validation_loss(model)
@@ -111,12 +91,12 @@ def flattery(x, y):
 
 
 def metric_missed(name):
-    """What the last epoch's logs show to be missing from a perfect score."""
+    """Return an error: one minus the last epoch's value of the metric `name`."""
     return lambda model: 1 - model.history.history[name][-1]
 
 
 def batches(x, y, size):
-    """Yield them for ever."""
+    """Yield full batches in order, and start again at the end, for ever."""
     for start in itertools.cycle(range(0, len(x) - size + 1, size)):
         yield x[start : start + size], y[start : start + size]
 
@@ -126,18 +106,28 @@ def last_validation_loss(model):
 
 
 def stack(shape, *parts):
+    """Return a `Sequential` of the layers `parts`, for inputs of `shape`."""
     return keras.Sequential([keras.Input(shape), *parts])
 
 
 def mlp(inputs, outputs, last, widths=(64,), activation="relu", dropout=0, **options):
+    """Return a dense network. `last` is the output's activation.
+
+    `options` go to each hidden layer.
+    """
     parts = []
     for width in widths:
         parts += [layers.Dense(width, activation, **options)]
-        parts += [layers.Dropout(dropout)] * bool(dropout)
+        if dropout:
+            parts.append(layers.Dropout(dropout))
     return stack((inputs,), *parts, layers.Dense(outputs, last))
 
 
 def cnn(outputs, last, first=(), momentum=None):
+    """Return a convnet for 14×14 images. `last` is the output's activation.
+
+    The layers `first` come before it. A `momentum` adds batch normalization.
+    """
     parts = [*first]
     for filters in 8, 16:
         parts += [layers.Conv2D(filters, 3, activation="relu")]
@@ -148,22 +138,26 @@ def cnn(outputs, last, first=(), momentum=None):
 
 
 def flat(count=4000):
+    """Return shuffled digits as 196 pixels between 0 and 1, and their classes."""
     x, y = data.flat_digits()
     rows = np.random.default_rng(0).permutation(len(x))[:count]
     return x[rows].astype("float32"), y[rows]
 
 
 def images(count=4000):
+    """Return the digits of `flat` as 14×14×1 images, and their classes."""
     x, y = flat(count)
     return x.reshape(-1, 14, 14, 1), y
 
 
 def two_classes(x, y, first=3, second=7):
+    """Keep the samples of two classes, and label them 0 and 1."""
     rows = np.isin(y, (first, second))
     return x[rows], (y[rows] == second).astype("int32")
 
 
 def table(count=2000, columns=8, **options):
+    """Return the inputs and targets of a synthetic regression."""
     x, y = data.table(columns, **options)
     return x[:count].astype("float32"), y[:count].astype("float32")
 

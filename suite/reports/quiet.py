@@ -6,8 +6,8 @@ from keras import layers, ops, optimizers
 
 from suite import data
 from suite.reports import program as p
-from suite.reports.cases import texts
 from suite.reports.healthy import healthy
+from suite.reports.parts import texts
 from suite.reports.program import BINARY, SPARSE, program
 
 

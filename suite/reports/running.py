@@ -1,6 +1,7 @@
-"""Trains one program under the monitor."""
+"""Trains one program under the monitor, or gives it to `investigate`."""
 
 import gc
+import math
 import tempfile
 import warnings
 from collections.abc import Iterator
@@ -15,9 +16,22 @@ from suite import recording
 
 @dataclass
 class Outcome:
+    """How a monitored run ended.
+
+    Attributes:
+        error: The program's own score of the trained model, if it has one.
+        problems: The kinds of the problems at the end.
+        warned: The kinds that were problems at any time, even if withdrawn later.
+        hints: The kinds of the hints at the end.
+        text: The monitor's diagnosis, as it prints it.
+        findings: The problems at the end.
+        recorded: What the checks were given, for replaying.
+        is_near_baseline: Whether the model did hardly better than a constant.
+    """
+
     error: float | None
     problems: list[str]
-    warned: list[str]  # with those that were withdrawn
+    warned: list[str]
     hints: list[str]
     text: str
     findings: list
@@ -26,11 +40,15 @@ class Outcome:
 
 
 def has_helped(before, after):
-    """Whether a change has removed a fifth of the error."""
-    return after == after and not after > 0.8 * before
+    """Whether a change has removed a fifth of the error, or an error of NaN."""
+    return not math.isnan(after) and (math.isnan(before) or after <= 0.8 * before)
 
 
 def train(build, *arguments, seed=0):
+    """Train the program `build(*arguments)` under the monitor, and return an `Outcome`.
+
+    Return None if `build` does, as for a program that needs another back end.
+    """
     keras.utils.set_random_seed(seed)
     if (program := build(*arguments)) is None:
         return None
@@ -38,46 +56,58 @@ def train(build, *arguments, seed=0):
         tempfile.TemporaryDirectory() as folder,
         warnings.catch_warnings(action="ignore"),
     ):
-        (record, recorded), warned = recording.recorder(), {}
+        record, get_recording = recording.recorder()
         monitor = ConvergenceMonitor(folder, 10**6, verbose=False, checks=[record])
+        warned = []
 
-        def note(*_):
-            warned.update(dict.fromkeys(f.kind for f in monitor.diagnosis.findings))
+        def note_problems(*_):
+            warned.extend(finding.kind for finding in monitor.diagnosis.findings)
 
-        keeper = keras.callbacks.LambdaCallback(on_epoch_end=note, on_train_end=note)
-        callbacks = [*program.arguments.pop("callbacks", []), monitor, keeper]
+        note_taker = keras.callbacks.LambdaCallback(
+            on_epoch_end=note_problems, on_train_end=note_problems
+        )
+        callbacks = [*program.arguments.pop("callbacks", []), monitor, note_taker]
         program.model.fit(**program.arguments, callbacks=callbacks, verbose=0)
-        error = program.error and float(program.error(program.model))
-    said = monitor.diagnosis
-    kinds = ([f.kind for f in each] for each in (said.findings, said.hints))
+        error = float(program.error(program.model)) if program.error else None
+    diagnosis = monitor.diagnosis
     gc.collect()
     return Outcome(
-        error,
-        next(kinds),
-        [*warned],
-        next(kinds),
-        str(said),
-        said.findings,
-        recorded(),
-        said.is_near_baseline,
+        error=error,
+        problems=[finding.kind for finding in diagnosis.findings],
+        warned=list(dict.fromkeys(warned)),
+        hints=[finding.kind for finding in diagnosis.hints],
+        text=str(diagnosis),
+        findings=diagnosis.findings,
+        recorded=get_recording(),
+        is_near_baseline=diagnosis.is_near_baseline,
     )
 
 
-def investigated(build, *arguments, seed=0):
-    """Return the problems. A generator cannot be investigated."""
+def problems_and_trials(build, *arguments, seed=0):
+    """Return the problems that `investigate` finds in a program, and its trials.
+
+    Both are empty for a program that reads a generator, which `investigate` refuses.
+    """
     keras.utils.set_random_seed(seed)
     program = build(*arguments)
-    if any(isinstance(x, Iterator) for x in program.arguments.values()):
-        return []
+    if any(isinstance(value, Iterator) for value in program.arguments.values()):
+        return [], []
     with warnings.catch_warnings(action="ignore"):
-        found = investigate(program.model, **program.arguments, verbose=0)
-    return [each for each in found if not each.is_hint]
+        investigation = investigate(program.model, **program.arguments, verbose=0)
+    problems = [finding for finding in investigation if not finding.is_hint]
+    return problems, investigation.trials
+
+
+def investigated(build, *arguments, seed=0):
+    """Return the problems that `investigate` finds in `build(*arguments)`."""
+    return problems_and_trials(build, *arguments, seed=seed)[0]
 
 
 def train_and_keep(build, *arguments, seed=0):
-    """Leave the recording in `.suite` too, for `make frozen`."""
+    """Call `train`, and leave the recording in `.suite` for `make frozen`."""
     if outcome := train(build, *arguments, seed=seed):
         state = {(False,): "broken", (True,): "fixed"}.get(arguments, "working")
-        (folder := Path(".suite/reports")).mkdir(parents=True, exist_ok=True)
+        folder = Path(".suite/reports")
+        folder.mkdir(parents=True, exist_ok=True)
         recording.save(outcome.recorded, folder / f"{build.__name__}, {state}.npz")
     return outcome

@@ -1,1 +1,0 @@
-"""Reports that were collected by symptom and domain, after the probes were written."""

@@ -1,1 +1,0 @@
-"""Reports that were collected by symptom, after `investigate` was written."""

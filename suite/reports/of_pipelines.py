@@ -1,0 +1,258 @@
+"""Reports whose cause was how samples were ordered, split or batched."""
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from suite import data
+from suite.reports import program as p
+from suite.reports.parts import (
+    TRIPLETS,
+    _distances_and_matches,
+    text_cnn,
+    topic_texts,
+    wrong_neighbour,
+)
+from suite.reports.program import BINARY, ONE_HOT, SPARSE, program
+from suite.reports.registry import BY_CAUSE, BY_DOMAIN, FRESH, KERAS, TENSORFLOW, report
+
+
+def sorted_by_class_unless_fixed(x, y, is_fixed):
+    rows = np.arange(len(x)) if is_fixed else np.argsort(y, kind="stable")
+    return x[rows], y[rows]
+
+
+def all_triplets(y, points):
+    """The triplet loss, averaged over all triplets in the batch."""
+    distances, is_same = _distances_and_matches(y, points)
+    is_other = is_same * (1 - ops.eye(ops.shape(is_same)[0]))
+    counts = is_other[:, :, None] * (1 - is_same[:, None])
+    gaps = ops.relu(distances[:, :, None] - distances[:, None] + 0.5)
+    return ops.sum(gaps * counts, (1, 2)) / (ops.sum(counts, (1, 2)) + 1e-6)
+
+
+@report(BY_CAUSE, KERAS + "issues/8346", "ordered_data")
+def split_cuts_off_a_class(is_fixed):
+    x, y = p.flat()
+    x, y = sorted_by_class_unless_fixed(x[y < 5], y[y < 5], is_fixed)
+    return program(
+        p.mlp(196, 5, "softmax"),
+        "adam",
+        SPARSE,
+        x,
+        y,
+        p.last_validation_loss,
+        epochs=10,
+        validation_split=0.2,
+    )
+
+
+@report(BY_CAUSE, KERAS + "issues/3894", "ordered_data")
+def positives_then_negatives(is_fixed):
+    x, y = data.documents(2000)
+    x, y = sorted_by_class_unless_fixed(x[:3000], y[:3000, 0], is_fixed)
+    model = p.stack(
+        (12,),
+        layers.Embedding(2000, 16),
+        layers.GlobalAveragePooling1D(),
+        layers.Dense(1, "sigmoid"),
+    )
+    return program(
+        model,
+        keras.optimizers.Adam(3e-3),
+        BINARY,
+        x,
+        y,
+        p.last_validation_loss,
+        epochs=6,
+        validation_split=0.33,
+    )
+
+
+@report(BY_CAUSE, KERAS + "issues/7759", "ordered_data")
+def images_read_folder_by_folder(is_fixed):
+    x, y = sorted_by_class_unless_fixed(*p.images(3000), is_fixed)
+    return program(
+        p.cnn(10, "softmax"),
+        "adam",
+        ONE_HOT,
+        x,
+        p.one_hot(y),
+        p.last_validation_loss,
+        epochs=6,
+        validation_split=0.3,
+    )
+
+
+@report(BY_CAUSE, "github.com/mlr-org/mlr3keras/issues/43", "ordered_data")
+def small_table_sorted_by_class(is_fixed):
+    y = np.arange(150) % 3
+    x = np.random.default_rng(0).normal(0, 0.4, (150, 4)) + y[:, None] * [
+        1,
+        -0.3,
+        1.5,
+        0.8,
+    ]
+    x, y = sorted_by_class_unless_fixed(x, y, is_fixed)
+    return program(
+        p.mlp(4, 3, "softmax"),
+        "adam",
+        ONE_HOT,
+        x,
+        p.one_hot(y, 3),
+        p.last_validation_loss,
+        epochs=80,
+        validation_split=1 / 3,
+    )
+
+
+@report(BY_DOMAIN, KERAS + "issues/4298", "ordered_data", place="pipeline")
+def last_class_cut_off(is_fixed):
+    x, y = p.images(3000)
+    rows = np.arange(len(y)) if is_fixed else np.argsort(y, kind="stable")
+    model, error = p.cnn(10, "softmax"), p.last_validation_loss
+    return program(
+        model, "adam", SPARSE, x[rows], y[rows], error, validation_split=0.1, epochs=4
+    )
+
+
+@report(BY_DOMAIN, TENSORFLOW + "issues/50426", "ordered_data", place="pipeline")
+def shuffled_after_batching(is_fixed):
+    import tensorflow as tf
+
+    x, y = p.images(3500)
+    order = np.argsort(y[:3000], kind="stable")
+    rows = tf.data.Dataset.from_tensor_slices((x[order], y[order]))
+    rows = (
+        rows.shuffle(3000, 0).batch(32) if is_fixed else rows.batch(32).shuffle(100, 0)
+    )
+    model, held_out = p.cnn(10, "softmax", momentum=0.9), (x[3000:], y[3000:])
+    return program(
+        model,
+        "adam",
+        SPARSE,
+        rows,
+        None,
+        p.wrong(*held_out),
+        validation_data=held_out,
+        epochs=4,
+    )
+
+
+@report(BY_DOMAIN, KERAS + "pull/5883", "ordered_data", place="pipeline")
+def never_shuffled(is_fixed):
+    x, y = p.flat(3700)
+    rows = np.arange(3200) if is_fixed else np.argsort(y[:3200], kind="stable")
+    held_out = x[3200:], y[3200:]
+    return program(
+        p.mlp(196, 10, "softmax"),
+        "adam",
+        SPARSE,
+        p.batches(x[rows], y[rows], 32),
+        error=p.wrong(*held_out),
+        validation_data=held_out,
+        steps_per_epoch=100,
+        epochs=4,
+    )
+
+
+@report(
+    BY_DOMAIN,
+    "datascience.stackexchange.com/questions/29893",
+    "ordered_data",
+    place="pipeline",
+)
+def tweets_in_two_files(is_fixed):
+    x, y = topic_texts(2, share=0.06)
+    rows = np.arange(len(y)) if is_fixed else np.argsort(-y, kind="stable")
+    return program(
+        text_cnn(),
+        "adam",
+        BINARY,
+        x[rows],
+        y[rows],
+        p.last_validation_loss,
+        validation_split=0.3,
+        epochs=5,
+    )
+
+
+@report(
+    BY_DOMAIN,
+    "github.com/mpkuse/cartwheel_train/pull/8",
+    "repeated_data",
+    place="pipeline",
+)
+def tuples_never_drawn_again(is_fixed):
+    x, y = p.flat(5000)
+
+    class Drawn(keras.utils.PyDataset):
+        random = np.random.default_rng(0)
+
+        def __init__(self):
+            super().__init__()
+            self.draw()
+
+        def draw(self):
+            self.rows = self.random.choice(4000, (8, 32), replace=False)
+
+        def on_epoch_end(self):
+            # The report's hook had a name that Keras never calls.
+            return self.draw() if is_fixed else None
+
+        def __len__(self):
+            return 8
+
+        def __getitem__(self, i):
+            return x[self.rows[i]], y[self.rows[i]]
+
+    model = p.stack((196,), layers.Dense(64, "relu"), layers.Dense(16))
+    error = wrong_neighbour(x[4000:], y[4000:])
+    held_out = x[4000:], y[4000:]
+    return program(
+        model,
+        "adam",
+        all_triplets,
+        Drawn(),
+        None,
+        error,
+        validation_data=held_out,
+        epochs=60,
+    )
+
+
+@report(FRESH, KERAS + "issues/3985", "repeated_data")
+def counter_reset_inside_the_loop(is_fixed):
+    x, y = p.flat()
+    rows = len(x) if is_fixed else 100
+    batches, model = p.batches(x[:rows], y[:rows], 100), p.mlp(196, 10, "softmax")
+    options = {"steps_per_epoch": 40, "epochs": 8}
+    return program(model, "rmsprop", SPARSE, batches, None, p.wrong(x, y), **options)
+
+
+@report(
+    BY_DOMAIN,
+    TRIPLETS + "47",
+    "no_gradient",
+    "underfit",
+    "signal_lost",
+    place="pipeline",
+    says="pairs",
+)
+def batches_without_a_triplet(is_fixed):
+    random = np.random.default_rng(0)
+    y = np.repeat(np.arange(1200), 4)
+    x = np.hstack([random.normal(size=(1200, 8))[y], random.normal(size=(4800, 24))])
+    x = (x + 0.1 * random.normal(size=x.shape)) @ random.normal(size=(32, 32)) / 6
+    model, error = p.mlp(32, 8, None), wrong_neighbour(x, y)
+    return program(
+        model,
+        "adam",
+        all_triplets,
+        x,
+        y,
+        error,
+        batch_size=16,
+        shuffle=not is_fixed,
+        epochs=2,
+    )
