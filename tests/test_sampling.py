@@ -7,7 +7,10 @@ from tests import helpers as h
 
 
 def targets_seen_by_fit(batches, **options):
-    """With SGD at rate 1/2 on (w − y)², the weight becomes each batch's mean target."""
+    """Return the mean target of each batch that `fit` trains on, in order.
+
+    With SGD at a learning rate of 1/2 on (w − y)², each step sets w to that mean.
+    """
     layer = keras.layers.Dense(1, use_bias=False)
     model = keras.Sequential([keras.Input((1,)), layer])
     model.compile(SGD(0.5), "mse")
@@ -50,7 +53,7 @@ def test_iid_batches_are_uniform_and_with_replacement():
     assert x.mean() == pytest.approx(5000, abs=100)
 
 
-def test_several_inputs_lists_and_no_targets():
+def test_batches_take_several_inputs_lists_and_no_targets():
     x, y = cyclic_batches({"a": X, "b": Y}, list(range(9)), 4)[-1]
     assert (x["b"].tolist(), y.tolist()) == ([[8.0]], [8])
     assert len(cyclic_batches(X, None, 4)[0]) == 1
@@ -64,12 +67,12 @@ def test_several_inputs_lists_and_no_targets():
         ((X, Y, 0), "batch_size"),
     ],
 )
-def test_bad_input(arguments, message):
+def test_bad_data_or_batch_size_is_named(arguments, message):
     with pytest.raises(ValueError, match=message):
         cyclic_batches(*arguments)
 
 
-class Interrupt(keras.callbacks.Callback):
+class InterruptThirdEpoch(keras.callbacks.Callback):
     def on_epoch_begin(self, epoch, logs=None):
         if epoch == 2:
             raise KeyboardInterrupt
@@ -98,7 +101,7 @@ def test_iid_batches_resume_with_a_backup(same_dataset, steps_per_epoch, tmp_pat
 
     batches = new_batches()
     with pytest.raises(KeyboardInterrupt):
-        train(batches, backup(), Interrupt())
+        train(batches, backup(), InterruptThirdEpoch())
     resumed = train(batches if same_dataset else new_batches(), backup())
     np.testing.assert_array_equal(resumed, train(new_batches()))
 

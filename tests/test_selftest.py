@@ -17,7 +17,7 @@ from tests.logs import Logs
 
 
 @h.only_on("torch")
-def test_a_wrong_rule_and_a_crash_fail_it(monkeypatch, capsys):
+def test_a_wrong_rule_and_a_crash_fail_the_selftest(monkeypatch, capsys):
     def crash():
         raise RuntimeError("no | kernel\nhere")
 
@@ -37,7 +37,7 @@ def test_an_unknown_rule_is_named(capsys):
 
 
 @h.once
-def test_it_knows_every_optimizer_of_the_package():
+def test_the_selftest_knows_every_optimizer_of_the_package():
     exported = (getattr(keras_adamtype, name) for name in keras_adamtype.__all__)
     names = {
         x.__name__
@@ -48,7 +48,7 @@ def test_it_knows_every_optimizer_of_the_package():
 
 
 @h.only_on("torch")
-def test_the_table_of_a_tree_that_is_not_installed(monkeypatch, capsys):
+def test_the_table_is_printed_from_a_clone_that_is_not_installed(monkeypatch, capsys):
     def not_installed(name):
         raise importlib.metadata.PackageNotFoundError(name)
 
@@ -106,13 +106,13 @@ def test_functions_as_inexact_as_a_tpus_pass_and_worse_ones_fail():
     with inexact_functions(2e-4):
         outcomes = [command.rule_against_reference(rule) for rule in command.RULES]
         outcomes += command.guard_against_reference(), command.auto_against_reference()
-    assert [detail for is_right, detail in outcomes if not is_right] == []
+    assert [outcome.measured for outcome in outcomes if not outcome.passed] == []
     with inexact_functions(2e-2):
-        assert not command.rule_against_reference("AdamW")[0]
+        assert not command.rule_against_reference("AdamW").passed
 
 
 @h.only_on("tensorflow")
-def test_it_passes_on_a_gpu_without_xla(monkeypatch, request):
+def test_the_selftest_passes_on_a_gpu_without_xla(monkeypatch, request):
     function = h.tf.function
 
     def without_xla(*arguments, jit_compile=None, **options):
@@ -125,9 +125,9 @@ def test_it_passes_on_a_gpu_without_xla(monkeypatch, request):
     xla_runs_on.cache_clear()
     request.addfinalizer(xla_runs_on.cache_clear)
     monkeypatch.setattr(h.tf, "function", without_xla)
-    monkeypatch.setattr(command, "_TIMED", [(4, 4)])
+    monkeypatch.setattr(command, "_TIMED_SHAPES", [(4, 4)])
     with platform.pretending("gpu"):
-        assert command.rule_against_reference("SGD")[0]
+        assert command.rule_against_reference("SGD").passed
         assert "over Keras'" in command.speed()
 
 
@@ -150,7 +150,7 @@ def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, caps
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(h.BACKEND == "tensorflow", reason="it is for the other two")
+@pytest.mark.skipif(h.BACKEND == "tensorflow", reason="TensorFlow is hidden")
 @pytest.mark.parametrize(
     "arguments",
     [["benchmarks.device", "--seconds", "0"], ["keras_adamtype", "selftest"]],

@@ -6,19 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+# To tell a line's slope from its intercept takes this many measurements, and this ratio
+# of the largest gradient norm to the smallest.
 MIN_POINTS = 5
 MIN_SPAN = 3.0
 
 
 @dataclass(frozen=True)
 class Measurement:
-    """What the probe finds at one point of a run.
+    """What `AssumptionProbe` measures at one point of a run.
 
     Attributes:
+        step: The optimizer's count of updates.
         grad_norm: ‖∇F‖ on the probe set.
         smoothness: ‖∇F(w + d) − ∇F(w)‖/‖d‖ on the probe set.
         variance: E‖g − ∇F‖² for a batch of `batch_size`.
-        signal: `grad_norm`², less what it owes to the probe set being a sample.
+        signal: `grad_norm`², less the bias that comes from the probe set's own noise.
     """
 
     step: int
@@ -36,10 +39,12 @@ class Estimate:
     These are lines through the middle of the measurements, not global bounds.
 
     Attributes:
-        smoothness_error: The median relative miss of the first line.
-        variance_error: The same for the second.
+        smoothness_error: The median relative error of the smoothness' line.
+        variance_error: The median relative error of the variance's line.
+        points: The number of measurements.
         span: The largest gradient norm over the smallest.
-        reliable: Whether points and `span` suffice to tell slope from intercept.
+        batch_size: The batch size that σ0 and σ1 are for.
+        reliable: Whether `points` and `span` suffice to tell slope from intercept.
     """
 
     L0: float
@@ -68,6 +73,7 @@ class Estimate:
 
     @property
     def message(self) -> str:
+        """The four constants and how well they fit, in words."""
         return (
             f"L0 ≈ {self.L0:.3g} and L1 ≈ {self.L1:.3g}, with a typical miss of "
             f"{self.smoothness_error:.0%}; σ0 ≈ {self.sigma0:.3g} and σ1 ≈ "
@@ -78,6 +84,7 @@ class Estimate:
 
     @property
     def advice(self) -> str:
+        """The learning rate and batch size that follow, or why none can be given."""
         if self.points < MIN_POINTS:
             return (
                 f"Too few points to tell the constants apart: {self.points} of the "
@@ -89,7 +96,7 @@ class Estimate:
                 f"factor of {self.span:.2g}, where {MIN_SPAN:g} is needed. Probe from "
                 "the start of training, or for longer."
             )
-        rate = (
+        rate_advice = (
             "For AdaGradNorm, keep the learning rate below about 1/(L1·(1 + σ1²)) = "
             f"{self.max_learning_rate:.3g}."
             if self.L1
@@ -97,10 +104,10 @@ class Estimate:
             "no limit on AdaGradNorm's learning rate."
         )
         if self.sigma1 < 1:
-            return f"{rate} As σ1 < 1, this batch size is large enough."
+            return f"{rate_advice} As σ1 < 1, this batch size is large enough."
         return (
-            f"{rate} As σ1 ≥ 1, clipped and normalized SGD can fail; a batch size of "
-            f"{self.min_batch_size} brings σ1 under 1."
+            f"{rate_advice} As σ1 ≥ 1, clipped and normalized SGD can fail; a batch "
+            f"size of {self.min_batch_size} brings σ1 under 1."
         )
 
     def __str__(self) -> str:
@@ -112,25 +119,19 @@ def estimate(measurements: Sequence[Measurement]) -> Estimate | None:
     if not measurements:
         return None
     batch_size = measurements[-1].batch_size
-    norm, smoothness, signal, variance = np.array(
-        [
-            (
-                m.grad_norm,
-                m.smoothness,
-                m.signal,
-                m.variance * m.batch_size / batch_size,
-            )
-            for m in measurements
-        ]
-    ).T
+    norm = np.array([m.grad_norm for m in measurements])
+    smoothness = np.array([m.smoothness for m in measurements])
+    signal = np.array([m.signal for m in measurements])
+    # A variance falls with 1/size, so those of other batch sizes can be converted.
+    variance = np.array([m.variance * m.batch_size / batch_size for m in measurements])
     l0, l1, smoothness_error = _fit_line(norm, smoothness)
-    floor, slope, variance_error = _fit_line(signal, variance)
+    sigma0_sq, sigma1_sq, variance_error = _fit_line(signal, variance)
     span = float(norm.max() / max(norm.min(), 1e-30))
     return Estimate(
         L0=l0,
         L1=l1,
-        sigma0=math.sqrt(floor),
-        sigma1=math.sqrt(slope),
+        sigma0=math.sqrt(sigma0_sq),
+        sigma1=math.sqrt(sigma1_sq),
         smoothness_error=smoothness_error,
         variance_error=variance_error,
         points=len(norm),
@@ -140,23 +141,30 @@ def estimate(measurements: Sequence[Measurement]) -> Estimate | None:
 
 
 def _fit_line(x: np.ndarray, y: np.ndarray) -> tuple[float, float, float]:
-    """Return a, b ≥ 0 with y ≈ a + b·x, and the median relative miss.
+    """Fit y ≈ a + b·x with a, b ≥ 0. Return a, b and the median relative error.
 
-    The values span decades and their noise grows with them, so this minimizes
-    relative error (the gamma deviance), over the x at which a and b·x are equal.
+    The values span decades and their noise grows with them, so this minimizes relative
+    error (the gamma deviance). For a given ratio of a to b, the best scale has a closed
+    form, so only that ratio is searched for.
     """
     x, y = x[y > 0], y[y > 0]
-    if not x.any():
-        x = np.zeros_like(y)
-        shapes = np.array([[1.0, 0.0]])
-    else:
-        knees = np.geomspace(x[x > 0].min() / 100, x.max() * 100, 1000)
-        ends = [[1.0, 0.0], *([[0.0, 1.0]] if x.all() else [])]
-        shapes = np.array([*ends, *([knee, 1.0] for knee in knees)])
     if not y.size:
         return 0.0, 0.0, 0.0
-    lines = shapes[:, :1] + shapes[:, 1:] * x
-    scales = np.mean(y / lines, 1)
-    best = np.argmin(np.log(scales) + np.mean(np.log(lines), 1))
-    a, b = scales[best] * shapes[best]
+    candidates = _candidate_lines(x)
+    predictions = candidates[:, :1] + candidates[:, 1:] * x
+    scales = np.mean(y / predictions, 1)
+    best = np.argmin(np.log(scales) + np.mean(np.log(predictions), 1))
+    a, b = scales[best] * candidates[best]
     return float(a), float(b), float(np.median(np.abs(y / (a + b * x) - 1)))
+
+
+def _candidate_lines(x: np.ndarray) -> np.ndarray:
+    """Return the rows (a, b), up to scale, among which `_fit_line` chooses."""
+    candidates = [[1.0, 0.0]]
+    # A line through the origin would predict 0 at x = 0, an infinite relative error.
+    if x.all():
+        candidates.append([0.0, 1.0])
+    if x.any():
+        ratios = np.geomspace(x[x > 0].min() / 100, x.max() * 100, 1000)
+        candidates += [[ratio, 1.0] for ratio in ratios]
+    return np.array(candidates)

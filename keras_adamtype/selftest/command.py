@@ -1,4 +1,4 @@
-"""Compares the device at hand with the reference, and prints a table."""
+"""Compares the optimizers on this device with the reference, and prints a table."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ import platform
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -19,220 +19,288 @@ from keras_adamtype.optimizers import rules
 from keras_adamtype.selftest.installation import package_version
 from keras_adamtype.selftest.reference import ALL_RULES as RULES
 from keras_adamtype.selftest.reference import AutoReference, Reference
-from keras_adamtype.selftest.timing import interleave
+from keras_adamtype.selftest.timing import Step, interleave
 
 __all__ = ["RULES", "run"]
-_ON_A_CPU = """
+
+_CPU_NOTICE = """
 This ran on the CPU, so no GPU or TPU was tested. TensorFlow reaches a TPU only under a
 strategy: to test one, run this with KERAS_BACKEND=jax."""
-Outcome = tuple[bool, str]
-Checks = dict[str, Callable[[], Outcome]]
-Timings = dict[str, Callable[[], str]]
-# One that is cut into blocks, three that are stacked, and a scalar.
+_MAX_ERROR_TEXT = 300  # characters of an exception that fit into the table
+
+# The variables take each path of an update: one is large enough to be cut into blocks,
+# three are alike and so are stacked, and one is a scalar.
 _SHAPES = [(xla.BLOCK // 500, 501), (7, 3), (7, 3), (7, 3), ()]
-_UPDATES, _AUTO_UPDATES, _FAR = 8, 30, 9
-# Of the largest distance moved, and of each term.
-_TOLERANCE, _TERM_TOLERANCE, _BFLOAT16_TOLERANCE = 1e-4, 1e-3, 2e-2
-# JAX's own tests hold a TPU's exp and pow to about this relative error. Past it, a
-# device gets no more allowance.
-_LARGEST_FUNCTION_ERROR = 2e-4
-# A step compounds several such errors, and the terms subtract nearly equal stepsizes.
-_STEP_ALLOWANCE, _TERM_ALLOWANCE = 10, 50
-_TIMED = [(1024, 1024)] * 8
+_TIMED_SHAPES = [(1024, 1024)] * 8
+_UPDATES = 8
+_AUTO_UPDATES = 30
+# Where each weight has its minimum, in the check of "auto".
+_AUTO_MINIMUM = 9
+
+# The error allowed in the weights, as a share of the largest distance moved.
+_STEP_TOLERANCE = 1e-4
+_BFLOAT16_STEP_TOLERANCE = 2e-2
+# The relative error allowed in each convergence term.
+_TERM_TOLERANCE = 1e-3
+# This one is loose, because an accelerator multiplies matrices with fewer digits.
+_FIT_TOLERANCE = 1e-2
+# The tolerances grow with the error of the device's exp and pow, up to this relative
+# error, to which JAX's own tests hold a TPU.
+_MAX_FUNCTION_ERROR = 2e-4
+# They grow by these multiples of it: a step compounds several such errors, and the
+# terms subtract nearly equal stepsizes.
+_STEP_ERROR_GAIN = 10
+_TERM_ERROR_GAIN = 50
 
 
-def run(rules: list[str], timings: Timings | None = None) -> int:
-    """Print the table and return the exit status. `timings` replace the speed row."""
+class Outcome(NamedTuple):
+    """Whether a check passed, and what it measured, in words."""
+
+    passed: bool
+    measured: str
+
+
+def run(rules: list[str], timings: dict[str, Callable[[], str]] | None = None) -> int:
+    """Run all checks and print their table. Return 1 if any failed, and else 0.
+
+    Args:
+        rules: The names of the optimizers to check, from `RULES`.
+        timings: Rows to replace the `speed` row: by title, a function that times
+            something and returns the text.
+    """
     require_training()
-    checks: Checks = {
-        rule: functools.partial(rule_against_reference, rule) for rule in rules
-    }
-    checks |= {
+    checks: dict[str, Callable[[], Outcome | str]] = {
+        **{rule: functools.partial(rule_against_reference, rule) for rule in rules},
         "the guard": guard_against_reference,
         "bfloat16 state": small_state_against_reference,
         'the rate "auto"': auto_against_reference,
         "monitored fit": monitored_fit,
+        **(timings or {"speed": speed}),
     }
-    timings = timings or {"speed": speed}
     rows = []
-    progress = keras.utils.Progbar(len(checks) + len(timings), unit_name="check")
-    for name in [*checks, *timings]:
-        try:
-            if name in checks:
-                is_right, detail = checks[name]()
-                verdict = "ok" if is_right else "FAILED"
-            else:
-                # No speed is wrong, so a timing gets no verdict.
-                verdict, detail = "", timings[name]()
-        except Exception as error:
-            verdict = "FAILED"
-            detail = " ".join(f"{type(error).__name__}: {error}".split())[:300]
-        rows.append([name, verdict, detail.replace("|", r"\|")])
+    progress = keras.utils.Progbar(len(checks), unit_name="check")
+    for name, check in checks.items():
+        verdict, measured = _verdict_and_text(check)
+        rows.append([name, verdict, measured.replace("|", r"\|")])
         progress.add(1)
-    result = keras.ops.ones(1) + 1
+    tensor = _tensor_on_default_device()
     print(
         f"\nkeras-adamtype {package_version()}, "
-        f"Keras {keras.__version__}, {ops.device_name(result)}, "
+        f"Keras {keras.__version__}, {ops.device_name(tensor)}, "
         f"Python {platform.python_version()}, {platform.platform(terse=True)}\n"
     )
     print(tabulate(rows, ["Check", "Result", "Measured"], "github"))
-    if ops.is_on_cpu(result):
-        print(_ON_A_CPU)
+    if ops.is_on_cpu(tensor):
+        print(_CPU_NOTICE)
     return int(any(verdict == "FAILED" for _, verdict, _ in rows))
 
 
+def _verdict_and_text(check: Callable[[], Outcome | str]) -> tuple[str, str]:
+    """Run a check or a timing, and return its two cells. An exception fails it."""
+    try:
+        result = check()
+    except Exception as error:
+        one_line = " ".join(f"{type(error).__name__}: {error}".split())
+        return "FAILED", one_line[:_MAX_ERROR_TEXT]
+    if isinstance(result, str):
+        # There is no wrong speed, so a timing gets no verdict.
+        return "", result
+    return "ok" if result.passed else "FAILED", result.measured
+
+
 def rule_against_reference(rule: str) -> Outcome:
-    step, terms = _errors(rule)
-    term_tolerance = _TERM_TOLERANCE + _TERM_ALLOWANCE * _function_error()
-    is_right = step <= _step_tolerance() and terms <= term_tolerance
-    return is_right, f"error of the steps {step:.0e}, of the terms {terms:.0e}"
+    """Compare one optimizer's weights and convergence terms with the reference's."""
+    step_error, term_error = _errors_against_reference(rule)
+    term_tolerance = _TERM_TOLERANCE + _TERM_ERROR_GAIN * _function_error()
+    return Outcome(
+        step_error <= _step_tolerance() and term_error <= term_tolerance,
+        f"error of the steps {step_error:.0e}, of the terms {term_error:.0e}",
+    )
 
 
 def guard_against_reference() -> Outcome:
-    step, _ = _errors("Adam", guard=True)
-    is_right = step <= _step_tolerance()
-    return is_right, f"error of the steps {step:.0e}, around a NaN gradient"
+    """Check that a guarded Adam skips a NaN gradient, and otherwise steps as Adam."""
+    step_error, _ = _errors_against_reference("Adam", guard=True)
+    return Outcome(
+        step_error <= _step_tolerance(),
+        f"error of the steps {step_error:.0e}, around a NaN gradient",
+    )
 
 
 def small_state_against_reference() -> Outcome:
-    step, _ = _errors("AMSGrad", state_dtype="bfloat16")
-    return step <= _BFLOAT16_TOLERANCE, f"error of the steps {step:.0e}"
+    """Check that AMSGrad stays near the reference with its state in bfloat16."""
+    step_error, _ = _errors_against_reference("AMSGrad", state_dtype="bfloat16")
+    return Outcome(
+        step_error <= _BFLOAT16_STEP_TOLERANCE, f"error of the steps {step_error:.0e}"
+    )
 
 
 def auto_against_reference() -> Outcome:
-    """On a parabola that is far away, so that the rate has to grow."""
+    """Check the learning rate "auto" on a distant parabola, where it has to grow."""
     random = np.random.default_rng(0)
-    # The sample is exact where a size divides it, or all coordinates are alike.
-    first = [np.full((128, 300), 0.1), random.normal(size=(8, 4)), np.zeros(4)]
-    weights = [keras.Variable(x.astype("float32")) for x in first]
+    # "auto" samples each variable's coordinates, and the reference reads them all. The
+    # two agree if the size divides the sample's, or if all coordinates are alike.
+    initial = [np.full((128, 300), 0.1), random.normal(size=(8, 4)), np.zeros(4)]
+    weights = [keras.Variable(x.astype("float32")) for x in initial]
     settings = RULES["AMSGrad"]
     optimizer = rules.AMSGrad(
         "auto", total_steps=_AUTO_UPDATES, jit_compile=_jit_compile(), **settings
     )
-    rate, origin = AutoReference(first, _AUTO_UPDATES, 1), _flat(weights)
     optimizer.build(weights)
     keras_private.learning_rate_source(optimizer).plan(trust=1)
-    reference = Reference("AMSGrad", origin, rate, **settings)
+    rate = AutoReference(initial, _AUTO_UPDATES, trust=1)
+    reference = Reference("AMSGrad", _flatten(weights), rate, **settings)
     for _ in range(_AUTO_UPDATES):
-        optimizer.apply([x - _FAR for x in weights], weights)
-        reference.step(reference.x - _FAR)
-    error = np.abs(_flat(weights) - reference.x).max() / _FAR
-    grown = max(rate.distances) / rate.start
-    is_right = error <= _step_tolerance()
-    return is_right, f"error of the steps {error:.0e}, rate × {grown:.0f}"
+        optimizer.apply([weight - _AUTO_MINIMUM for weight in weights], weights)
+        reference.step(reference.x - _AUTO_MINIMUM)
+    error = np.abs(_flatten(weights) - reference.x).max() / _AUTO_MINIMUM
+    growth = max(rate.distances) / rate.start
+    return Outcome(
+        error <= _step_tolerance(),
+        f"error of the steps {error:.0e}, rate × {growth:.0f}",
+    )
 
 
 def _step_tolerance() -> float:
-    return _TOLERANCE + _STEP_ALLOWANCE * _function_error()
+    return _STEP_TOLERANCE + _STEP_ERROR_GAIN * _function_error()
 
 
 def _function_error() -> float:
     """Return the relative error of the device's exp, expm1, log and pow, capped."""
     x = np.geomspace(2, 20, 256).astype("float32")
-    on_device, exact = keras.ops.convert_to_tensor(x), x.astype("float64")
+    on_device = keras.ops.convert_to_tensor(x)
+    exact = x.astype("float64")
     pairs = [
         (ops.exp(-on_device), np.exp(-exact)),
         (ops.expm1(-1 / on_device), np.expm1(-1 / exact)),
         (ops.log(on_device), np.log(exact)),
         (on_device**0.4, exact**0.4),
     ]
-    error = max(np.abs(ops.to_host(found) / true - 1).max() for found, true in pairs)
-    return min(_LARGEST_FUNCTION_ERROR, float(error))
+    error = max(np.abs(ops.to_host(result) / true - 1).max() for result, true in pairs)
+    return min(_MAX_FUNCTION_ERROR, float(error))
+
+
+def _tensor_on_default_device() -> Any:
+    """Return the result of an operation, which shows where operations are run."""
+    return keras.ops.ones(1) + 1
 
 
 def _jit_compile() -> bool | str:
-    """Force XLA on TensorFlow's CPU, where "auto" leaves so small an update alone.
+    """Return the `jit_compile` with which even a small update is compiled.
 
-    On another device, "auto" compiles any update if XLA can run there.
+    On TensorFlow's CPU, "auto" leaves so small an update alone. On another device, it
+    compiles any update if XLA can run there.
     """
     is_tensorflow = keras.backend.backend() == "tensorflow"
-    return (is_tensorflow and ops.is_on_cpu(keras.ops.ones(1) + 1)) or "auto"
+    if is_tensorflow and ops.is_on_cpu(_tensor_on_default_device()):
+        return True
+    return "auto"
 
 
-def _errors(rule: str, **options: Any) -> tuple[float, float]:
+def _errors_against_reference(rule: str, **options: Any) -> tuple[float, float]:
+    """Give an optimizer and its reference the same random gradients.
+
+    `options` go to the optimizer alone. With `guard=True`, it also gets a NaN gradient.
+
+    Returns:
+        The largest error of a weight, over the largest distance moved; and the largest
+        relative error of a convergence term.
+    """
     settings = {"learning_rate": 0.05, "sqrt_decay": False, **RULES[rule]}
-    options["jit_compile"] = _jit_compile()
-    optimizer = getattr(rules, rule)(track_terms=True, **settings, **options)
+    optimizer = getattr(rules, rule)(
+        track_terms=True, jit_compile=_jit_compile(), **settings, **options
+    )
     weights = [keras.Variable(np.zeros(shape, "float32")) for shape in _SHAPES]
-    reference = Reference(rule, _flat(weights), **settings)
+    reference = Reference(rule, _flatten(weights), **settings)
     random = np.random.default_rng(0)
     for update in range(_UPDATES):
-        # The scale jumps about, so that v both rises and falls.
+        # The scale jumps about, so that the second moment both rises and falls.
         scale = 3.0 ** random.uniform(-2, 1)
         if optimizer.guard and update == _UPDATES // 2:
             scale = math.nan
         gradients = [
-            np.array(scale * random.normal(size=s), "float32") for s in _SHAPES
+            np.array(scale * random.normal(size=shape), "float32") for shape in _SHAPES
         ]
-        optimizer.apply([*map(keras.ops.convert_to_tensor, gradients)], weights)
+        optimizer.apply([keras.ops.convert_to_tensor(g) for g in gradients], weights)
         if math.isfinite(scale):
-            reference.step(_flat(gradients))
-    step = np.abs(_flat(weights) - reference.x).max() / np.abs(reference.x).max()
+            reference.step(_flatten(gradients))
+    distance_moved = np.abs(reference.x).max()
+    step_error = np.abs(_flatten(weights) - reference.x).max() / distance_moved
     terms = optimizer.terms()
-    errors = [abs(terms[k] - x) / (abs(x) + 1e-12) for k, x in reference.terms.items()]
-    return float(step), float(np.max(errors))
+    term_errors = [
+        abs(terms[name] - expected) / (abs(expected) + 1e-12)
+        for name, expected in reference.terms.items()
+    ]
+    return float(step_error), float(np.max(term_errors))
 
 
-def _flat(arrays: list[Any]) -> np.ndarray:
+def _flatten(arrays: list[Any]) -> np.ndarray:
+    """Return the values of variables or arrays as one NumPy vector."""
     return np.concatenate(
         [np.ravel(ops.to_host(keras.ops.convert_to_tensor(x))) for x in arrays]
     )
 
 
 def monitored_fit() -> Outcome:
-    """Keras' AMSGrad and ours, each watched, must give the same terms."""
-    x = np.random.default_rng(0).normal(size=(1600, 8)).astype("float32")
-    found = []
-    for optimizer in (
-        rules.AMSGrad(0.01, beta_2=0.999, epsilon=1e-7),
-        keras.optimizers.Adam(0.01, amsgrad=True),
-    ):
-        seeded = keras.initializers.GlorotUniform
-        layers = [
-            keras.layers.Dense(16, "tanh", kernel_initializer=seeded(0)),
-            keras.layers.Dense(1, kernel_initializer=seeded(1)),
-        ]
-        model = keras.Sequential([keras.Input((8,)), *layers])
-        model.compile(optimizer, "mse")
-        with (
-            tempfile.TemporaryDirectory() as folder,
-            warnings.catch_warnings(record=True, action="always") as caught,
-        ):
-            monitor = ConvergenceMonitor(folder, 10, verbose=False)
-            model.fit(
-                x, np.sin(x[:, :1]), verbose=0, shuffle=False, callbacks=[monitor]
-            )
-        if faults := [w for w in caught if "ConvergenceMonitor" in str(w.message)]:
-            raise RuntimeError(faults[0].message)
-        found.append(monitor.history[-1])
-    ours, theirs = found
-    error = max(
-        abs(ours[k] / theirs[k] - 1) for k in ("steps", "step_energy", "grad_norm_sq")
-    )
-    # An accelerator multiplies matrices with fewer digits.
-    return (
-        error < 1e-2,
+    """Check that the monitor logs the same terms for our AMSGrad and for Keras'."""
+    ours = _terms_after_fit(rules.AMSGrad(0.01, beta_2=0.999, epsilon=1e-7))
+    theirs = _terms_after_fit(keras.optimizers.Adam(0.01, amsgrad=True))
+    compared = "steps", "step_energy", "grad_norm_sq"
+    error = max(abs(ours[name] / theirs[name] - 1) for name in compared)
+    return Outcome(
+        error < _FIT_TOLERANCE,
         f"{ours['steps']} updates, terms within {error:.0e} of Keras' run",
     )
 
 
+def _terms_after_fit(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Train a small seeded model under the monitor, and return its last point.
+
+    A fault in the monitor, which only warns a user, is raised here.
+    """
+    x = np.random.default_rng(0).normal(size=(1600, 8)).astype("float32")
+    glorot = keras.initializers.GlorotUniform
+    layers = [
+        keras.layers.Dense(16, "tanh", kernel_initializer=glorot(seed=0)),
+        keras.layers.Dense(1, kernel_initializer=glorot(seed=1)),
+    ]
+    model = keras.Sequential([keras.Input((8,)), *layers])
+    model.compile(optimizer, "mse")
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        warnings.catch_warnings(record=True, action="always") as caught,
+    ):
+        monitor = ConvergenceMonitor(folder, update_freq=10, verbose=False)
+        model.fit(x, np.sin(x[:, :1]), verbose=0, shuffle=False, callbacks=[monitor])
+    for warning in caught:
+        if "ConvergenceMonitor" in str(warning.message):
+            raise RuntimeError(warning.message)
+    return dict(monitor.history[-1])
+
+
 def speed() -> str:
-    latest: list[Any] = [None]
+    """Time our AMSGrad's update beside Keras', with and without tracking the terms."""
+    last_result = None
 
-    def step_of(optimizer: Any) -> Any:
-        weights = [keras.Variable(np.zeros(shape, "float32")) for shape in _TIMED]
-        update = ops.updater(optimizer, weights, [keras.ops.ones(s) for s in _TIMED])
-        return lambda: latest.__setitem__(0, update())
+    def update_step(optimizer: keras.Optimizer) -> Step:
+        weights = [keras.Variable(np.zeros(x, "float32")) for x in _TIMED_SHAPES]
+        gradients = [keras.ops.ones(shape) for shape in _TIMED_SHAPES]
+        update = ops.updater(optimizer, weights, gradients)
 
-    optimizers = {
-        "Keras": keras.optimizers.Adam(amsgrad=True),
-        "ours": rules.AMSGrad(),
-        "tracked": rules.AMSGrad(track_terms=True),
+        def step() -> None:
+            nonlocal last_result
+            last_result = update()
+
+        return step
+
+    steps = {
+        "Keras": update_step(keras.optimizers.Adam(amsgrad=True)),
+        "ours": update_step(rules.AMSGrad()),
+        "tracked": update_step(rules.AMSGrad(track_terms=True)),
     }
-    steps = {name: step_of(each) for name, each in optimizers.items()}
-    theirs, ours, tracked = interleave(
-        steps, 1, lambda: ops.to_host(latest[0])
-    ).values()
+    # A device runs asynchronously, and fetching the last result waits for it.
+    timings = interleave(steps, seconds=1, wait=lambda: ops.to_host(last_result))
+    theirs, ours, tracked = timings.values()
     return (
         f"AMSGrad at 8M parameters over Keras' {theirs.median * 1e3:.3g} ms: "
         f"{ours.over(theirs)}, tracked {tracked.over(theirs)}"

@@ -1,4 +1,4 @@
-"""What is installed here. This module loads no back end."""
+"""Finds out which back ends and which version are installed, without loading any."""
 
 import importlib.metadata
 import importlib.util
@@ -12,7 +12,7 @@ _BACKENDS = ("tensorflow", "jax", "torch")
 def choose_backend() -> None:
     """Point Keras to an installed back end, if its default one is missing.
 
-    Call it before Keras is imported. `KERAS_BACKEND` is always respected.
+    Call this before Keras is imported. `KERAS_BACKEND` is always respected.
     """
     if os.environ.get("KERAS_BACKEND") or importlib.util.find_spec(_default_backend()):
         return
@@ -23,6 +23,7 @@ def choose_backend() -> None:
 
 
 def _default_backend() -> str:
+    """Return the back end that `keras.json` names, or else Keras' own default."""
     path = Path(os.environ.get("KERAS_HOME", "~/.keras"), "keras.json").expanduser()
     try:
         return str(json.loads(path.read_bytes())["backend"])

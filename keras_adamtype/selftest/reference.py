@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 _ADAM = {"beta_1": 0.8, "beta_2": 0.9, "epsilon": 1e-3}
-# No value is a default, so an argument that is ignored shows.
+# The arguments with which each optimizer is checked. No value is a default, so that an
+# argument that the optimizer ignores shows as a mismatch.
 RULES: dict[str, dict[str, Any]] = {
     "SGD": {},
     "HeavyBall": {"beta_1": 0.8},
@@ -35,9 +36,29 @@ OSCILLATIONS = (
     "oscillation_l2",
     "oscillation_weighted",
 )
+# A learning rate that "auto" may use whatever its trust.
+_SAFE_RATE = 2.2e-3
 
 
 class Reference:
+    """One optimizer on a flat vector of weights, with the sums of its terms.
+
+    Args:
+        rule: The optimizer's class name, a key of `ALL_RULES`.
+        x: The initial weights.
+        learning_rate: A number, a schedule, or an `AutoReference`.
+        **options: The optimizer's other arguments. They have no defaults: a feature
+            that is not named is off.
+
+    Attributes:
+        x: The weights.
+        m: The first moment of the gradients.
+        v: Their second moment.
+        v_hat: The largest `v` so far, in the rules that take it; else `v`.
+        e: Each weight's effective stepsize in the last update, α/√v̂.
+        terms: The convergence terms, as `optimizer.terms()` gives them.
+    """
+
     def __init__(self, rule: str, x: Any, learning_rate: Any, **options: Any) -> None:
         self.rule = rule
         self.x = np.array(x, "float64")
@@ -50,7 +71,63 @@ class Reference:
         keys = ("steps", "step_energy", *OSCILLATIONS, "stepsize_min", "grad_norm_sq")
         self.terms: dict[str, Any] = dict.fromkeys(keys, 0)
 
-    def denominator(self, g: np.ndarray, t: int) -> Any:
+    def step(self, g: Any) -> None:
+        """Update the weights by the gradient `g`, and add to the terms."""
+        option = self.options.get
+        g = self._clipped(np.asarray(g, "float64"))
+        self.gradients.append(g)
+        t = len(self.gradients)
+
+        if isinstance(self.learning_rate, AutoReference):
+            rate = self.learning_rate.next(self.x, g, has_max=self.rule == "AMSGrad")
+        else:
+            rate = _value_at(self.learning_rate, t)
+        beta_1 = _value_at(option("beta_1", 0), t)
+        self.beta_1s.append(beta_1)
+
+        momentum_input = g
+        if self.rule == "ADOPT":
+            # ADOPT normalizes by the second moment from before this gradient.
+            root = np.maximum(np.sqrt(self.v), option("epsilon") or 1e-300)
+            limit = (t - 1) ** 0.25
+            momentum_input = np.clip(g / root, -limit, limit)
+        previous_m = self.m
+        direction = self.m = beta_1 * self.m + (1 - beta_1) * momentum_input
+
+        corrects_v = option("bias_correction") or self.rule == "AdamW"
+        corrects_m = corrects_v or self.rule == "Adamax"
+        m_bias = np.prod(self.beta_1s) if corrects_m else 0
+        if option("nesterov"):
+            ahead = beta_1 * self.m / (1 - m_bias * beta_1)
+            direction = ahead * (1 - m_bias) + (1 - beta_1) * momentum_input
+        alpha = rate / (np.sqrt(t) if option("sqrt_decay") else 1)
+        if corrects_v:
+            alpha *= np.sqrt(1 - option("beta_2") ** t)
+        e = alpha / (1 - m_bias) / self._next_denominator(g, t) * np.ones_like(g)
+
+        if self.rule == "ADOPT":
+            step = alpha * direction
+        elif self.rule == "RMSprop":
+            # Keras' RMSprop averages whole steps, and not gradients.
+            momentum = option("momentum")
+            step = self.m = momentum * previous_m + (1 - momentum) * e * g
+        else:
+            step = e * direction
+        decay = rate * option("weight_decay", 0)
+        self.x = self.x - decay * self.x - step
+        self._add_to_terms(e, g)
+        self.e = e
+
+    def _clipped(self, g: np.ndarray) -> np.ndarray:
+        """Return the gradient after `clipvalue` and `global_clipnorm`."""
+        if limit := self.options.get("clipvalue"):
+            g = np.clip(g, -limit, limit)
+        if limit := self.options.get("global_clipnorm"):
+            g = g / max(1, np.linalg.norm(g) / limit)
+        return g
+
+    def _next_denominator(self, g: np.ndarray, t: int) -> Any:
+        """Take `g` into the second moment, and return what divides the step at `t`."""
         option = self.options.get
         norm = np.linalg.norm(g)
         if self.rule in ("SGD", "HeavyBall"):
@@ -72,7 +149,7 @@ class Reference:
             root = np.sqrt(self.v - self.mean**2 + option("epsilon"))
             return root * (1 - option("momentum"))
         if self.rule == "ADOPT":
-            beta_2 = option("beta_2") * (t > 1)
+            beta_2 = option("beta_2") if t > 1 else 0.0
             self.v = beta_2 * self.v + (1 - beta_2) * g**2
             return np.maximum(np.sqrt(self.v), option("epsilon"))
         if self.rule in ("AdaGrad", "AdaGradMomentum"):
@@ -87,54 +164,11 @@ class Reference:
         self.v_hat = np.maximum(self.v_hat, self.v) if has_max else self.v
         return (np.sqrt(self.v_hat) + option("epsilon")) ** (2 * option("power", 0.5))
 
-    def step(self, g: Any) -> None:
-        g = np.asarray(g, "float64")
-        option = self.options.get
-        self.gradients.append(g)
-        t = len(self.gradients)
-
-        def at_t(value: Any) -> Any:
-            return float(value(t - 1)) if callable(value) else value
-
-        if option("clipvalue"):
-            g = np.clip(g, -option("clipvalue"), option("clipvalue"))
-        if option("global_clipnorm"):
-            g = g / max(1, np.linalg.norm(g) / option("global_clipnorm"))
-        self.gradients[-1] = g
-
-        if isinstance(self.learning_rate, AutoReference):
-            rate = self.learning_rate.next(self.x, g, self.rule == "AMSGrad")
-        else:
-            rate = at_t(self.learning_rate)
-        beta_1 = at_t(option("beta_1", 0))
-        self.beta_1s.append(beta_1)
-        averaged = g
-        if self.rule == "ADOPT":
-            previous = np.maximum(np.sqrt(self.v), option("epsilon") or 1e-300)
-            averaged = np.clip(g / previous, -((t - 1) ** 0.25), (t - 1) ** 0.25)
-        previous_m = self.m
-        direction = self.m = beta_1 * self.m + (1 - beta_1) * averaged
-        alpha = rate / (np.sqrt(t) if option("sqrt_decay") else 1)
-        corrects_v = option("bias_correction") or self.rule == "AdamW"
-        is_corrected = corrects_v or self.rule == "Adamax"
-        product = np.prod(self.beta_1s) if is_corrected else 0
-        if option("nesterov"):
-            ahead = beta_1 * self.m / (1 - product * beta_1)
-            direction = ahead * (1 - product) + (1 - beta_1) * averaged
-        if corrects_v:
-            alpha *= np.sqrt(1 - option("beta_2") ** t)
-        e = alpha / (1 - product) / self.denominator(g, t) * np.ones_like(g)
-        decay = rate * option("weight_decay", 0)
-        step = (alpha if self.rule == "ADOPT" else e) * direction
-        if self.rule == "RMSprop":
-            # Its momentum averages whole steps, and not gradients.
-            momentum = option("momentum")
-            step = self.m = momentum * previous_m + (1 - momentum) * e * g
-        self.x = self.x - decay * self.x - step
-
-        change = np.abs(e - (e if self.e is None else self.e))
-        self.e = e
-        for key, value in {
+    def _add_to_terms(self, e: np.ndarray, g: np.ndarray) -> None:
+        """Add one update, with the effective stepsizes `e`, to each term's sum."""
+        previous_e = e if self.e is None else self.e
+        change = np.abs(e - previous_e)
+        increments = {
             "steps": 1,
             "step_energy": np.sum((e * g) ** 2),
             "oscillation": change.sum(),
@@ -143,56 +177,97 @@ class Reference:
             "oscillation_weighted": np.sum(change * g**2),
             "stepsize_min": e.min(),
             "grad_norm_sq": np.sum(g**2),
-        }.items():
-            self.terms[key] += value
+        }
+        for name, increment in increments.items():
+            self.terms[name] += increment
+
+
+def _value_at(value: Any, t: int) -> Any:
+    """Return a constant, or a schedule's value at update `t`, counted from 1."""
+    return float(value(t - 1)) if callable(value) else value
 
 
 class AutoReference:
-    """A `Reference`'s `learning_rate`, for variables that begin as `weights`."""
+    """The learning rate "auto", to give to a `Reference` as its `learning_rate`.
+
+    It keeps the whole history, where the optimizer keeps running sums of a sample.
+
+    Args:
+        weights: The initial value of each variable.
+        length: The number of updates in the run, or None if that is unknown.
+        trust: The share of the estimated learning rate that is used.
+
+    Attributes:
+        start: The first estimate of the learning rate, from the initial weights.
+        rates: The learning rate of each update so far.
+        distances: After each update, the estimate from the gradients: a lower bound of
+            how far a weight has to move.
+    """
 
     def __init__(
         self, weights: list[np.ndarray], length: int | None, trust: float
     ) -> None:
-        self.length, self.trust = length, trust
-        self.origin = np.concatenate([np.ravel(w) for w in weights]).astype("float64")
-        self.shares = np.concatenate(
-            [np.full(w.size, (w.ndim > 1) / w.size) for w in weights]
-        )
-        kernels = [w for w in weights if w.ndim > 1 and w.any()]
-        sizes = [np.sqrt(np.mean(w**2)) for w in kernels]
-        heavy = sum(np.mean(w**4) > 4 * np.mean(w**2) ** 2 for w in kernels)
-        vectors = [w for w in weights if w.ndim < 2 and w.size > 2]
-        self.start = 2.2e-3
-        if sizes:
-            size, depth = math.prod(sizes) ** (1 / len(sizes)), len(sizes)
-            is_trained = 3 * sum(len({*w}) > 2 for w in vectors) > len(vectors)
-            is_trained = is_trained or 3 * heavy > depth
-            self.start = size * (0.15 / max(depth, 20) if is_trained else 0.5 / depth)
+        self.length = length
+        self.trust = trust
+        self.start = _starting_rate(weights)
         self.rates: list[float] = []
-        self.levels, self.distances, self.alive = [0.0], [0.0], [0.0]
-        self.history: list[tuple[np.ndarray, np.ndarray]] = []
+        self.distances = [0.0]
+        self._origin = np.concatenate([np.ravel(w) for w in weights]).astype("float64")
+        # Each kernel counts alike in `_alive`, and biases do not count.
+        self._kernel_shares = np.concatenate(
+            [np.full(w.size, 1 / w.size if w.ndim > 1 else 0.0) for w in weights]
+        )
+        # Moving averages, by update: of the gradient's squared size, and of how much of
+        # the kernels gets a gradient at all.
+        self._levels = [0.0]
+        self._alive = [0.0]
+        # For each update, the way back to the initial weights, and the gradient.
+        self._history: list[tuple[np.ndarray, np.ndarray]] = []
 
     def next(self, x: np.ndarray, g: np.ndarray, has_max: bool) -> float:
-        t = len(self.rates) + 1
-        self.levels.append(0.99 * self.levels[-1] + 0.01 * np.abs(g).mean() ** 2)
-        boost = min((max(self.levels) / self.levels[-1]) ** 0.25, 4) if has_max else 1
-        share = max(1 / t, 0.1)
-        self.alive.append((1 - share) * self.alive[-1] + share * self.shares @ (g != 0))
-        trust = self.trust * min(self.alive[-1] / max(self.alive) / 0.7, 1) ** 3
-        bold = max(self.start * boost, *self.distances)
-        safe = min(self.start, 2.2e-3) * boost
-        self.rates.append(max(trust * bold, safe) * self._schedule(t))
+        """Return the learning rate for the gradient `g` at the weights `x`.
 
-        self.history.append((self.origin - x, g))
-        ways, gradients = np.swapaxes(self.history, 0, 1)
-        weights = np.square(self.rates) * 0.9995 ** np.arange(t)[::-1]
-        gain = weights @ np.sum(ways * gradients, 1)
-        self.distances.append(gain / np.abs(weights @ gradients).sum())
+        `has_max` says that the rule divides by the largest second moment so far, as
+        AMSGrad does. The rate then makes up for some of the fall of the gradients.
+        """
+        t = len(self.rates) + 1
+        levels, alive = self._levels, self._alive
+        levels.append(0.99 * levels[-1] + 0.01 * np.abs(g).mean() ** 2)
+        boost = min((max(levels) / levels[-1]) ** 0.25, 4) if has_max else 1
+        share = max(1 / t, 0.1)
+        alive.append((1 - share) * alive[-1] + share * self._kernel_shares @ (g != 0))
+        # Dying units are a sign of too high a rate.
+        trust = self.trust * min(alive[-1] / max(alive) / 0.7, 1) ** 3
+        estimate = max(self.start * boost, *self.distances)
+        floor = min(self.start, _SAFE_RATE) * boost
+        self.rates.append(max(trust * estimate, floor) * self._schedule(t))
+
+        self._history.append((self._origin - x, g))
+        ways_back, gradients = np.swapaxes(self._history, 0, 1)
+        importance = np.square(self.rates) * 0.9995 ** np.arange(t)[::-1]
+        gain = importance @ np.sum(ways_back * gradients, 1)
+        self.distances.append(gain / np.abs(importance @ gradients).sum())
         return self.rates[-1]
 
     def _schedule(self, t: int) -> float:
+        """Return the factor at update `t`: a linear warm-up, then a linear decay."""
         if self.length is None:
             return 0.3 * min(t / 200, 1)
         warm_up = min(self.length / 10, 200)
         left = max(self.length + 1 - t, 1)
         return min(t / max(warm_up, 10), left / max(self.length - warm_up, 1), 1)
+
+
+def _starting_rate(weights: list[np.ndarray]) -> float:
+    """Return the first rate of "auto": the kernels' typical size over their number."""
+    kernels = [w for w in weights if w.ndim > 1 and w.any()]
+    if not kernels:
+        return _SAFE_RATE
+    depth = len(kernels)
+    size = float(math.prod(np.sqrt(np.mean(w**2)) for w in kernels) ** (1 / depth))
+    # Initializers give constant biases and kernels with light tails. Training does not.
+    vectors = [w for w in weights if w.ndim < 2 and w.size > 2]
+    varied_vectors = sum(len(set(w)) > 2 for w in vectors)
+    heavy_tailed = sum(np.mean(w**4) > 4 * np.mean(w**2) ** 2 for w in kernels)
+    is_pretrained = 3 * varied_vectors > len(vectors) or 3 * heavy_tailed > depth
+    return size * (0.15 / max(depth, 20) if is_pretrained else 0.5 / depth)

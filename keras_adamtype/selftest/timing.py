@@ -16,27 +16,38 @@ TURN_SECONDS = 0.05
 
 @dataclass
 class Timing:
+    """The times of one contender.
+
+    Attributes:
+        first_call: The seconds that its first call took, with any compiling.
+        rounds: The seconds per call in each round.
+    """
+
     first_call: float
-    rounds: np.ndarray  # seconds per call
+    rounds: np.ndarray
 
     @property
     def median(self) -> float:
         return float(np.median(self.rounds))
 
     def milliseconds(self, steps_per_call: int = 1) -> str:
+        """Format the milliseconds per step, with quartiles."""
         return with_quartiles(self.rounds * 1e3 / steps_per_call, ".3g")
 
     def over(self, peer: "Timing") -> str:
+        """Format the ratio to `peer`'s time in the same round, with quartiles."""
         return with_quartiles(self.rounds / peer.rounds, ".2f")
 
 
 def with_quartiles(values: np.ndarray, form: str) -> str:
+    """Format values as "median (lower–upper quartile)", by the format spec `form`."""
     low, median, high = np.quantile(values, [0.25, 0.5, 0.75])
     return f"{median:{form}} ({low:{form}}–{high:{form}})"
 
 
 def margin(values: np.ndarray) -> np.ndarray:
     """Return half the 95% interval of each column's median, from its quartiles."""
+    # The notch of a box plot: 1.57 interquartile ranges over the root of the count.
     spread = np.subtract(*np.quantile(values, [0.75, 0.25], 0))
     return np.asarray(1.57 * spread / len(values) ** 0.5)
 
@@ -48,29 +59,41 @@ def interleave(
     precision: float = 0.0,
     clock: Callable[[], float] = time.perf_counter,
 ) -> dict[str, Timing]:
-    """Time each step in turn, in a new order each round, for about `seconds` each.
+    """Time several functions by turns, in a new order in each round.
 
-    It ends sooner once each one's ratio to the first is known to within `precision`.
+    Args:
+        steps: The functions to time, by name.
+        seconds: About how long to spend on each.
+        wait: Blocks until the device has finished. It is called at the end of a turn.
+        precision: Stop early once each function's ratio to the first has a `margin`
+            below this.
+        clock: Returns the time in seconds.
     """
 
-    def turn(name: str, calls: int = 1) -> float:
+    def seconds_per_call(name: str, calls: int = 1) -> float:
         start = clock()
         for _ in range(calls):
             steps[name]()
         wait()
         return (clock() - start) / calls
 
-    first_calls = {name: turn(name) for name in steps}
-    calls = {name: max(1, round(TURN_SECONDS / turn(name))) for name in steps}
-    rounds: list[dict[str, float]] = []
+    names = list(steps)
+    first_calls = {name: seconds_per_call(name) for name in names}
+    calls_per_turn = {
+        name: max(1, round(TURN_SECONDS / seconds_per_call(name))) for name in names
+    }
+    rounds: list[list[float]] = []
     random = np.random.default_rng(0)
     deadline = time.perf_counter() + seconds * len(steps)
     while len(rounds) < MIN_ROUNDS or time.perf_counter() < deadline:
-        rounds.append({n: turn(n, calls[n]) for n in random.permutation(list(steps))})
-        times = np.array([[each[name] for name in steps] for each in rounds])
-        if (
-            len(rounds) > 2 * MIN_ROUNDS
-            and margin(times / times[:, :1]).max() < precision
-        ):
+        this_round = {
+            name: seconds_per_call(name, calls_per_turn[name])
+            for name in random.permutation(names)
+        }
+        rounds.append([this_round[name] for name in names])
+        times = np.array(rounds)
+        ratios = times / times[:, :1]
+        if len(rounds) > 2 * MIN_ROUNDS and margin(ratios).max() < precision:
             break
-    return {n: Timing(first_calls[n], np.array([r[n] for r in rounds])) for n in steps}
+    columns = zip(names, np.array(rounds).T, strict=True)
+    return {name: Timing(first_calls[name], column) for name, column in columns}

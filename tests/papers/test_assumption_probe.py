@@ -3,13 +3,14 @@ import numpy as np
 import pytest
 
 from keras_adamtype import SGD, AMSGrad, AssumptionProbe, ConvergenceMonitor
-from keras_adamtype.papers.assumption_probe import ProbeSet
 from keras_adamtype.papers.assumptions import Measurement, estimate
+from keras_adamtype.papers.probe_set import ProbeSet
 from tests import helpers as h
 from tests.logs import Logs
 
 
 def probed_linear_model(x, y, loss, optimizer, start, batch_size, epochs, folder):
+    """Train a linear model whose weights all begin at `start`. Return its probe."""
     layer = keras.layers.Dense(1, use_bias=False)
     model = keras.Sequential([keras.Input(x.shape[1:]), layer])
     model.set_weights([np.full((x.shape[1], 1), start)])
@@ -20,7 +21,7 @@ def probed_linear_model(x, y, loss, optimizer, start, batch_size, epochs, folder
 
 
 @pytest.mark.each_backend
-def test_recovers_the_constants_of_least_squares(tmp_path):
+def test_the_probe_recovers_the_constants_of_least_squares(tmp_path):
     # For x ~ N(0, I) in n dimensions, noise s, the squared error and batches of b:
     # L0 = 2, L1 = 0, σ0² = 4·n·s²/b and σ1² = (n + 1)/b.
     rng, n, s, b = np.random.default_rng(0), 10, 0.5, 4
@@ -29,16 +30,18 @@ def test_recovers_the_constants_of_least_squares(tmp_path):
     probe = probed_linear_model(
         x, y, "mse", keras.optimizers.SGD(0.01), 3, b, 1, tmp_path
     )
-    found = probe.estimate
-    assert found.reliable
+    fitted = probe.estimate
+    assert fitted.reliable
     expected = 2, np.sqrt(4 * n * s**2 / b), np.sqrt((n + 1) / b)
-    assert (found.L0, found.sigma0, found.sigma1) == pytest.approx(expected, rel=0.15)
-    assert found.L1 * probe.measurements[0].grad_norm < 0.25 * found.L0
+    assert (fitted.L0, fitted.sigma0, fitted.sigma1) == pytest.approx(
+        expected, rel=0.15
+    )
+    assert fitted.L1 * probe.measurements[0].grad_norm < 0.25 * fitted.L0
     text = Logs(tmp_path / "probe").last("assumptions").decode()
-    assert f"can fail; a batch size of {found.min_batch_size} " in text
+    assert f"can fail; a batch size of {fitted.min_batch_size} " in text
 
 
-def test_recovers_the_constants_of_an_exponential_loss(tmp_path):
+def test_the_probe_recovers_the_constants_of_an_exponential_loss(tmp_path):
     # F = mean(y)·exp(2w): L0 = 0, L1 = 2, σ0 = 0 and σ1² = var(y)/(mean(y)²·b).
     y = np.random.default_rng(0).exponential(size=(640, 1))
 
@@ -48,15 +51,15 @@ def test_recovers_the_constants_of_an_exponential_loss(tmp_path):
     probe = probed_linear_model(
         np.ones((640, 1)), y, loss, AMSGrad(0.05), 1, 4, 1, tmp_path
     )
-    found, smallest = probe.estimate, probe.measurements[-1].grad_norm
-    assert found.reliable
-    assert (found.L1, found.sigma1) == pytest.approx((2, 0.5), rel=0.15)
-    assert 0.25 * smallest > found.L0
-    assert found.sigma0 < 0.05 * probe.measurements[0].grad_norm
-    assert found.max_learning_rate == pytest.approx(1 / 2.5, rel=0.15)
+    fitted, smallest = probe.estimate, probe.measurements[-1].grad_norm
+    assert fitted.reliable
+    assert (fitted.L1, fitted.sigma1) == pytest.approx((2, 0.5), rel=0.15)
+    assert 0.25 * smallest > fitted.L0
+    assert fitted.sigma0 < 0.05 * probe.measurements[0].grad_norm
+    assert fitted.max_learning_rate == pytest.approx(1 / 2.5, rel=0.15)
 
 
-def test_measures_along_the_update_and_logs_it(tmp_path):
+def test_smoothness_is_measured_along_the_update_and_logged(tmp_path):
     x, y = np.tile(np.diag([1.0, 3.0]), (8, 1)), np.zeros((16, 1))
     probe = probed_linear_model(x, y, "mse", SGD(0.01), 1, 16, 8, tmp_path)
     curvature, logs = np.array([1, 9]), Logs(tmp_path / "probe")
@@ -107,14 +110,14 @@ def test_training_is_exactly_as_without_the_probe(seed, tmp_path):
     ("update_freq", "options", "steps"),
     [("epoch", {}, [1, 9]), (4, {"gradient_accumulation_steps": 2}, [1, 4, 8])],
 )
-def test_points_follow_updates(update_freq, options, steps, tmp_path):
+def test_update_freq_counts_updates_or_epochs(update_freq, options, steps, tmp_path):
     probe = AssumptionProbe(*h.regression_data(), 4, tmp_path, update_freq)
     h.fit(h.small_model(keras.optimizers.Adam(**options)), probe, epochs=2)
     assert [m.step for m in probe.measurements] == steps
 
 
 @pytest.mark.fault("ZeroDivisionError")
-def test_a_fault_warns_and_training_goes_on(tmp_path, monkeypatch):
+def test_a_fault_in_the_probe_warns_and_training_goes_on(tmp_path, monkeypatch):
     monkeypatch.setattr(ProbeSet, "measure", lambda *_: 1 / 0)
     model = h.small_model(SGD())
     probe = AssumptionProbe(*h.regression_data(), 4, tmp_path, 2)
@@ -132,44 +135,46 @@ def test_a_fault_warns_and_training_goes_on(tmp_path, monkeypatch):
         (([1.0, 2.0], None, 0), "batch_size"),
     ],
 )
-def test_bad_argument(arguments, cause):
+def test_a_bad_argument_is_named(arguments, cause):
     with pytest.raises(ValueError, match=cause):
         AssumptionProbe(*arguments)
 
 
-def on_lines(norms):
+def exact_measurements(norms):
+    """Return measurements that fit L0 = 3, L1 = 2, σ0 = 0.5 and σ1 = 2.1 exactly."""
     return [Measurement(1, g, 3 + 2 * g, 0.25 + 4.41 * g**2, g**2, 10) for g in norms]
 
 
-def test_fit_finds_exact_lines_and_the_batch_size():
-    found = estimate(on_lines(np.geomspace(0.01, 100, 9)))
-    assert (found.L0, found.L1, found.sigma0, found.sigma1) == pytest.approx(
+def test_estimate_finds_exact_constants_and_the_batch_size():
+    fitted = estimate(exact_measurements(np.geomspace(0.01, 100, 9)))
+    assert (fitted.L0, fitted.L1, fitted.sigma0, fitted.sigma1) == pytest.approx(
         (3, 2, 0.5, 2.1), rel=0.01
     )
-    assert max(found.smoothness_error, found.variance_error) < 0.01
-    assert found.min_batch_size == pytest.approx(45, abs=1)
+    assert max(fitted.smoothness_error, fitted.variance_error) < 0.01
+    assert fitted.min_batch_size == pytest.approx(45, abs=1)
 
 
 @pytest.mark.parametrize("norms", [np.linspace(1, 2, 9), np.zeros(9)])
-def test_a_narrow_span_gets_no_advice(norms):
-    found = estimate(on_lines(norms))
-    assert not found.reliable
-    assert "span too little" in found.advice
+def test_a_narrow_span_of_gradient_norms_gets_no_advice(norms):
+    fitted = estimate(exact_measurements(norms))
+    assert not fitted.reliable
+    assert "span too little" in fitted.advice
 
 
 def measurements(model, folder):
+    """Train under a probe. Return each point's gradient norm, smoothness, variance."""
     probe = AssumptionProbe(*h.regression_data(), 4, folder, 4)
     h.fit(model, probe)
     return [[m.grad_norm, m.smoothness, m.variance] for m in probe.measurements]
 
 
 @h.only_on("tensorflow")
-def test_inside_a_strategys_scope_it_measures_as_on_one_device(tmp_path):
+def test_the_probe_measures_under_a_strategy_as_on_one_device(tmp_path):
     expected = measurements(h.small_model(SGD()), tmp_path / "one")
     with h.two_replicas().scope():
-        found = measurements(h.small_model(SGD()), tmp_path / "two")
-    assert len(found) == 3
-    np.testing.assert_allclose(found, expected, rtol=2e-3)
+        replicated = measurements(h.small_model(SGD()), tmp_path / "two")
+    assert len(replicated) == 3
+    np.testing.assert_allclose(replicated, expected, rtol=2e-3)
 
 
 @h.only_on("torch")
@@ -185,10 +190,8 @@ def test_raw_torch_modules_are_measured_and_left_alone(tmp_path):
         model.compile(SGD(), "mse")
         return model, raw
 
-    wrapped, twin = (
-        model_with()[0],
-        keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)]),
-    )
+    wrapped, _ = model_with()
+    twin = keras.Sequential([keras.Input((3,)), keras.layers.Dense(2)])
     twin.set_weights([w.T for w in wrapped.get_weights()])
     twin.compile(SGD(), "mse")
     np.testing.assert_allclose(
