@@ -4,7 +4,7 @@ import argparse
 import importlib
 import os
 
-# The module of each. Its `main` takes the arguments.
+# The module of each study, whose `main` takes the parsed arguments.
 STUDIES = {
     "seeded": "seeded",
     "reports": "reports.study",
@@ -25,7 +25,7 @@ FLAGS = {
     "healthy": "reports, auto: take the working programs",
     "replay": "seeded: train nothing, and judge the runs in .suite",
     "errors": "seeded: list each wrong answer",
-    "auto": 'programs, pretrained: take "auto" for the rate',
+    "auto": 'programs, pretrained: use the learning rate "auto"',
     "record": "frozen: first take the runs that the studies have left in .suite",
 }
 
@@ -33,7 +33,9 @@ FLAGS = {
 def main():
     parser = argparse.ArgumentParser("python -m suite", description=__doc__)
     parser.add_argument("study", choices=STUDIES)
-    parser.add_argument("--only", nargs="+", metavar="CASE", help="take these alone")
+    parser.add_argument(
+        "--only", nargs="+", metavar="CASE", help="run only these cases"
+    )
     parser.add_argument("--optimizers", nargs="+", help="for seeded and guard")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     parser.add_argument("--seed", type=int, default=0, help="for reports, generated")

@@ -15,7 +15,7 @@ PACKAGES = "asyncio", "email", "tkinter", "logging"
 
 @functools.cache
 def digits():
-    """The MNIST sample at 14×14, from 0 to 1."""
+    """Return the MNIST sample at 14×14 with pixels from 0 to 1, and its classes."""
     with np.load(MNIST) as sample:
         x, y = sample["x_train"], sample["y_train"]
     return x.reshape(-1, 14, 2, 14, 2).mean((2, 4)) / 255, y.astype("int32")
@@ -27,7 +27,7 @@ def flat_digits():
 
 
 def text(length):
-    """Pieces of Python's reference manual, and the same one character on."""
+    """Return pieces of Python's manual as ids, and each position's next character."""
     manual = " ".join(" ".join(topics.values()).lower().split())
     ids = np.array([ALPHABET.index(c) for c in manual if c in ALPHABET], "int32")
     starts = np.random.default_rng(0).integers(len(ids) - length - 1, size=20_000)
@@ -37,7 +37,7 @@ def text(length):
 
 @functools.cache
 def sentences():
-    """Lines of the standard library's docstrings, and the package of each."""
+    """Return lines of the standard library's docstrings, and the package of each."""
     random, found = np.random.default_rng(0), []
     for label, package in enumerate(PACKAGES):
         paths = sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py"))
@@ -53,7 +53,7 @@ def sentences():
 
 
 def table(columns=8, noise=0.1, seed=0):
-    """A smooth function of normal columns, with noise."""
+    """Return normal columns, and a smooth function of them with noise."""
     random = np.random.default_rng(seed)
     x = random.normal(size=(20_000, columns))
     y = np.tanh(x @ random.normal(size=(columns, 6)) / columns**0.5 * 1.5)
@@ -62,7 +62,7 @@ def table(columns=8, noise=0.1, seed=0):
 
 
 def waves(length=12):
-    """Sums of two sines, and the value that follows."""
+    """Return windows of sums of two sines, and the value that follows each."""
     random = np.random.default_rng(0)
     pace, phase = (
         random.uniform(0.2, 0.9, (2, 20_000, 1)),
@@ -73,7 +73,7 @@ def waves(length=12):
 
 
 def ratings(users=3000, items=300):
-    """Ratings of rank 3, by users of whom most are rare."""
+    """Return ids of users and items, and ratings of rank 3. Most users are rare."""
     random = np.random.default_rng(0)
     user, item = (random.zipf(1.3, 40_000) % n for n in (users, items))
     taste, style = random.normal(size=(users, 3)), random.normal(size=(items, 3))
@@ -82,7 +82,7 @@ def ratings(users=3000, items=300):
 
 
 def documents(words=20_000, length=12):
-    """Bags of mostly rare words, whose class is the sign of their summed weights."""
+    """Return bags of mostly rare words, and a class from their summed weights."""
     random = np.random.default_rng(0)
     bags = (random.zipf(1.4, (20_000, length)) % words).astype("int32")
     score = random.normal(size=words)[bags].sum(1, keepdims=True)
@@ -90,6 +90,6 @@ def documents(words=20_000, length=12):
 
 
 def real_and_noise(real):
-    """Rows for a GAN: a real sample, then four columns of noise."""
+    """Return a GAN's data: real samples beside four columns of noise, and zeros."""
     noise = np.random.default_rng(1).normal(size=(len(real), 4))
     return np.hstack([real, noise]), np.zeros((len(real), 1))

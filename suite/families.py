@@ -11,15 +11,30 @@ from suite import data, models
 
 @dataclass(frozen=True)
 class Family:
-    build: Callable  # (x, middle) -> output
+    """A network with its data, its loss and the length of its runs.
+
+    Attributes:
+        build: Takes the input tensor and a `Scenario.middle`, and returns the output.
+        data: Returns the inputs and the targets.
+        loss: Returns a new loss.
+        updates: The length of a run.
+        sgd_rate: Near which a good learning rate for SGD with momentum is sought.
+        hides_targets: Whether `fit` gets a dataset, and not arrays.
+        score: Takes the model and the inputs, and returns what to judge a run by, where
+            the training loss says nothing of quality.
+        pretraining: The updates on other labels, after which the body is frozen.
+        epochs: The length of a run, where it is not set by `updates`.
+    """
+
+    build: Callable
     data: Callable
-    loss: Callable  # -> a new loss
+    loss: Callable
     updates: int
-    sgd_rate: float = 0.03  # near which a good rate with momentum is sought
-    hides_targets: bool = False  # `fit` gets a dataset, not arrays
-    score: Callable | None = None  # where the training loss says nothing of quality
-    pretraining: int = 0  # updates on other labels, after which the body is frozen
-    epochs: int = 0  # where these, and not the updates, set the length
+    sgd_rate: float = 0.03
+    hides_targets: bool = False
+    score: Callable | None = None
+    pretraining: int = 0
+    epochs: int = 0
 
 
 def from_logits():
@@ -27,20 +42,24 @@ def from_logits():
 
 
 def scaled(pair, x=1.0, y=1.0, shift=0.0):
+    """Multiply a pair's inputs by `x` and its targets by `y`, and shift the targets."""
     return pair[0] * x, pair[1] * y + shift
 
 
 def classes(pair):
+    """Turn a regression's targets into two classes, by their sign."""
     return pair[0], (pair[1] > 0) * 1.0
 
 
 def four_columns():
+    """Return a table with four targets, each from the product of two columns."""
     return data.table(10)[0], np.hstack(
         [np.tanh(data.table(10)[0][:, k : k + 2].prod(1))[:, None] for k in range(4)]
     )
 
 
 def blob(columns, spread, centre):
+    """Return a GAN's data, whose real samples are normal around `centre`."""
     random = np.random.default_rng(0)
     return data.real_and_noise(centre + spread * random.normal(size=(20_000, columns)))
 
@@ -56,6 +75,7 @@ def noisy_digits():
 
 
 def likes():
+    """Return pairs of user and item, and whether the rating is above the median."""
     x, score = data.ratings()
     return x, (score > np.median(score)) * 1.0
 

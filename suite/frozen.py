@@ -10,11 +10,12 @@ from suite.labels import label
 from suite.runs import Run
 
 FOLDER = Path(__file__).parents[1] / "tests/data/frozen"
-# Of the seeded suite, these stand for all. The reports are all kept.
+# Only these optimizers' runs of the seeded study are kept, but all of the reports'.
 _OPTIMIZERS = "Adam", "keras.SGD"
 
 
 def findings_in(path: Path) -> str:
+    """Replay each recording in a file, and return the findings as text."""
     lines = []
     for name, recorded in recording.load(path).items():
         findings, warned = recorded.replay()
@@ -25,6 +26,7 @@ def findings_in(path: Path) -> str:
 
 
 def _record(cache: Path) -> None:
+    """Copy the recordings that the studies have left in `cache` into `FOLDER`."""
     seeded = {
         f"{path.stem} {run.scenario} at {run.rate:.2g}: {label(run)}": run.recording
         for optimizer in _OPTIMIZERS

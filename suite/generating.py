@@ -1,4 +1,7 @@
-"""All runs of one family and optimizer, each beside its healthy twin."""
+"""Trains all runs of one family and optimizer, each beside its healthy twin.
+
+The twin is the same model with no fault, at a good learning rate.
+"""
 
 import dataclasses
 import sys
@@ -12,20 +15,23 @@ from suite.scenarios import ADAPTIVE, OPTIMIZERS, SCENARIOS, Scenario
 from suite.scoring import judge
 from suite.training import Trainer
 
+# The learning rates among which the twin's is chosen, as multiples of a usual one.
 _LADDER = (0.1, 0.3, 1, 3, 10)
 _SEEDS = (0, 1)
 
 
 def generate(family: str, optimizer: str) -> list[Run]:
+    """Find a good learning rate, then train the twins and every chosen scenario."""
     trainer = Trainer(family, optimizer, Scenario(), 1e-3)
     untrained = trainer.train("untrained", Scenario(), 0.0, 0)
     ladder = [
-        trainer.train("ladder", Scenario(), r, 0) for r in _rates(family, optimizer)
+        trainer.train("ladder", Scenario(), r, 0)
+        for r in _ladder_rates(family, optimizer)
     ]
     # An ordinary good rate: the lowest that gets within 5% of the best progress.
     best = min(run.loss for run in ladder)
-    reference = _reference(untrained)
-    twin = next(r for r in ladder if r.loss - best <= 0.05 * abs(reference - best))
+    baseline = _baseline_loss(untrained)
+    twin = next(r for r in ladder if r.loss - best <= 0.05 * abs(baseline - best))
     twins = {0: twin, 1: trainer.train("another_seed", Scenario(), twin.rate, 1)}
 
     runs = []
@@ -33,7 +39,7 @@ def generate(family: str, optimizer: str) -> list[Run]:
     def keep(run, cause, twin_loss):
         runs.append(
             dataclasses.replace(
-                run, cause=cause, twin_loss=twin_loss, untrained_loss=reference
+                run, cause=cause, twin_loss=twin_loss, untrained_loss=baseline
             )
         )
 
@@ -43,14 +49,14 @@ def generate(family: str, optimizer: str) -> list[Run]:
     for index, (name, scenario) in enumerate(SCENARIOS.items()):
         if name == "another_seed" or not _is_chosen(family, optimizer, index, scenario):
             continue
-        seed = _SEEDS[(index + len(optimizer)) % 2] * (not scenario.is_structural)
+        seed = 0 if scenario.is_structural else _SEEDS[(index + len(optimizer)) % 2]
         rate = twin.rate * scenario.rate
-        own = (
+        scenario_trainer = (
             Trainer(family, optimizer, scenario, rate)
             if scenario.is_structural
             else trainer
         )
-        if run := own.train(name, scenario, rate, seed, twin.rate):
+        if run := scenario_trainer.train(name, scenario, rate, seed, twin.rate):
             # Rounding is to blame only for what float32 does better at the same rate.
             other = (
                 trainer.train(name, Scenario(), rate, 0)
@@ -62,7 +68,7 @@ def generate(family: str, optimizer: str) -> list[Run]:
 
 
 def follow(runs: list[Run]) -> None:
-    """Repeat each broken run of one job with the rate or the ε that is suggested."""
+    """Repeat each broken run with the suggested rate or ε, and fill `followed`."""
     plain = None
     for run in runs:
         figures = judge(run).suggestion
@@ -82,7 +88,7 @@ def follow(runs: list[Run]) -> None:
 
 
 def investigate(runs: list[Run]) -> None:
-    """Give it each healthy run, and each whose cause the monitor has not named."""
+    """Fill `by_trial` for each healthy run, and each that the monitor got wrong."""
     for run in runs:
         verdict = judge(run)
         is_open = verdict.is_broken and not verdict.is_right
@@ -92,13 +98,13 @@ def investigate(runs: list[Run]) -> None:
             run.by_trial = trainer.investigate(scenario, run.rate, run.seed)
 
 
-def _reference(untrained: Run) -> float:
+def _baseline_loss(untrained: Run) -> float:
     """Return the loss of a model that has learnt nothing from its inputs."""
     baseline = untrained.recording.setup.baseline_loss
     return untrained.loss if baseline is None else min(untrained.loss, baseline)
 
 
-def _rates(family: str, optimizer: str) -> list[float]:
+def _ladder_rates(family: str, optimizer: str) -> list[float]:
     centre = 1e-3 if optimizer in ADAPTIVE else FAMILIES[family].sgd_rate
     # Without momentum, Keras' SGD needs ten times the rate for the same steps.
     centre *= 5 if optimizer == "keras.SGD" else 1
@@ -106,7 +112,11 @@ def _rates(family: str, optimizer: str) -> list[float]:
 
 
 def _is_chosen(family: str, optimizer: str, index: int, scenario: Scenario) -> bool:
-    """A scenario that must be compiled gets one of ours and one of Keras', by turns."""
+    """Whether to run the scenario at `index` with this family and optimizer.
+
+    Compiling is slow, so a structural scenario gets only one of our optimizers and one
+    of Keras', which take turns.
+    """
     if optimizer not in scenario.optimizers:
         return False
     if scenario.memorizes:

@@ -29,12 +29,15 @@ class Moment:
 
 @dataclass
 class Recording:
+    """The facts of each run of the checks during one `fit`."""
+
     optimizer: Optimizer | None = None
     last_update: int | None = None
     moments: list[Moment] = field(default_factory=list)
 
     @property
     def setup(self):
+        """The latest `Setup` facts."""
         return [each.setup for each in self.moments if each.setup][-1]
 
     @property
@@ -43,24 +46,33 @@ class Recording:
 
     def replay(self):
         """Return the last findings, and every kind that was ever a problem."""
-        engine, journal, now, findings, warned = Engine(), None, None, [], {}
+        engine = Engine()
+        journal = setup = None
+        findings, warned = [], {}
         for moment in self.moments:
-            now, training = moment.setup or now, None
+            setup = moment.setup or setup
+            training = None
             if moment.window:
                 journal = journal or Journal(moment.window.start)
                 journal.add_window(moment.window)
             if journal:
                 journal.epochs.extend(moment.epochs)
-                given = self.optimizer, now, self.last_update, moment.is_over
-                training = Training(journal, *given, began=journal.start)
-            facts = {"setup": now, "training": training, "skips": moment.skips}
+                training = Training(
+                    journal,
+                    self.optimizer,
+                    setup,
+                    self.last_update,
+                    moment.is_over,
+                    began=journal.start,
+                )
+            facts = {"setup": setup, "training": training, "skips": moment.skips}
             findings = engine.examine(findings, **facts)
             warned |= dict.fromkeys(x.kind for x in findings if not x.is_hint)
         return findings, [*warned]
 
 
 def recorder():
-    """Return a check to give to a monitor, and what returns its `Recording`."""
+    """Return a check for a monitor, and a function that gets its `Recording`."""
     calls = []
 
     @check("recorder")
@@ -71,9 +83,14 @@ def recorder():
 
 
 def _recording(calls):
-    """Keep the first check, the last, and those at which a window was full."""
-    made, before, last_window, epochs = Recording(), None, None, 0
-    for i, (now, training, skips) in enumerate(calls):
+    """Turn the calls of the recording check into a `Recording`.
+
+    It keeps the first call, the last, and those at which a window was full.
+    """
+    recording = Recording()
+    last_setup = last_window = None
+    epochs = 0
+    for i, (setup, training, skips) in enumerate(calls):
         window, new_epochs = None, []
         if training:
             window = training.windows[-1]
@@ -82,19 +99,22 @@ def _recording(calls):
             is_repeated = i + 1 < len(calls) and calls[i + 1][1].step == training.step
             if is_repeated or not is_full:
                 continue
-            made.optimizer, made.last_update = training.optimizer, training.last_update
+            recording.optimizer, recording.last_update = (
+                training.optimizer,
+                training.last_update,
+            )
             new_epochs, epochs = training.epochs[epochs:], len(training.epochs)
-        made.moments.append(
+        recording.moments.append(
             Moment(
                 None if window is last_window else window,
                 new_epochs,
-                None if now is before else now,
+                None if setup is last_setup else setup,
                 skips if skips and (skips.skipped or skips.is_stuck) else None,
                 bool(training and training.is_over),
             )
         )
-        before, last_window = now, window
-    return made
+        last_setup, last_window = setup, window
+    return recording
 
 
 def save(value, path) -> None:
@@ -121,6 +141,7 @@ def save(value, path) -> None:
 
 
 def _rounded(x):
+    """Round an array of floats to 13 bits, so that it compresses. Pass others on."""
     if not (isinstance(x, np.ndarray) and x.dtype.kind == "f"):
         return x
     fraction, exponent = np.frexp(x)
@@ -128,6 +149,7 @@ def _rounded(x):
 
 
 def load(path, *other_types):
+    """Read what `save` wrote. `other_types` are further dataclasses that it holds."""
     with np.load(path) as file:
         text, numbers = file["text"].item(), file["numbers"].T.copy()
     numbers, start = numbers.view("float64").ravel(), 0

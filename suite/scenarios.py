@@ -24,15 +24,34 @@ ADAPTIVE = ("Adam", "RMSProp", "keras.Adam", "keras.RMSprop")
 
 @dataclass(frozen=True)
 class Scenario:
-    cause: str | None = None  # the right finding, if the run turns out broken
-    rate: float = 1.0  # as a multiple of the twin's
-    # These need no new compilation.
-    spoil: Callable | None = None  # (x, y, rows of the bad batch) -> x, y or None
+    """One change to a healthy run.
+
+    Attributes:
+        cause: The right kind of finding, if the run turns out broken.
+        rate: The learning rate, as a multiple of the healthy twin's.
+        spoil: Takes `x`, `y` and the slice of the bad batch. Returns the spoilt `x` and
+            `y`, or None if the fault does not apply to such data.
+        kills_gate: Whether the layer named "gate" starts with all units off.
+        starts: "fresh"; "resumed", after an earlier `fit`; or "recompiled", which is
+            "resumed" with the optimizer's state reset.
+        middle: Takes the tensor in the middle of the model, and adds layers to it.
+        schedule: Takes the learning rate and the run's length, and returns a schedule.
+        options: Further arguments of the optimizer.
+        loss_factor: What the loss is multiplied by.
+        dtype: The model's dtype policy.
+        penalty: The L2 penalty on each kernel.
+        is_loss_scaled: Whether to use a `LossScaleOptimizer` that starts far too high.
+        memorizes: Whether to train for long on a few samples.
+        optimizers: The names of the optimizers to which the scenario applies.
+    """
+
+    cause: str | None = None
+    rate: float = 1.0
+    spoil: Callable | None = None
     kills_gate: bool = False
-    starts: str = "fresh"  # or "resumed", or "recompiled"
-    # These do.
+    starts: str = "fresh"
     middle: Callable | None = None
-    schedule: Callable | None = None  # (rate, updates) -> schedule
+    schedule: Callable | None = None
     options: dict = field(default_factory=dict)
     loss_factor: float = 1.0
     dtype: str | None = None
@@ -43,6 +62,7 @@ class Scenario:
 
     @property
     def is_structural(self) -> bool:
+        """Whether the scenario needs a model of its own to be compiled."""
         return self.loss_factor != 1 or any(
             [
                 self.middle,
@@ -56,13 +76,15 @@ class Scenario:
 
 
 def set_in_batch(value, times_spread=False):
+    """Return a `Scenario.spoil` that sets one sample of the bad batch to `value`.
+
+    With `times_spread`, the value is in standard deviations of the data.
+    """
+
     def spoil(x, y, rows):
-        target = (
-            x
-            if x.dtype.kind == "f"
-            and not (times_spread and y.std() and len(np.unique(y)) > 50)
-            else y
-        )
+        # An outlier goes into the targets of a regression, and else into the inputs.
+        spoils_targets = times_spread and y.std() and len(np.unique(y)) > 50
+        target = x if x.dtype.kind == "f" and not spoils_targets else y
         if target.dtype.kind != "f":
             return None
         target[rows.start] = value * (target.std() if times_spread else 1)

@@ -1,4 +1,4 @@
-"""Holds each run's findings against its label."""
+"""Compares each run's findings with its label, and prints the scores."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,11 +10,14 @@ from keras_adamtype.diagnosis.checks.engine import built_in
 from suite.labels import HEALTHY, MILD, gap, label
 from suite.runs import Run
 
-_CLOSED = 0.8  # of the gap to the healthy twin
+# A suggestion works if it closes this share of the gap to the healthy twin.
+_CLOSED = 0.8
 
 
 @dataclass
 class Verdict:
+    """A run's label, beside its problems at the end and the kinds ever warned of."""
+
     run: Run
     label: str
     findings: list
@@ -26,7 +29,7 @@ class Verdict:
 
     @property
     def answer(self) -> str:
-        """The first finding. On a healthy run, a warning that passed counts too."""
+        """The first problem's kind. On a healthy run, a withdrawn one counts too."""
         passed = sorted(self.warned) if self.label == HEALTHY else []
         return [*(f.kind for f in self.findings), *passed, "none"][0]
 
@@ -38,12 +41,14 @@ class Verdict:
 
     @property
     def is_right_with_trials(self) -> bool:
+        """Whether the monitor or `investigate` named the cause."""
         is_penalized = self.run.scenario == "heavy_penalty"
         kind = "penalty_too_strong" if is_penalized else self.label
         return self.is_right or self.run.by_trial in (kind, self.label)
 
     @property
     def suggestion(self) -> dict:
+        """The `suggested_` figures of a broken run's first problem."""
         figures = self.findings[0].figures if self.findings and self.is_broken else {}
         return {k: x for k, x in figures.items() if k.startswith("suggested_")}
 
@@ -58,25 +63,22 @@ class Verdict:
         return 1 - gap(run, loss) / min(gap(run), 1)
 
     def _is_in_place(self) -> bool:
-        """Whether step and layer are right, where the fault has them."""
+        """Whether the finding names the right update and layer, where they apply."""
         finding, run = self.findings[0], self.run
+        names = run.recording.optimizer.names if run.recording.optimizer else []
+        later = [name for name in names if name not in run.stem]
         match run.scenario:
             case "nan_batch" | "outlier":
                 return finding.step == run.bad_update
             case "dead_layer" | "rounding":
-                after = [n for n in run.recording.optimizer.names if n not in run.stem][
-                    :2
-                ]
-                return finding.step == 1 and finding.layers[0] in run.stem + after
+                return finding.step == 1 and finding.layers[0] in run.stem + later[:2]
             case "sigmoid_stack":
-                stack = [n for n in run.recording.optimizer.names if n not in run.stem][
-                    :8
-                ]
-                return finding.layers[0] in run.stem + stack
+                return finding.layers[0] in run.stem + later[:8]
         return True
 
 
 def judge(run: Run) -> Verdict:
+    """Replay the checks on a run, and return their problems beside its label."""
     findings, warned = run.recording.replay()
     findings = [each for each in findings if not each.is_hint]
     kinds = [each.kind for each in findings]
@@ -91,6 +93,7 @@ def judge(run: Run) -> Verdict:
 
 
 def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
+    """Print the totals, the answers by label and, if asked, each wrong answer."""
     ours = [v for v in verdicts if not v.run.optimizer.startswith("keras")]
     theirs = [v for v in verdicts if v.run.optimizer.startswith("keras")]
     columns = [figures(each) for each in (verdicts, ours, theirs)]
@@ -111,14 +114,16 @@ def print_scores(verdicts: list[Verdict], with_errors: bool) -> None:
         run = v.run
         is_off = not v.is_right or run.by_trial or v.closed_share < _CLOSED
         if v.label != MILD and is_off:
+            suggestion = [*v.suggestion.values(), f"closes {v.closed_share:.2f}"]
             print(
                 f"{run.family} {run.optimizer} {run.scenario} rate {run.rate:.2g}, gap "
                 f"{gap(run):.2g}: {v.label} -> {v.answer}, {run.by_trial}",
-                *[*v.suggestion.values(), f"closes {v.closed_share:.2f}"] * v.is_right,
+                *(suggestion if v.is_right else []),
             )
 
 
 def figures(verdicts: list[Verdict]) -> dict[str, str]:
+    """Return the formatted share of each outcome among the verdicts, by title."""
     broken = [v for v in verdicts if v.is_broken]
 
     def followed(name: str) -> list[bool]:

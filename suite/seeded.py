@@ -1,4 +1,4 @@
-"""Train the suite's runs, replay the findings on them, and print how they did."""
+"""Train runs with seeded faults, replay the checks on them, and print the scores."""
 
 import os
 import subprocess
@@ -21,14 +21,14 @@ def main(args):
     if not args.replay:
         CACHE.mkdir(exist_ok=True)
         with ThreadPoolExecutor(args.jobs) as pool:
-            list(pool.map(_work, jobs.values()))
+            list(pool.map(_generate_in_a_process, jobs.values()))
     paths = [path for paths in jobs.values() for path in paths if path.exists()]
     runs = [run for path in paths for run in load(path, Run)]
     scoring.print_scores([*map(scoring.judge, runs)], args.errors)
 
 
-def _work(paths: list[Path]) -> None:
-    # A process for each family, since compiled models are never freed.
+def _generate_in_a_process(paths: list[Path]) -> None:
+    """Train one family's runs apart, since compiled models are never freed."""
     environment = {
         "KERAS_BACKEND": "jax",
         "XLA_FLAGS": "--xla_backend_optimization_level=1 "

@@ -10,7 +10,7 @@ LONG = 20_000
 
 
 def share_of_progress(name, rule, rate, updates):
-    """Progress is the fall of the loss from the first batch, over three seeds."""
+    """Return how far the loss falls with bfloat16 state, over how far with float32."""
     full, small = (
         train(name, functools.partial(rule, state_dtype=dtype), [Case(rate)], updates)
         for dtype in ("float32", "bfloat16")

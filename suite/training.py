@@ -14,20 +14,28 @@ from suite.recording import recorder
 from suite.runs import Run
 from suite.scenarios import OPTIMIZERS, Scenario
 
-BATCH, EXECUTION = 32, 25
-MEMORIZED_ROWS, MEMORIZING_UPDATES = 128, 5000
+BATCH = 32
+STEPS_PER_EXECUTION = 25
+# The samples and the length of a run that memorizes its data.
+MEMORIZED_ROWS = 128
+MEMORIZING_UPDATES = 5000
 
 
 class Trainer:
-    """One compiled model, which is reset for each run that it can serve."""
+    """One compiled model, which is reset for each run to save compiling.
+
+    `scenario` sets the model's structure. A run may use any scenario that shares it.
+    """
 
     def __init__(self, family: str, optimizer: str, scenario: Scenario, rate: float):
-        self.names, self.family = (family, optimizer), FAMILIES[family]
+        self.names = family, optimizer
+        self.family = FAMILIES[family]
         self.x, self.y = (
             a.astype("float32") if a.dtype.kind == "f" else a
             for a in self.family.data()
         )
-        self._structure, self._starts = scenario, {}
+        self._structure = scenario
+        self._initial_weights = {}
         self.model = model = self._build(0)
         if scenario.schedule:
             rate = scenario.schedule(rate, self.family.updates)
@@ -37,11 +45,13 @@ class Trainer:
         loss = self.family.loss()
         if (factor := scenario.loss_factor) != 1:
             plain, loss = loss, lambda y, output: factor * plain(y, output)
-        model.compile(outer, loss, steps_per_execution=EXECUTION)
+        model.compile(outer, loss, steps_per_execution=STEPS_PER_EXECUTION)
         outer.build(model.trainable_variables)
-        self._optimizer, self._empty = inner, [v.numpy() for v in outer.variables]
+        self._optimizer = inner
+        self._initial_optimizer_state = [v.numpy() for v in outer.variables]
 
     def _build(self, seed):
+        """Return a new model, and remember its initial weights under `seed`."""
         keras.utils.set_random_seed(seed)
         keras.config.set_dtype_policy(self._structure.dtype or "float32")
         x = keras.Input(self.x.shape[1:], dtype=str(self.x.dtype))
@@ -58,7 +68,7 @@ class Trainer:
         for variable in model.trainable_variables:
             if self._structure.penalty and len(variable.shape) > 1:
                 variable.regularizer = keras.regularizers.L2(self._structure.penalty)
-        self._starts[seed] = model.get_weights()
+        self._initial_weights[seed] = model.get_weights()
         if seed == 0:
             self.stem = [v.path for v in self._stem.trainable_variables]
         return model
@@ -90,14 +100,18 @@ class Trainer:
         )
 
     def investigate(self, scenario: Scenario, rate: float, seed: int) -> str:
-        """Return the kind of the first problem, if there is one."""
+        """Return the kind of the first problem that `investigate` finds, or ""."""
         batches, _ = self._prepare(scenario, rate, seed, rate / scenario.rate)
         with warnings.catch_warnings(action="ignore"):
-            found = ours.investigate(self.model, **self._arguments(batches))
+            found = ours.investigate(self.model, **self._fit_arguments(batches))
         return next((each.kind for each in found if not each.is_hint), "")
 
     def _prepare(self, scenario, rate, seed, twin_rate):
-        """Reset the model. Return the run's rows, and the update that may be spoilt."""
+        """Reset the model and the optimizer for a run.
+
+        Return the samples in the order of training, or None if the scenario does not
+        fit the data; and the number of the update whose batch may be spoilt.
+        """
         family, model = self.family, self.model
         updates = MEMORIZING_UPDATES if scenario.memorizes else family.updates
         rows = MEMORIZED_ROWS if scenario.memorizes else len(self.x)
@@ -107,9 +121,9 @@ class Trainer:
             batches = scenario.spoil(*batches, slice((bad - 1) * BATCH, bad * BATCH))
         if batches is None:
             return None, bad
-        if seed not in self._starts:
+        if seed not in self._initial_weights:
             self._build(seed)
-        model.set_weights(self._starts[seed])
+        model.set_weights(self._initial_weights[seed])
         self._reset_optimizer(twin_rate)
         if scenario.kills_gate:
             bias = model.get_layer("gate").bias
@@ -124,13 +138,14 @@ class Trainer:
 
     def _reset_optimizer(self, rate):
         for variable, value in zip(
-            self.model.optimizer.variables, self._empty, strict=True
+            self.model.optimizer.variables, self._initial_optimizer_state, strict=True
         ):
             variable.assign(value)
         if rate is not None and not self._structure.schedule:
             self._optimizer.learning_rate = rate
 
     def _fit(self, batches):
+        """Train under a monitor, and return the `Recording`."""
         record, recorded = recorder()
         # The monitor is to meet the reused model as a new process would.
         resuming._PASTS.clear()
@@ -141,10 +156,10 @@ class Trainer:
             monitor = ours.ConvergenceMonitor(
                 folder, 10**6, verbose=False, checks=[record]
             )
-            self.model.fit(**self._arguments(batches), callbacks=[monitor])
+            self.model.fit(**self._fit_arguments(batches), callbacks=[monitor])
         return recorded()
 
-    def _arguments(self, batches):
+    def _fit_arguments(self, batches):
         data = {"x": batches[0], "y": batches[1], "batch_size": BATCH}
         if self.family.hides_targets:
             data = {"x": ours.cyclic_batches(*batches, BATCH)}

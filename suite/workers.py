@@ -5,7 +5,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 
 def in_processes(function, cases, args):
-    """Yield the results in order."""
+    """Yield `function(case)` for each case in order, from `args.jobs` processes."""
     context = multiprocessing.get_context("spawn")
     with ProcessPoolExecutor(args.jobs, context) as pool:
         yield from pool.map(function, cases)

@@ -55,6 +55,7 @@ def has_spiked(loss: np.ndarray) -> bool:
 
 
 def memorizing(name, contenders):
+    """Return a row with each contender's runs that spiked, and its median loss."""
     cells = []
     for contender in contenders:
         results = train(name, contender, [Case()], 8000, rows=128)
@@ -64,6 +65,7 @@ def memorizing(name, contenders):
 
 
 def rates(name, contenders):
+    """Return a row of final losses for each learning rate."""
     cases = [Case(rate) for rate in (3e-3, 1e-2, 3e-2, 0.1)]
     finals = [train(name, c, cases, 400).final.mean(1) for c in contenders]
     return [
@@ -73,6 +75,7 @@ def rates(name, contenders):
 
 
 def bad_batches(name, contenders):
+    """Return a row for each fault: the worst final loss over a clean run's."""
     n = FAMILIES[name].updates
     timings = {
         "early": (3, 6, 10, 15, 20),
@@ -99,11 +102,13 @@ def bad_batches(name, contenders):
 
 
 def rare_rows(name, contenders):
+    """Return a row of final losses over the first contender's."""
     finals = [train(name, c, [Case()], 6000).final.mean() for c in contenders]
     return [[name, *(f"{x / finals[0]:.2f}" for x in finals)]]
 
 
 def changes_of_scale(name, contenders):
+    """Return a row of final losses for each of `SCALES`."""
     cases = [Case(loss_weight=weight) for weight in SCALES.values()]
     finals = [train(name, c, cases, 6000).final.mean(1) for c in contenders]
     return [
@@ -113,6 +118,7 @@ def changes_of_scale(name, contenders):
 
 
 def healthy(name, contenders):
+    """Return a row on how the guard changes a run of Adam that has no fault."""
     updates = min(FAMILIES[name].updates, 5000)
     plain, guarded = (train(name, c, [Case()], updates) for c in ("Adam", "guard"))
     change = (guarded.final - plain.final)[0] / np.abs(plain.final[0])

@@ -1,1 +1,4 @@
-"""How much is lost by training at the rate that `find_learning_rate` chooses."""
+"""The studies of the rate finder (`finder.py`) and of the rate "auto" (`auto.py`).
+
+`training.py` trains a problem at given learning rates. The other modules hold problems.
+"""

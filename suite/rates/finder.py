@@ -14,7 +14,10 @@ METHODS = ("finder", "steepest", "lowest / 10", "default")
 
 
 def range_test(runs, optimizer):
-    """One sweep of 100 updates, smoothed and cut off as fastai does it."""
+    """Return the learning rates that a range test picks: steepest, and lowest / 10.
+
+    The test is one sweep of 100 updates, smoothed and cut off as fastai does it.
+    """
     rates = np.geomspace(1e-7, 10, 100)
     losses = runs.run(optimizer, rates, runs.shuffled(100, 0))[0].astype("float64")
     weights = 0.98 ** np.arange(100)
@@ -27,6 +30,7 @@ def range_test(runs, optimizer):
 
 
 def judge(name, runs, optimizer):
+    """Return each method's loss over the best, and if it is worse than untrained."""
     make, default = problems.OPTIMIZERS[optimizer]
     family, model = problems.KNOWN[name], runs.model
     model.compile(

@@ -98,7 +98,7 @@ def adder(x, middle):
 
 
 def part_trained(problems, *names):
-    """Keras' Adam has trained each of these for a third of its run already."""
+    """Return copies of problems that start a third of the way through training."""
     return {PART_TRAINED + name: problems[name] for name in names}
 
 
@@ -131,6 +131,7 @@ OPTIMIZERS = {
 
 
 def rate_of(optimizer, peak, updates):
+    """Return the learning rate to compile with. Only AdamW gets a schedule."""
     return warm_cosine(peak, updates) if optimizer == "AdamW" else peak
 
 
@@ -150,6 +151,7 @@ def split(name):
 
 
 def build(name):
+    """Return the problem's model, seeded, and pretrained if the problem says so."""
     family, x = KNOWN[name], split(name)[0][0]
     keras.utils.set_random_seed(0)
     inputs = keras.Input(x.shape[1:], dtype=str(x.dtype))

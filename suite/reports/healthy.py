@@ -14,11 +14,13 @@ LOGITS = {"from_logits": True}
 
 
 def healthy(build):
+    """Add a function that builds a working program to `HEALTHY`."""
     HEALTHY.append(build)
     return build
 
 
 def digits(model, loss=SPARSE, x=lambda x: x, y=lambda y: y, optimizer="adam", **more):
+    """Return a program on the digits. `x` and `y` transform the inputs and targets."""
     inputs, targets = p.images() if len(model.input_shape) > 2 else p.flat()
     arguments = {"epochs": 6, "validation_split": 0.1} | more
     return program(model, optimizer, loss, x(inputs), y(targets), **arguments)
@@ -109,6 +111,7 @@ def focal_loss():
 
 
 def padded(filler):
+    """Return padded texts, their targets padded with `filler`, and the mask."""
     x, y = (each[:4000] for each in data.text(12))
     is_real = np.arange(12) < np.random.default_rng(0).integers(4, 13, (4000, 1))
     return np.where(is_real, x + 1, 0), np.where(is_real, y, filler), is_real

@@ -35,6 +35,7 @@ def siamese(floor, dropout=0.0, width=16):
 
 
 def contrastive(y, distance):
+    """The contrastive loss with a margin of 1. `y` is 1 for a matching pair."""
     y = ops.cast(y, distance.dtype)
     return y * distance**2 + (1 - y) * ops.relu(1 - distance) ** 2
 
@@ -75,6 +76,7 @@ def pretrained_encoder(x, y):
 
 
 def autoencoder(last, *middle):
+    """Return a dense autoencoder, with the layers `middle` after its code."""
     code = layers.Dense(64, "relu"), layers.Dense(16), *middle, layers.Dense(64, "relu")
     return p.stack((196,), *code, layers.Dense(196, last))
 
@@ -103,6 +105,7 @@ def segmentation_program(model, loss, x, masks, truth, **more):
 
 
 def _distances_and_matches(y, points):
+    """Return the distance of each two points, and whether they share a class."""
     y = ops.reshape(y, (-1, 1))
     squares = ops.sum(ops.square(points[:, None] - points[None]), -1)
     return ops.sqrt(squares + 1e-12), ops.cast(y == ops.transpose(y), "float32")
@@ -170,6 +173,7 @@ def on_digits(model, optimizer="adam", scale=1, epochs=6):
 
 
 def image_to_image(last, depth=2, normalized=False, **options):
+    """Return a convnet that keeps the image's size. `last` is its final activation."""
     parts = []
     for _ in range(depth):
         parts += [layers.Conv2D(8, 3, padding="same", **options)]
