@@ -6,7 +6,7 @@ import platform
 import tempfile
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 import numpy as np
@@ -185,7 +185,7 @@ def _tensor_on_default_device() -> Any:
     return keras.ops.ones(1) + 1
 
 
-def _jit_compile() -> bool | str:
+def _jit_compile() -> bool | Literal["auto"]:
     """Return the `jit_compile` with which even a small update is compiled.
 
     On TensorFlow's CPU, "auto" leaves so small an update alone. On another device, it
