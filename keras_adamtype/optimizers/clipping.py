@@ -90,7 +90,8 @@ def clip(rule: Rule, gradients: list[Gradient], norms: Norms) -> None:
     """Replace the value of each of `gradients` by its clipped value."""
     if limit := rule.clipvalue:
         for g in gradients:
-            g.value = _at_most(ops.maximum(g.value, -limit), limit)
+            # min(x, a) is written −max(−x, −a), as only `maximum` takes a number.
+            g.value = -ops.maximum(-ops.maximum(g.value, -limit), -limit)
     elif limit := rule.clipnorm:
         _scale_each(gradients, limit / ops.maximum(norms.each(), limit))
     elif limit := rule.global_clipnorm:
@@ -109,16 +110,12 @@ def rms_after_clipping(rule: Rule, norms: Tensor, rms_per_norm: Tensor) -> Tenso
         rms_per_norm: 1/√size for each variable.
     """
     if limit := rule.clipvalue:
-        return _at_most(norms * rms_per_norm, limit)
+        # The smaller of the root mean square and the limit.
+        return -ops.maximum(-norms * rms_per_norm, -limit)
     if limit := rule.clipnorm or rule.global_clipnorm:
         measured = norms if rule.clipnorm else ops.sqrt(ops.sum(norms * norms))
         norms = norms * (limit / ops.maximum(measured, limit))
     return norms * rms_per_norm
-
-
-def _at_most(x: Tensor, limit: float) -> Tensor:
-    # Unlike `ops.minimum`, `ops.maximum` takes a Python number.
-    return -ops.maximum(-x, -limit)
 
 
 def _scale_each(gradients: list[Gradient], factors: Tensor) -> None:

@@ -75,8 +75,9 @@ def check_gradients(
     clips = ops.max(past["clips"])
     limit = _OUTLIER * largest_before * ops.exp(math.log(2) * clips)
     is_clipped = (largest_now > limit) & (largest_before > 0)
-    usual_norm = _usual_norm(past, rms_per_norm, largest_before)
-    factor = ops.where(~is_clipped, 1.0, usual_norm / largest_now)
+    factor = ops.where(
+        ~is_clipped, 1.0, _usual_norm(past, rms_per_norm, largest_before) / largest_now
+    )
     allowed = norms * factor
     # With nothing to clip it to, a gradient whose square overflows is as bad as NaN.
     is_finite = ops.is_finite(ops.sum(norms) + ops.sum(allowed * allowed))
