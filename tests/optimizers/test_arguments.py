@@ -1,3 +1,5 @@
+"""The optimizers' arguments: their ranges, defaults, help and config."""
+
 import json
 import re
 
@@ -97,7 +99,7 @@ def test_integer_variables_are_refused():
         SGD().build([keras.Variable([1], dtype="int32", trainable=False)])
 
 
-def test_adafom_is_an_alias():
+def test_adafom_is_an_alias_of_adagrad_momentum():
     assert AdaFom is AdaGradMomentum
 
 
@@ -115,7 +117,7 @@ def test_adafom_is_an_alias():
         ("SGD", "learning_rate", -1.0),
     ],
 )
-def test_a_later_setting_gets_the_constructors_error(rule, name, value):
+def test_a_bad_attribute_gets_the_same_error_as_a_bad_argument(rule, name, value):
     with pytest.raises(ValueError, match=name) as at_construction:
         h.make(rule, **{name: value})
     optimizer = h.make(rule)
@@ -162,7 +164,7 @@ def test_another_librarys_argument_gets_the_line_to_type(wrong, right):
 
 @pytest.mark.parametrize("rule", ["Adam", "AMSGrad"])
 @pytest.mark.parametrize("options", [{}, {"beta_2": 0.999}])
-def test_by_default_early_steps_are_the_rate_as_in_keras(rule, options):
+def test_by_default_early_steps_equal_the_learning_rate_as_in_keras(rule, options):
     weights, optimizer = h.variables([(2,)]), getattr(keras_adamtype, rule)(**options)
     start = h.flat(weights)
     h.train(optimizer, weights, [[[1.0, 3.0]]] * 20)

@@ -1,3 +1,5 @@
+"""`from_keras`, and the classes that share a name with one of Keras'."""
+
 import keras
 import numpy as np
 import pytest
@@ -43,7 +45,7 @@ SOURCES = {
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("switch_at", [0, 7])
 @pytest.mark.parametrize("name", SOURCES)
-def test_follows_the_keras_trajectory(name, switch_at):
+def test_converted_optimizer_follows_the_keras_trajectory(name, switch_at):
     steps, expected, weights = h.gradients(16), h.variables(), h.variables()
     h.train(SOURCES[name](expected), expected, steps)
     source = SOURCES[name](weights)
@@ -54,7 +56,7 @@ def test_follows_the_keras_trajectory(name, switch_at):
     np.testing.assert_array_equal(h.flat(source.variables), before)
 
 
-def test_a_fit_can_switch_to_be_monitored(tmp_path):
+def test_an_optimizer_converted_between_fits_is_monitored(tmp_path):
     unbroken, model = (h.small_model(builtin.AdamW(0.02, amsgrad=True)) for _ in "ab")
     h.fit(unbroken, epochs=3)
     h.fit(model)
@@ -77,7 +79,7 @@ def test_a_fit_can_switch_to_be_monitored(tmp_path):
         ("RMSprop", {"learning_rate": 0.05, "epsilon": 0.1, "centered": True}),
     ],
 )
-def test_keras_names_take_its_arguments_defaults_and_steps(name, options):
+def test_classes_named_as_in_keras_have_its_arguments_defaults_and_steps(name, options):
     ours, theirs = (getattr(x, name)(**options) for x in (keras_adamtype, builtin))
     shared = {k: x for k, x in theirs.get_config().items() if k != "name"}
     assert {k: ours.get_config()[k] for k in shared} == shared
@@ -99,7 +101,7 @@ class Custom(builtin.Adam):
         (Custom(), "Custom"),
     ],
 )
-def test_what_has_no_equivalent_is_refused_by_name(source, cause):
+def test_an_optimizer_without_an_equivalent_is_refused_by_name(source, cause):
     with pytest.raises(ValueError, match=cause):
         from_keras(source)
 
@@ -111,7 +113,7 @@ def test_what_has_no_equivalent_is_refused_by_name(source, cause):
         (builtin.Adam(use_ema=True, gradient_accumulation_steps=2), "use_ema"),
     ],
 )
-def test_a_difference_is_warned_of_by_name(source, cause):
+def test_a_conversion_that_will_differ_from_keras_warns_of_the_cause(source, cause):
     with pytest.warns(UserWarning, match=cause):
         from_keras(source)
 

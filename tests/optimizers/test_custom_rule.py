@@ -1,3 +1,5 @@
+"""A user's subclass of `GeneralizedAdam`, and `check_rule`."""
+
 import re
 from functools import partial
 
@@ -84,7 +86,7 @@ class LayerWise(GeneralizedAdam):
         return keras.ops.sqrt(keras.ops.max(state["v"]))
 
 
-def test_a_reduction_sees_one_whole_variable(tmp_path):
+def test_a_rule_that_takes_a_mean_gets_whole_variables(tmp_path):
     shapes = [(3,)] * 3 + [(1100, 1000)]
     weights, steps = h.variables(shapes), h.gradients(2, shapes)
     for step in steps:
@@ -129,7 +131,7 @@ class Faulty(RMSProp):
         return keras.ops.sqrt(state["v"] + self._floor + 1)
 
 
-class Boastful(LayerWise):
+class FalselyElementwise(LayerWise):
     elementwise = True
 
 
@@ -140,6 +142,6 @@ def test_check_rule_names_each_failure():
     with pytest.raises(
         AssertionError, match="blocked:" if h.BACKEND == "jax" else "stacked:"
     ):
-        check_rule(Boastful)
+        check_rule(FalselyElementwise)
     with pytest.raises(ValueError, match="subclass"):
         check_rule(SGD())

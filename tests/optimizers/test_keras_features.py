@@ -1,3 +1,5 @@
+"""The features that every Keras optimizer has, on ours."""
+
 import keras
 import numpy as np
 import pytest
@@ -31,7 +33,7 @@ def test_clipnorm_is_per_variable(rule):
     h.assert_matches(optimizer, weights, reference)
 
 
-def test_weight_decay_exclusions():
+def test_excluded_variables_get_no_weight_decay():
     weights = h.variables()
     before = [h.numpy(v) for v in weights]
     optimizer = AMSGrad(0.1, weight_decay=0.5)
@@ -111,7 +113,7 @@ def test_frozen_layer_is_neither_moved_nor_logged(tmp_path):
 
 
 @h.every_rule
-def test_stateless_apply_and_its_logs(rule, tmp_path):
+def test_stateless_apply_trains_and_is_logged(rule, tmp_path):
     weights, optimizer = h.variables(), h.make(rule, track_terms=False)
     reference, start = h.reference_for(rule, weights), h.flat(weights)
     if h.BACKEND == "tensorflow":
@@ -135,7 +137,7 @@ def test_stateless_apply_and_its_logs(rule, tmp_path):
 
 
 @pytest.mark.parametrize("options", [{"run_eagerly": True}, {"jit_compile": True}])
-def test_ways_to_compile_the_model(options, tmp_path):
+def test_training_works_however_the_model_is_compiled(options, tmp_path):
     plain = h.small_model(h.make("AMSGrad"))
     model = h.small_model(h.make("AMSGrad", track_terms=False), **options)
     h.fit(plain)
@@ -145,7 +147,7 @@ def test_ways_to_compile_the_model(options, tmp_path):
 
 
 @pytest.mark.parametrize("rule", ["AMSGrad", "AdaGradNorm"])
-def test_jit_compile_true_on_the_optimizer(rule):
+def test_an_optimizer_with_jit_compile_true_takes_the_right_steps(rule):
     weights = h.variables()
     optimizer = h.make(rule, jit_compile=True, sqrt_decay=True)
     reference = h.reference_for(rule, weights, sqrt_decay=True)
@@ -224,7 +226,7 @@ def test_monitor_watches_the_named_optimizer_of_two(tmp_path):
 
 
 @h.every_rule
-def test_embedding_fed_one_id_many_times(rule):
+def test_a_repeated_embedding_id_gives_the_dense_result(rule):
     layer = keras.layers.Embedding(3, 1, "zeros")
     model = keras.Sequential([keras.Input((), dtype="int32"), layer])
     model.compile(h.make(rule), "mse")

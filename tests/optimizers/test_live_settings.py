@@ -32,9 +32,12 @@ def change(optimizer):
 @pytest.mark.parametrize("is_monitored", [False, True])
 @pytest.mark.parametrize("is_between_fits", [False, True])
 @pytest.mark.matrix
-def test_it_applies_from_the_next_update(is_between_fits, is_monitored, tmp_path):
+def test_a_changed_setting_applies_from_the_next_update(
+    is_between_fits, is_monitored, tmp_path
+):
     model = h.small_model(h.make("AMSGrad", track_terms=False))
-    monitors = [ConvergenceMonitor(tmp_path, "epoch", verbose=False)] * is_monitored
+    monitor = ConvergenceMonitor(tmp_path, "epoch", verbose=False)
+    monitors = [monitor] if is_monitored else []
     if is_between_fits:
         h.fit(model, *monitors)
         change(model.optimizer)
@@ -54,7 +57,7 @@ def test_it_applies_from_the_next_update(is_between_fits, is_monitored, tmp_path
 
 
 @pytest.mark.skipif(h.BACKEND == "torch", reason="there nothing is compiled again")
-def test_changing_it_at_every_batch_points_to_a_schedule():
+def test_changing_beta_1_at_every_batch_advises_a_schedule():
     model = h.small_model(h.make("HeavyBall", track_terms=False))
     changer = keras.callbacks.LambdaCallback(
         on_train_batch_end=lambda batch, logs: setattr(
@@ -66,7 +69,7 @@ def test_changing_it_at_every_batch_points_to_a_schedule():
 
 
 @pytest.mark.skipif(h.BACKEND == "torch", reason="there nothing is traced")
-def test_a_step_that_the_user_compiled_gives_a_warning():
+def test_a_change_warns_if_the_user_has_compiled_the_step():
     weights, optimizer = h.variables(), h.make("Adam")
     optimizer.build(weights)
     gradients = h.tensors(h.gradients(1)[0])

@@ -1,3 +1,5 @@
+"""Our steps against those of Keras, Optax and PyTorch."""
+
 import keras
 import numpy as np
 import pytest
@@ -8,18 +10,20 @@ from tests import helpers as h
 pytestmark = pytest.mark.each_backend
 
 
-def ours(optimizer):
+def weights_after_training(optimizer):
     weights = h.variables()
     h.train(optimizer, weights, h.gradients(30))
     return h.flat(weights)
 
 
 @pytest.mark.parametrize(("cls", "amsgrad"), [(Adam, False), (AMSGrad, True)])
-def test_bias_correction_is_keras_adam(cls, amsgrad):
+def test_adam_with_bias_correction_equals_keras_adam(cls, amsgrad):
     options = {"learning_rate": 0.05, "beta_2": 0.9, "epsilon": 1e-3}
-    expected = ours(keras.optimizers.Adam(amsgrad=amsgrad, **options))
+    expected = weights_after_training(keras.optimizers.Adam(amsgrad=amsgrad, **options))
     np.testing.assert_allclose(
-        ours(cls(bias_correction=True, **options)), expected, atol=3e-6
+        weights_after_training(cls(bias_correction=True, **options)),
+        expected,
+        atol=3e-6,
     )
 
 
@@ -53,7 +57,7 @@ def test_agrees_with_optax(name):
         x = x + np.asarray(update)
     # Optax rounds ADOPT's β2 of 0.9999 to float32, which moves 1 − β2 by 2e-4 of it.
     atol = 1e-5 if name == "adopt" else 3e-6
-    np.testing.assert_allclose(ours(make()), x, atol=atol, rtol=0)
+    np.testing.assert_allclose(weights_after_training(make()), x, atol=atol, rtol=0)
 
 
 @pytest.mark.parametrize("nesterov", [False, True])
@@ -66,7 +70,7 @@ def test_epsilon_is_optaxs_over_the_root_of_the_bias_correction(nesterov):
         peer = optax.adam(0.05, 0.8, 0.9, theirs, nesterov=nesterov)
         update, state = peer.update(h.flat(step).astype("float32"), state)
         x = x + np.asarray(update)
-    found = ours(Adam(0.05, 0.8, 0.9, epsilon, nesterov=nesterov))
+    found = weights_after_training(Adam(0.05, 0.8, 0.9, epsilon, nesterov=nesterov))
     np.testing.assert_allclose(found, x, atol=3e-6, rtol=0)
 
 
@@ -79,4 +83,6 @@ def test_adagrad_is_torch_adagrad():
     for step in h.gradients(30):
         x.grad = torch.tensor(h.flat(step))
         peer.step()
-    np.testing.assert_allclose(ours(AdaGrad(0.05, 1e-12)), x.detach(), atol=3e-6)
+    np.testing.assert_allclose(
+        weights_after_training(AdaGrad(0.05, 1e-12)), x.detach(), atol=3e-6
+    )

@@ -1,3 +1,5 @@
+"""Variables in half and double precision, and loss scaling."""
+
 import keras
 import numpy as np
 import pytest

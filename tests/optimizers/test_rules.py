@@ -48,7 +48,7 @@ def accepts(rule, options):
     ],
 )
 @pytest.mark.default_xla
-def test_matches_reference(rule, variant):
+def test_weights_and_terms_match_the_float64_reference(rule, variant):
     weights, options = h.variables(), VARIANTS[variant]
     optimizer = h.make(rule, **{"jit_compile": "auto", **options})
     reference = h.reference_for(rule, weights, **options)
@@ -87,7 +87,7 @@ def test_tracking_can_start_in_mid_run(rule):
 
 @pytest.mark.default_xla
 @pytest.mark.parametrize("rule", ["AMSGrad", "NormalizedSGD"])
-def test_variables_larger_than_a_block(rule):
+def test_variables_larger_than_a_block_match_the_reference(rule):
     shapes = [(1201, 1003), (2**19 + 1,), (7,)]
     weights = h.variables(shapes)
     optimizer = h.make(rule, jit_compile="auto")
@@ -99,7 +99,7 @@ def test_variables_larger_than_a_block(rule):
 @pytest.mark.default_xla
 @pytest.mark.parametrize("jit_compile", ["auto", False])
 @pytest.mark.parametrize("jump", [1e8, 1e13])
-def test_late_increments_survive_an_early_jump(jump, jit_compile):
+def test_term_sums_keep_small_increments_after_a_huge_one(jump, jit_compile):
     weights = h.variables([()])
     optimizer = SGD(1.0, track_terms=True, jit_compile=jit_compile)
     h.train(optimizer, weights, [[np.sqrt(0.09 * jump)]])
@@ -146,7 +146,9 @@ def test_adagrad_defaults_to_the_textbook_rule():
         },
     ),
 )
-def test_any_shapes_types_and_settings(rule, shapes, dtype, options):
+def test_any_shapes_types_and_settings_match_the_reference(
+    rule, shapes, dtype, options
+):
     options = {k: v for k, v in options.items() if accepts(rule, {k: v})}
     shapes = [*shapes, (2,)]
     weights = h.variables(shapes, dtype)
@@ -215,7 +217,9 @@ def test_training_goes_on_past_a_32_bit_count(period):
         ("Adam", {"global_clipnorm": 1.0}, 1e20),
     ],
 )
-def test_gradient_whose_square_leaves_float32(rule, options, size):
+def test_a_gradient_whose_square_leaves_float32_gives_the_right_step(
+    rule, options, size
+):
     weights, optimizer = h.variables(), h.make(rule, jit_compile="auto", **options)
     reference = h.reference_for(rule, weights, **options)
     steps = [[size * g for g in step] for step in h.gradients(8)]

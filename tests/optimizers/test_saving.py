@@ -1,3 +1,5 @@
+"""Saving an optimizer, and resuming from its files."""
+
 import json
 import signal
 
@@ -6,6 +8,8 @@ import numpy as np
 import pytest
 
 from keras_adamtype import ConvergenceMonitor
+from keras_adamtype.optimizers import auto_memory
+from keras_adamtype.records import format_1
 from tests import helpers as h
 from tests.logs import Logs
 from tests.stored import runs
@@ -44,7 +48,7 @@ def test_keras_and_weights_files_resume(rule, tmp_path):
         assert_same_run(resumed, model)
 
 
-def test_state_of_another_optimizer_is_not_taken_in_silence(tmp_path):
+def test_loading_another_optimizers_state_warns_and_starts_afresh(tmp_path):
     model = h.small_model(h.make("AMSGrad"))
     h.fit(model)
     model.save_weights(tmp_path / "m.weights.h5")
@@ -79,6 +83,10 @@ def test_order_of_variables_is_as_released(rule):
     assert layout == json.loads((DATA / "layouts.json").read_text())[rule]
 
 
+def test_the_fields_of_autos_memory_are_in_the_stored_order():
+    assert auto_memory.FIELDS == format_1.AUTO_MEMORY
+
+
 KILLED_RUN = """
 import os, sys, keras
 from keras_adamtype import ConvergenceMonitor
@@ -94,7 +102,7 @@ h.fit(model, ConvergenceMonitor(sys.argv[1] + "/logs", 2), backup, Kill(), epoch
 
 
 @pytest.mark.slow
-def test_killed_run_resumes_without_doubling_back(tmp_path):
+def test_a_killed_run_resumes_and_logs_to_a_new_folder(tmp_path):
     h.finish(h.start_python("-c", KILLED_RUN, tmp_path), -signal.SIGKILL)
     assert Logs(tmp_path / "logs").steps() == [2, 4, 6, 8, 10, 12, 14]
     model = h.small_model(h.make("AMSGrad", track_terms=False))

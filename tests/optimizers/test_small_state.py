@@ -73,7 +73,7 @@ def test_rounding_keeps_what_is_not_finite():
 
 
 @pytest.mark.parametrize("name", ["m.keras", "m.weights.h5"])
-def test_resuming_is_exact(name, tmp_path):
+def test_a_run_with_bfloat16_state_resumes_exactly(name, tmp_path):
     model, resumed = (h.small_model(AMSGrad(0.05, **SMALL)) for _ in "ab")
     h.fit(model)
     if name == "m.keras":
@@ -90,7 +90,7 @@ def test_resuming_is_exact(name, tmp_path):
 
 
 @pytest.mark.filterwarnings("error:ConvergenceMonitor")
-def test_a_run_goes_on_in_the_smaller_state_and_is_watched(tmp_path):
+def test_a_keras_run_continues_in_bfloat16_state_under_the_monitor(tmp_path):
     model, twin = (h.small_model(keras.optimizers.Adam(0.01)) for _ in "ab")
     h.fit(model)
     model.compile(from_keras(model.optimizer, **SMALL), "mse")
@@ -100,7 +100,7 @@ def test_a_run_goes_on_in_the_smaller_state_and_is_watched(tmp_path):
     np.testing.assert_allclose(h.flat(model.weights), h.flat(twin.weights), atol=1e-3)
 
 
-def test_other_types_and_late_changes_are_refused():
+def test_state_dtype_refuses_other_types_and_a_change_after_build():
     with pytest.raises(ValueError, match="Received: state_dtype='float16'"):
         AMSGrad(state_dtype="float16")
     optimizer = AMSGrad()

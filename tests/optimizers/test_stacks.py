@@ -16,7 +16,7 @@ SHAPES = [(2, 3), (), (5,), (2, 3), (), (2, 3), (0,), (), (2, 3), (0,), (0,)]
 
 
 @h.every_rule
-def test_matches_reference(rule):
+def test_stacked_variables_match_the_reference(rule):
     weights, options = h.variables(SHAPES), {"global_clipnorm": 2.0}
     optimizer = h.make(rule, **options)
     reference = h.reference_for(rule, weights, **options)
@@ -35,7 +35,9 @@ def test_matches_reference(rule):
 )
 @pytest.mark.filterwarnings("ignore:Gradients do not exist")
 @pytest.mark.matrix
-def test_each_variable_fares_as_it_would_alone(rule, dtype, options, monkeypatch):
+def test_a_stacked_variable_gets_the_update_it_would_get_alone(
+    rule, dtype, options, monkeypatch
+):
     def run():
         weights, steps = h.variables(SHAPES, dtype), h.gradients(6, SHAPES)
         steps[3][0] = steps[4][1] = None
@@ -53,7 +55,7 @@ def test_each_variable_fares_as_it_would_alone(rule, dtype, options, monkeypatch
         np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-7)
 
 
-def test_a_fault_is_laid_to_its_own_variable():
+def test_a_nan_in_a_stack_shows_only_in_its_own_variables_terms():
     weights, steps = h.variables(SHAPES), h.gradients(2, SHAPES)
     steps[1][5][0, 1] = np.nan
     optimizer = h.make("Adam")
