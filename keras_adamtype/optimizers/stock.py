@@ -1,8 +1,9 @@
 """Keras' own optimizers as `Rule`s, so that their updates can be measured.
 
 A *stock* optimizer is one that is not a `GeneralizedAdam`. `rule_of` returns a rule
-whose α·c/D is the effective stepsize of that optimizer's formula, and `moments_of`
-finds the optimizer's state under the rule's names. `update.Observation` needs no more.
+whose α·c/D is the effective stepsize of that optimizer's formula. The rule reads the
+optimizer's own state, which `moments_of` finds, and `update.Observation` does
+the measuring.
 
 `KerasAdam` and `KerasRMSprop` are also the formulas of our `AdamW` and `RMSprop`.
 """
