@@ -15,15 +15,17 @@ _STOPPING_ARGUMENTS = "monitor", "min_delta", "patience", "baseline", "start_fro
 
 
 def updates_until_stopped(run: Experiment, shape: Shape) -> int | None:
-    """Return the updates that the run takes, or None if it has no `EarlyStopping`.
+    """Train a copy of the model, and return its updates until `EarlyStopping` ends it.
+
+    Return None if the run has no `EarlyStopping`, one epoch or no trainable weights.
 
     Args:
-        run: Its `length` is that of all its `epochs`.
+        run: The real run. Its `length` still counts all of its `epochs`.
         shape: The learning rate over that length.
     """
     arguments = run.data.arguments
     stoppers = [
-        _like(callback)
+        _fresh_copy(callback)
         for callback in fit_hook.callbacks_of(arguments)
         if isinstance(callback, keras.callbacks.EarlyStopping)
     ]
@@ -38,19 +40,22 @@ def updates_until_stopped(run: Experiment, shape: Shape) -> int | None:
     with (
         left_as_it_was(arguments.get("x")),
         left_as_it_was(arguments.get("validation_data")),
-        run.training_a_copy() as (copy, scratch, _),
+        run.training_a_copy() as (copy, trial_optimizer, _),
     ):
-        model_private.replace_optimizer(copy.model, scratch.optimizer)
+        model_private.replace_optimizer(copy.model, trial_optimizer.optimizer)
         set_rate = keras.callbacks.LambdaCallback(
-            on_epoch_begin=lambda epoch, _: scratch.set_rate(rates[epoch - first_epoch])
+            on_epoch_begin=lambda epoch, _: trial_optimizer.set_rate(
+                rates[epoch - first_epoch]
+            )
         )
         callbacks = [set_rate, *stoppers]
-        given = arguments | {"callbacks": callbacks, "verbose": 0}
+        fit_arguments = arguments | {"callbacks": callbacks, "verbose": 0}
         # Not a subclass's `fit`, which has already prepared these arguments.
-        history = keras.Model.fit(copy.model, **given)
+        history = keras.Model.fit(copy.model, **fit_arguments)
     return math.ceil(run.length * len(history.epoch) / epochs)
 
 
-def _like(stopper: Any) -> keras.callbacks.EarlyStopping:
+def _fresh_copy(stopper: Any) -> keras.callbacks.EarlyStopping:
+    """Return an `EarlyStopping` with the same stopping rule and no history."""
     settings = {name: getattr(stopper, name) for name in _STOPPING_ARGUMENTS}
     return keras.callbacks.EarlyStopping(mode=stopper.mode, **settings)

@@ -1,4 +1,4 @@
-"""`find_learning_rate`: which rate to train at, from a short experiment."""
+"""`find_learning_rate`: chooses a learning rate from short trials."""
 
 import math
 from dataclasses import dataclass
@@ -22,15 +22,18 @@ from keras_adamtype.records.point import TrainingWarning
 
 @dataclass(frozen=True, repr=False)
 class RateSearch:
-    """The rate to train at, and the trials behind it.
+    """The result of `find_learning_rate`: a learning rate, and the trials behind it.
 
     Attributes:
-        learning_rate: For a schedule, its peak. None if no rate learns.
-        scale: That rate over the present one: the factor for a whole schedule.
+        learning_rate: The rate to train at, or a schedule's peak. None if no rate
+            learns.
+        scale: `learning_rate` over the present rate: the factor for a whole schedule.
         trials: Each with its `learning_rate`, `loss` and `updates`, in the order run.
-        updates: Those that the search took.
-        run_length: The updates of the real run, for which the rate is meant.
-        preflight: What the checks of the set-up found, if they were called for.
+        updates: The number of updates that the search took.
+        run_length: The number of updates in the real run, for which the rate is meant.
+        is_scheduled: Whether the optimizer's rate varies over the real run.
+        preflight: The findings of `preflight`, which runs only if the trials hardly
+            learnt.
     """
 
     learning_rate: float | None
@@ -42,16 +45,16 @@ class RateSearch:
     preflight: Preflight | None
 
     def apply(self, model: Any) -> None:
-        """Give the model's optimizer this rate. A schedule is scaled as a whole.
+        """Give the model's optimizer the learning rate. A schedule is scaled whole.
 
-        If no rate was found, it warns why, and leaves the rate as it is.
+        If no rate was found, warn with the reason and leave the optimizer as it is.
         """
         if self.learning_rate is None:
             warn(f"The learning rate is left as it is. {self!r}", TrainingWarning)
             return
         optimizers = inner_optimizers(model.optimizer)
         if not optimizers:
-            # A `MultiOptimizer` finds them as it is built.
+            # A `MultiOptimizer` chooses its inner optimizers as it is built.
             if not model.built:
                 raise ValueError(
                     "Build the model first: its `MultiOptimizer` chooses an optimizer "
@@ -62,8 +65,8 @@ class RateSearch:
         if peak := peak_of(optimizers, self.run_length):
             scale_rates(model, optimizers, self.learning_rate / peak)
         elif all(map(keras_private.has_fixed_learning_rate, optimizers)):
-            for each in optimizers:
-                each.learning_rate = self.learning_rate
+            for optimizer in optimizers:
+                optimizer.learning_rate = self.learning_rate
         else:
             raise ValueError("The schedule is 0 throughout, so it cannot be scaled.")
 
@@ -71,18 +74,21 @@ class RateSearch:
         return "\n".join([self._summary(), *map(str, self.preflight or ())])
 
     def _repr_html_(self) -> str:
-        found = self.preflight._repr_html_() if self.preflight else ""
-        return f"<p>{as_html(self._summary())}</p>{found}"
+        findings = self.preflight._repr_html_() if self.preflight else ""
+        return f"<p>{as_html(self._summary())}</p>{findings}"
 
     def _summary(self) -> str:
-        rates = [each.learning_rate for each in self.trials]
+        """Return the recommendation in words, or say that no rate learns."""
+        rates = [trial.learning_rate for trial in self.trials]
         tried = f"from {min(rates):.0e} to {max(rates):.0e}"
         if self.learning_rate is None:
             text = f"No learning rate {tried} learns in {self.updates:,} updates."
-            return text + (not self.preflight) * (
-                " `preflight` finds no cause. Check that each target belongs to its "
-                "input. If the model is slow to start, raise `budget`."
-            )
+            if not self.preflight:
+                text += (
+                    " `preflight` finds no cause. Check that each target belongs to "
+                    "its input. If the model is slow to start, raise `budget`."
+                )
+            return text
         choice = f"learning_rate={self.learning_rate:g}"
         if self.is_scheduled and self.scale:
             times = f"{self.scale:.2g} times the schedule's"
@@ -102,16 +108,16 @@ class RateSearch:
             from matplotlib import pyplot
 
             ax = pyplot.subplots(layout="constrained")[1]
-        for updates in sorted({each.updates for each in self.trials}):
+        for updates in sorted({trial.updates for trial in self.trials}):
             points = sorted(
                 (t.learning_rate, t.loss) for t in self.trials if t.updates == updates
             )
             ax.plot(
                 *zip(*points, strict=True), "o-", label=f"after {updates:,} updates"
             )
-        if lost := [t.learning_rate for t in self.trials if math.isinf(t.loss)]:
-            top = {"transform": ax.get_xaxis_transform(), "clip_on": False}
-            ax.plot(lost, [1] * len(lost), "kx", label="blew up", **top)
+        if blown_up := [t.learning_rate for t in self.trials if math.isinf(t.loss)]:
+            at_top_edge = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            ax.plot(blown_up, [1] * len(blown_up), "kx", label="blew up", **at_top_edge)
         if self.learning_rate:
             label = f"{self.learning_rate:g}, for {self.run_length:,} updates"
             ax.axvline(self.learning_rate, color="k", linestyle="--", label=label)
@@ -136,7 +142,7 @@ def find_learning_rate(
     loss: str | None = None,
     **fit_arguments: Any,
 ) -> RateSearch:
-    """Try rates in short runs, and return the one for the real run.
+    """Try learning rates in short runs, and return the one for the real run.
 
     ```python
     find_learning_rate(model, x, y, epochs=10).apply(model)
@@ -151,10 +157,11 @@ def find_learning_rate(
         y: As for `fit`.
         budget: The most updates to spend: by default 600, or a fifth of the real run.
         loss: Which of a custom `train_step`'s logs is the loss, as for the monitor.
-        **fit_arguments: The real run's others. `epochs` tells how long it is, and
-            `verbose=0` hides the progress bar. Callbacks are not called.
+        **fit_arguments: The other arguments of the real `fit`. `epochs` tells how long
+            the run is, and `verbose=0` hides the progress bar. Callbacks are not
+            called.
     """
-    _check(model)
+    _check_model(model)
     budget = checked_budget(budget)
     with standing_in(model, {"x": x, "y": y, **fit_arguments}) as stand_in:
         experiment = Experiment(stand_in.model, stand_in.data, loss)
@@ -167,6 +174,7 @@ def find_learning_rate(
 def _search(
     stand_in: StandIn, experiment: Experiment, budget: int | None
 ) -> RateSearch:
+    """Run the trials, and the checks of `preflight` if the trials hardly learnt."""
     length = experiment.length
     plan = search.Plan(budget or search.usual_budget(length), length)
     batches = experiment.read(plan.distinct_updates)
@@ -176,7 +184,8 @@ def _search(
     ):
         outcome = search.search(trials, plan, trials.decay)
     rate: float | None = outcome.rate
-    findings, shape = None, trials.shape
+    shape = trials.shape
+    findings = None
     if outcome.is_doubtful:
         findings, inspector = examine(stand_in, batches)
         rate = rate if outcome.learns(inspector.setup.baseline_loss) else None
@@ -187,7 +196,8 @@ def _search(
     )
 
 
-def _check(model: Any) -> None:
+def _check_model(model: Any) -> None:
+    """Raise unless the model has one optimizer, with a rate that can be tuned."""
     if not (isinstance(model, keras.Model) and model.compiled and model.optimizer):
         raise ValueError(
             "`find_learning_rate` takes a model that is compiled with an optimizer. "
@@ -199,7 +209,9 @@ def _check(model: Any) -> None:
             "optimizer sets its own rate."
         )
     if others := [
-        k for k, x in optimizers_of(model).items() if x is not model.optimizer
+        name
+        for name, optimizer in optimizers_of(model).items()
+        if optimizer is not model.optimizer
     ]:
         raise ValueError(
             "`find_learning_rate` tunes the one optimizer that `compile` got, but "

@@ -12,17 +12,24 @@ from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.records.markup import as_html, findings_as_html
 from keras_adamtype.records.point import Finding, not_checked
 
-_MOST_BYTES, _VALIDATION_BATCHES = 2**27, 16
+# The most to read of the training data, and again of the validation data.
+_MOST_BYTES = 2**27
+_VALIDATION_BATCHES = 16
 
 
 class Preflight(list[Finding]):
-    """The findings, problems before hints. It is empty if there are none."""
+    """The findings of `preflight` as a list, problems before hints.
+
+    Attributes:
+        unchecked: What could not be checked, in words.
+    """
 
     def __init__(
         self, findings: list[Finding], checked: list[str], unchecked: list[str]
     ) -> None:
         super().__init__(findings)
-        self._checked, self.unchecked = checked, unchecked
+        self._checked = checked
+        self.unchecked = unchecked
 
     def __repr__(self) -> str:
         return "\n".join([self._summary(), *map(str, self)])
@@ -31,12 +38,22 @@ class Preflight(list[Finding]):
         return f"<p>{as_html(self._summary())}</p>{findings_as_html(self)}"
 
     def _summary(self) -> str:
-        text = f"No problem found before training. Checked: {', '.join(self._checked)}."
-        if count := sum(not each.is_hint for each in self):
-            text = f"{count} problem{'s' * (count > 1)} before training."
-        elif not self._checked:
+        """Return the line that is printed above the findings."""
+        if problems := self._count_problems():
+            text = f"{problems} before training."
+        elif self._checked:
+            checked = ", ".join(self._checked)
+            text = f"No problem found before training. Checked: {checked}."
+        else:
             return "Nothing could be checked before training."
         return text + not_checked(self.unchecked)
+
+    def _count_problems(self) -> str:
+        """Return "1 problem", "2 problems" and so on, or "" if there are only hints."""
+        count = sum(not finding.is_hint for finding in self)
+        if not count:
+            return ""
+        return "1 problem" if count == 1 else f"{count} problems"
 
 
 def preflight(
@@ -55,13 +72,13 @@ def preflight(
         model: A compiled model.
         x: As for `fit`, but not a generator, which cannot be read twice.
         y: As for `fit`.
-        **fit_arguments: Any of `fit`'s others, such as `validation_split`.
+        **fit_arguments: Any other arguments of `fit`, such as `validation_split`.
     """
     if not (isinstance(model, keras.Model) and model.compiled):
         raise ValueError(f"`preflight` takes a compiled model. Received: {model=}")
     with standing_in(model, {"x": x, "y": y, **fit_arguments}) as stand_in:
         findings, inspector = examine(stand_in)
-    is_unexplained = all(each.is_hint for each in findings)
+    is_unexplained = all(finding.is_hint for finding in findings)
     if inspector.fault and is_unexplained:
         raise ValueError(
             f"The model could not be checked on this data: {inspector.fault}"
@@ -72,18 +89,27 @@ def preflight(
 def examine(
     stand_in: StandIn, already_read: list[Any] | None = None
 ) -> tuple[Preflight, Inspector]:
-    """Run the checks of the set-up. Return their findings, and what was measured."""
+    """Run the checks of the set-up. Return their findings, and what was measured.
+
+    Args:
+        stand_in: The copy of the model, with its data.
+        already_read: Training batches to inspect, instead of reading the data again.
+    """
     model, data = stand_in.model, stand_in.data
     inspector = Inspector(model, data, Failsafe("`preflight`", is_quiet=True))
     if not inspector.take_arrays():
         batches = already_read or data.read(PASSING_BATCHES, _MOST_BYTES)
-        all(map(inspector.take, [*batches, None]))
+        for batch in [*batches, None]:  # None ends the stream.
+            if not inspector.take(batch):
+                break
     if inspector.wants_validation and (validation := data.validation):
-        batches = validation.read(_VALIDATION_BATCHES, _MOST_BYTES)
-        all(map(inspector.take_validation, batches))
+        for batch in validation.read(_VALIDATION_BATCHES, _MOST_BYTES):
+            if not inspector.take_validation(batch):
+                break
     if inspector.has_sample:
         inspector.check_leakage_and_metrics()
-    setup, engine = inspector.setup, Engine()
+    setup = inspector.setup
+    engine = Engine()
     findings = engine.examine([], setup=setup)
     unchecked = [*stand_in.unchecked, *setup.unchecked, *engine.unchecked]
     return Preflight(findings, setup.checked, unchecked), inspector

@@ -27,25 +27,37 @@ from keras_adamtype.optimizers.stock import is_adaptive
 
 LEAST_BUDGET = 60
 # A trial is scored on this share of its updates, the last ones.
-_SCORED = 0.25
+_SCORED_SHARE = 0.25
+# The learning rate of the one update that measures the size of a step.
 _PROBING_RATE = 1e-3
-# A loss scale halves at each overflow, and takes no step until it has none.
+# A loss scale halves at each overflow, and skips updates until there is none.
 _MOST_SKIPS = 20
-# The updates of a run, or of an epoch, whose length is not told.
+# The updates that a run or an epoch of unknown length is taken to have.
 _ASSUMED_LENGTH = 1000
-_MOST_BYTES, _FEWEST_BATCHES = 2**30, 4
+# The cache of batches holds this much at most, but always a few batches.
+_MOST_BYTES = 2**30
+_FEWEST_BATCHES = 4
 
 
 class TrialOptimizer:
-    """Make it in the scope of the model's strategy."""
+    """A fresh copy of the user's optimizer, whose learning rate the trials set.
+
+    Create it in the scope of the model's distribution strategy.
+
+    Attributes:
+        optimizer: The copy, inside copies of any wrappers that the original has.
+    """
 
     def __init__(self, optimizer: Any, variables: list[Any]) -> None:
+        # From each of the user's inner optimizers to its copy.
         self._copies: dict[Any, Any] = {}
         self.optimizer = self._copy(optimizer, variables)
         self.optimizer.build(variables)
+        # Each copy's learning rate, as a share of the highest one.
         self._shares = dict.fromkeys(self._copies.values(), 1.0)
 
     def _copy(self, optimizer: Any, variables: list[Any]) -> Any:
+        """Copy an optimizer and its wrappers, with a constant rate and no warm-up."""
         if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             return keras.optimizers.LossScaleOptimizer(
                 self._copy(optimizer.inner_optimizer, variables),
@@ -75,43 +87,60 @@ class TrialOptimizer:
 
     @property
     def decays_by_itself(self) -> bool:
+        """Whether every optimizer decays its own rate, by `sqrt_decay`."""
         return all(getattr(each, "sqrt_decay", False) for each in self._copies)
 
-    def follow(self, updates: int) -> Shape:
-        """Return the shape of the highest rate. Any others keep their share of it."""
-        shapes = {copy: shape_of(own, updates) for own, copy in self._copies.items()}
-        top = max(shapes.values(), key=lambda each: each.peak)
-        if top.peak:
-            self._shares = {copy: each.peak / top.peak for copy, each in shapes.items()}
-        return top
+    def adopt_rates(self, updates: int) -> Shape:
+        """Return the highest of the user's learning rates over the next `updates`.
+
+        From now on, `set_rate` keeps the other optimizers' rates in proportion to it.
+        """
+        shapes = {
+            copy: shape_of(original, updates) for original, copy in self._copies.items()
+        }
+        highest = max(shapes.values(), key=lambda shape: shape.peak)
+        if highest.peak:
+            self._shares = {
+                copy: shape.peak / highest.peak for copy, shape in shapes.items()
+            }
+        return highest
 
     def warm_up_of(self, updates: int) -> Shape:
+        """Return the factor of the optimizer's own `warmup_steps` over `updates`."""
         return warm_up.shape_of([*self._copies], updates)
 
     def set_rate(self, rate: float) -> None:
+        """Set the highest learning rate, and any others in proportion."""
         for copy, share in self._shares.items():
             copy.learning_rate = rate * share
 
 
 class Experiment:
-    """What all the trials of one call share: the real run's length, and a budget.
+    """What all trials of one call share: the model, the data and the updates spent.
 
     Attributes:
-        model: A `StandIn`'s, of which each series of trials gets a copy.
-        length: The updates of the real run.
-        period: The batches of one update.
-        spent: The updates that trials have taken so far.
+        model: The `StandIn`'s model. Each series of trials trains a copy of it.
+        data: The arguments of the real `fit`, and its batches.
+        loss: The name of the loss in a custom `train_step`'s logs, if one was given.
+        optimizers: The model's optimizers, without their wrappers.
+        batches_per_update: More than 1 with gradient accumulation.
+        length: The number of updates in the real run.
+        spent: The number of updates that trials have taken so far.
     """
 
     def __init__(self, model: Any, data: Batches, loss: str | None) -> None:
         self.model, self.data, self.loss = model, data, loss
-        self.optimizers = inner = inner_optimizers(model.optimizer)
-        periods = (each.gradient_accumulation_steps or 1 for each in inner)
-        self.period, self.spent = max(periods, default=1), 0
-        self.length = math.ceil(self._batches_of_the_run() / self.period)
+        self.optimizers = inner_optimizers(model.optimizer)
+        self.batches_per_update = max(
+            (x.gradient_accumulation_steps or 1 for x in self.optimizers), default=1
+        )
+        self.spent = 0
+        self.length = math.ceil(self._batches_in_run() / self.batches_per_update)
 
-    def _batches_of_the_run(self) -> int:
-        assumed, per_epoch = _ASSUMED_LENGTH * self.period, self.data.per_epoch
+    def _batches_in_run(self) -> int:
+        """Return the real run's batches: by `epochs`, a schedule, or assumption."""
+        assumed = _ASSUMED_LENGTH * self.batches_per_update
+        per_epoch = self.data.per_epoch
         if epochs := self.data.arguments.get("epochs"):
             left = max(epochs - self.data.arguments.get("initial_epoch", 0), 1)
             return int(left * (per_epoch or assumed))
@@ -123,8 +152,10 @@ class Experiment:
         return max(stated, default=0) or max(per_epoch or 0, assumed)
 
     def read(self, updates: int) -> list[Any]:
-        """Return the batches of so many updates at most, and build the model."""
-        batches = self.data.read(updates * self.period, _MOST_BYTES, _FEWEST_BATCHES)
+        """Return the batches for at most `updates` updates, and build the model."""
+        batches = self.data.read(
+            updates * self.batches_per_update, _MOST_BYTES, _FEWEST_BATCHES
+        )
         if arrays.size_in_bytes(batches[-1]) < arrays.size_in_bytes(batches[0]):
             # A short last batch would compile the step again.
             batches = batches[:-1]
@@ -133,6 +164,7 @@ class Experiment:
 
     @contextlib.contextmanager
     def showing_progress(self, budget: int) -> Iterator[None]:
+        """Show a progress bar of up to `budget` updates, as `verbose` asks."""
         verbose = self.data.arguments.get("verbose", "auto")
         self.verbose = 1 if verbose == "auto" else int(verbose)
         self._bar = keras.utils.Progbar(
@@ -144,6 +176,7 @@ class Experiment:
             self._bar.update(self.spent, finalize=True)
 
     def count_an_update(self) -> None:
+        """Add an update to `spent`, and advance the progress bar."""
         self.spent += 1
         self._bar.update(self.spent, finalize=False)
 
@@ -154,14 +187,18 @@ class Experiment:
         change: Callable[[ModelCopy], None] | None = None,
     ) -> Iterator["Trials"]:
         """Yield trials on a new copy of the model, to which `change` is made first."""
-        with self.training_a_copy(change) as (copy, scratch, reseed):
-            yield Trials(self, copy, scratch, batches, reseed)
+        with self.training_a_copy(change) as (copy, trial_optimizer, rewind_random):
+            yield Trials(self, copy, trial_optimizer, batches, rewind_random)
 
     @contextlib.contextmanager
     def training_a_copy(
         self, change: Callable[[ModelCopy], None] | None = None
     ) -> Iterator[tuple[ModelCopy, TrialOptimizer, Callable[[], None]]]:
-        """Yield a copy, an optimizer for it, and what rewinds its random draws."""
+        """Yield a model copy, its optimizer, and a function to rewind random draws.
+
+        Args:
+            change: Modifies the copy before its optimizer is built.
+        """
         copy = ModelCopy.with_own_variables(self.model, may_unfreeze=bool(change))
         if change:
             change(copy)
@@ -169,127 +206,177 @@ class Experiment:
         if not model.trainable_variables:
             raise ValueError("The model has no trainable weights, so no rate matters.")
         with (
-            copy.training() as reseed,
+            copy.training() as rewind_random,
             # Rates that are far too high are tried on purpose.
             warnings.catch_warnings(action="ignore", category=RuntimeWarning),
         ):
             with keras_private.strategy_scope(model.optimizer):
-                scratch = TrialOptimizer(model.optimizer, model.trainable_variables)
-            yield copy, scratch, reseed
+                trial_optimizer = TrialOptimizer(
+                    model.optimizer, model.trainable_variables
+                )
+            yield copy, trial_optimizer, rewind_random
 
 
 def checked_budget(budget: int | None) -> int | None:
+    """Return the user's `budget`. Raise unless it is None or a large enough integer."""
     return budget if budget is None else ensure.integer("budget", budget, LEAST_BUDGET)
 
 
 class Trials:
-    """Each one's rate follows `shape`, which is the real run's unless it is set."""
+    """Runs short trainings of one model copy, each from the same initial state.
+
+    Attributes:
+        model: The copy that is trained.
+        shape: The learning rate over the real run, which each trial compresses to its
+            own length. Assign another to try a different schedule.
+    """
 
     def __init__(
         self,
         experiment: Experiment,
         copy: ModelCopy,
-        scratch: TrialOptimizer,
+        trial_optimizer: TrialOptimizer,
         batches: Sequence[Any],
-        reseed: Callable[[], None],
+        rewind_random: Callable[[], None],
     ) -> None:
-        self._experiment, self.model = experiment, copy.model
-        self._scratch, self._batches = scratch, batches
-        self._step = train_step_of(copy, scratch.optimizer, experiment.loss)
-        self._start = Snapshot(copy.changing_variables)
-        self._fresh, self._reseed = Snapshot(scratch.optimizer.variables), reseed
-        self.shape = scratch.follow(experiment.length)
-        self._warm_up = scratch.warm_up_of(experiment.length)
+        self._experiment = experiment
+        self.model = copy.model
+        self._optimizer = trial_optimizer
+        self._batches = batches
+        self._step = train_step_of(copy, trial_optimizer.optimizer, experiment.loss)
+        self._initial_weights = Snapshot(copy.changing_variables)
+        self._initial_optimizer_state = Snapshot(trial_optimizer.optimizer.variables)
+        self._rewind_random = rewind_random
+        self.shape = trial_optimizer.adopt_rates(experiment.length)
+        self._warm_up = trial_optimizer.warm_up_of(experiment.length)
 
     @property
     def spent(self) -> int:
+        """The number of updates that all trials of the experiment have taken."""
         return self._experiment.spent
 
     @property
     def decay(self) -> float:
-        return max(self.shape.decay, self._scratch.decays_by_itself)
+        """From 0 for a constant learning rate, to 1 for one that decays to zero."""
+        return max(self.shape.decay, self._optimizer.decays_by_itself)
 
     def step_per_rate(self) -> float:
-        """Return the first change of the kernels, over their size and the rate."""
-        scratch, variables = self._scratch, self.model.trainable_variables
-        scratch.set_rate(_PROBING_RATE)
-        while not scratch.has_stepped and self.spent < _MOST_SKIPS:
+        """Take one update. Return the kernels' relative change per unit of rate.
+
+        This also settles a dynamic loss scale, and later trials start from that scale.
+        """
+        trial_optimizer = self._optimizer
+        variables = self.model.trainable_variables
+        trial_optimizer.set_rate(_PROBING_RATE)
+        while not trial_optimizer.has_stepped and self.spent < _MOST_SKIPS:
             self._update(self.spent)
-        start = self._start.by_id()
+        start = self._initial_weights.by_id()
         before = [start[id(v)] for v in variables]
         after, kernels = map(ops.to_host, variables), map(is_kernel, variables)
         share = _typical_step(zip(before, after, kernels, strict=True))
-        if (scale := getattr(scratch.optimizer, "dynamic_scale", None)) is not None:
+        if (
+            scale := getattr(trial_optimizer.optimizer, "dynamic_scale", None)
+        ) is not None:
             settled = Snapshot([scale])
-            self._fresh.restore()
+            self._initial_optimizer_state.restore()
             settled.restore()
-            self._fresh = Snapshot(scratch.optimizer.variables)
+            self._initial_optimizer_state = Snapshot(
+                trial_optimizer.optimizer.variables
+            )
         return share / _PROBING_RATE
 
     def losses(self, rate: float, updates: int, shift: int = 0) -> Iterator[float]:
-        """Train from the start, one update for each loss. `shift` skips batches."""
-        self._start_again()
-        order, last = batch_order(updates, self.distinct_updates)[0], None
-        warming = self._warm_up.peak * self._warm_up.squeezed(updates)
-        shares = warming * self.shape.squeezed(updates)
-        for place, share in zip(order, shares, strict=True):
-            if share != last:
-                self._scratch.set_rate(rate * (last := share))
-            yield self._update(place + shift)
+        """Run one trial from the initial state, and yield the loss of each update.
 
-    def untrained(self, updates: int) -> Iterator[float]:
-        """Yield the first weights' losses on the batches that score such a trial."""
+        Args:
+            rate: The peak learning rate.
+            updates: The length of the trial.
+            shift: Start this many updates further into the data.
+        """
         self._start_again()
-        self._scratch.set_rate(0.0)
+        order, _ = batch_order(updates, self.distinct_updates)
+        warm_up_factors = self._warm_up.peak * self._warm_up.squeezed(updates)
+        factors = warm_up_factors * self.shape.squeezed(updates)
+        current_factor = None
+        for position, factor in zip(order, factors, strict=True):
+            if factor != current_factor:
+                self._optimizer.set_rate(rate * factor)
+                current_factor = factor
+            yield self._update(position + shift)
+
+    def untrained_losses(self, updates: int) -> Iterator[float]:
+        """Yield the initial weights' losses on the batches that score a trial.
+
+        Args:
+            updates: The length of that trial.
+        """
+        self._start_again()
+        self._optimizer.set_rate(0.0)
         order, scored = batch_order(updates, self.distinct_updates)
-        for place in order[-scored:]:
-            yield self._update(place)
+        for position in order[-scored:]:
+            yield self._update(position)
 
     @property
     def is_adaptive(self) -> bool:
-        return self._scratch.is_adaptive
+        return self._optimizer.is_adaptive
 
     @property
     def distinct_updates(self) -> int:
-        return math.ceil(len(self._batches) / self._scratch.batches_per_update)
+        """The number of updates that the cached batches fill without repeating."""
+        return math.ceil(len(self._batches) / self._optimizer.batches_per_update)
 
     def _start_again(self) -> None:
-        self._start.restore()
-        self._fresh.restore()
-        self._reseed()
+        """Restore the initial weights, optimizer state and random state."""
+        self._initial_weights.restore()
+        self._initial_optimizer_state.restore()
+        self._rewind_random()
 
-    def _update(self, place: int) -> float:
-        period = self._scratch.batches_per_update
-        places = range(place * period, (place + 1) * period)
+    def _update(self, position: int) -> float:
+        """Take one update on the data at `position`. Return its loss, or infinity."""
+        batches_per_update = self._optimizer.batches_per_update
+        positions = range(
+            position * batches_per_update, (position + 1) * batches_per_update
+        )
         loss = np.mean(
-            [self._step(self._batches[i % len(self._batches)]) for i in places]
+            [self._step(self._batches[i % len(self._batches)]) for i in positions]
         )
         self._experiment.count_an_update()
-        # Each process must take the same turn next.
-        own = np.array([loss if np.isfinite(loss) else np.inf], "float32")
+        # All processes must see the same loss, so that they choose the same trials.
+        local_loss = np.array([loss if np.isfinite(loss) else np.inf], "float32")
         return float(
-            ops.all_reduce_max(own, keras_private.strategy(self._scratch.optimizer))[0]
+            ops.all_reduce_max(
+                local_loss, keras_private.strategy(self._optimizer.optimizer)
+            )[0]
         )
 
 
 def batch_order(updates: int, batches: int) -> tuple[np.ndarray, int]:
-    """Return the batch of each update, and how many at the end are scored.
+    """Return the index of each update's batch, and how many final updates are scored.
 
-    Those are new to the trial however few the batches are, so memorizing earns nothing.
+    A trial never trains on the scored batches before it reaches them, however few
+    `batches` there are. So memorizing does not improve its score.
     """
-    scored = max(int(_SCORED * min(updates, batches)), 1)
-    held = int(np.ceil(_SCORED * batches)) if batches > 1 else 0
-    before = held + np.arange(updates - scored) % (batches - held)
+    scored = max(int(_SCORED_SHARE * min(updates, batches)), 1)
+    held_out = int(np.ceil(_SCORED_SHARE * batches)) if batches > 1 else 0
+    before = held_out + np.arange(updates - scored) % (batches - held_out)
     return np.concatenate([before, np.arange(scored)]), scored
 
 
 def _typical_step(changes: Iterable[tuple[np.ndarray, np.ndarray, bool]]) -> float:
-    """Return the median change over the size, of the kernels that moved; or NaN."""
-    shares: dict[bool, list[float]] = {True: [], False: []}
+    """Return the median relative change of the kernels that moved.
+
+    If none moved, take the other variables. If nothing moved, return NaN.
+
+    Args:
+        changes: Each variable's old and new value, and whether it is a kernel.
+    """
+    of_kernels: list[float] = []
+    of_others: list[float] = []
     for old, new, is_matrix in changes:
         old, new = old.astype("float32"), new.astype("float32")
         with np.errstate(all="ignore"):
             share = float(np.linalg.norm(new - old) / np.linalg.norm(old))
         if 0 < share < math.inf:
-            shares[bool(is_matrix and np.ptp(old))].append(share)
-    return float(np.median(shares[True] or shares[False] or [math.nan]))
+            is_varied_kernel = is_matrix and np.ptp(old)
+            (of_kernels if is_varied_kernel else of_others).append(share)
+    return float(np.median(of_kernels or of_others or [math.nan]))

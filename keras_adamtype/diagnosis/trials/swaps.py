@@ -1,4 +1,7 @@
-"""The parts of a user's program that a trial can replace by plain ones."""
+"""The changes to a user's program that `investigate` can try.
+
+Each public function yields one `Swap`, or none if its change does not apply.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -18,16 +21,21 @@ from keras_adamtype.diagnosis.model import arrays
 from keras_adamtype.diagnosis.model.arrays import Batch
 from keras_adamtype.diagnosis.model.copies import ModelCopy, harmless
 from keras_adamtype.diagnosis.trials.runner import Experiment
-from keras_adamtype.diagnosis.trials.scoring import kind_of
+from keras_adamtype.diagnosis.trials.scoring import task_of
 from keras_adamtype.optimizers.schedules import Shape
 
 # A schedule whose mean is above this share of its peak is an ordinary decay.
-_SPENT = 0.25
-# Of the values that reach a layer: a size beyond this factor of 1.
+_LOW_MEAN_RATE = 0.25
+# Inputs are off scale if their size is above this, or below one over its square.
 _OFF_SCALE = 5.0
 _MOST_VALUES = 2**20  # from which the inputs' mean and spread are taken
-_FEW_ROWS, _NEARLY_ALL = 0.1, 0.9
-_PLAIN_LOSSES = {
+# Outliers dominate a loss if this share of the samples holds nearly all of it.
+_FEW_SAMPLES = 0.1
+_NEARLY_ALL = 0.9
+# A loss takes logits if scaling up a correct prediction cuts it to this share.
+_LOGIT_LOSS_SHARE = 0.1
+_MOST_PROBED_VALUES = 2**24  # in the made-up predictions that test for that
+_STANDARD_LOSSES = {
     "sparse": "SparseCategoricalCrossentropy",
     "one_hot": "CategoricalCrossentropy",
     "binary": "BinaryCrossentropy",
@@ -37,36 +45,49 @@ _PLAIN_LOSSES = {
 
 @dataclass(frozen=True)
 class Swap:
-    """`change` goes after "With", and `detail` after the trial's result."""
+    """One change to try, and the finding to report if it helps.
+
+    Attributes:
+        kind: The kind of the finding.
+        change: The change in words, to follow "With".
+        advice: What the user should do.
+        layers: The names of the layers concerned.
+        detail: A sentence to follow the trial's result.
+        apply: Makes the change to the trials' copy of the model.
+        convert: Makes the change to a batch's inputs.
+        shape: The learning rate to follow instead of the real run's.
+    """
 
     kind: str
     change: str
     advice: str
     layers: list[str] = field(default_factory=list)
     detail: str = ""
-    apply: Callable[[ModelCopy], None] | None = None  # to the trials' copy
-    convert: Callable[[Any], Any] = lambda x: x  # the inputs
+    apply: Callable[[ModelCopy], None] | None = None
+    convert: Callable[[Any], Any] = lambda x: x
     shape: Shape | None = None
 
 
-def of_the_schedule(shape: Shape, setup: Setup, length: int) -> Iterator[Swap]:
-    if shape.peak and shape.squeezed(length).mean() < _SPENT:
+def constant_rate(shape: Shape, setup: Setup, length: int) -> Iterator[Swap]:
+    """Hold the peak learning rate, if the schedule is far below it most of the run."""
+    if shape.peak and shape.squeezed(length).mean() < _LOW_MEAN_RATE:
         setter = setup.rate_setter or "The schedule"
         yield Swap(
             "rate_too_low",
             f"a steady rate of {shape.peak:.3g}",
-            f"Use `learning_rate={shape.peak:.3g}`, with no schedule. One of Keras' "
+            f"Use `learning_rate={shape.peak:.3g}`, with no schedule. A Keras schedule "
             f"counts updates, and this run has {length:,}.",
             detail=f"{setter} takes the rate to {shape.rates[-1]:.2g}.",
             shape=Shape.of(lambda _: shape.peak, length),
         )
 
 
-def of_the_frozen_layers(model: Any) -> Iterator[Swap]:
+def unfrozen_layers(model: Any) -> Iterator[Swap]:
+    """Train the frozen layers too, unless the model is quantized."""
     layers = keras_private.all_layers(model)
     frozen = [x for x in layers if not x.trainable and keras_private.own_weights(x)]
     if frozen and not any(x.quantization_mode for x in layers):
-        names = [each.name for each in frozen]
+        names = [layer.name for layer in frozen]
         yield Swap(
             "frozen_layers",
             f"{listed(names)} unfrozen",
@@ -82,9 +103,10 @@ def _unfreeze(copy: ModelCopy) -> None:
         layer.trainable = True
 
 
-def of_the_dropout(model: Any) -> Iterator[Swap]:
+def no_dropout(model: Any) -> Iterator[Swap]:
+    """Switch off dropout, noise and augmentation layers."""
     if layers := noise_layers(model):
-        names = [each.name for each in layers]
+        names = [layer.name for layer in layers]
         yield Swap(
             "too_much_noise",
             f"{listed(names)} switched off",
@@ -94,14 +116,15 @@ def of_the_dropout(model: Any) -> Iterator[Swap]:
         )
 
 
-def of_the_penalties(run: Experiment, rate: float) -> Iterator[Swap]:
+def no_penalties(run: Experiment, rate: float) -> Iterator[Swap]:
+    """Remove the regularizers, and a weight decay that matters at the peak `rate`."""
     names = [
         layer.name
         for layer in keras_private.all_layers(run.model)
         if layer.activity_regularizer
         or any(v.regularizer for v in keras_private.own_weights(layer))
     ]
-    parts = [f"the penalty on {listed(names)}"] * bool(names)
+    parts = [f"the penalty on {listed(names)}"] if names else []
     # Unless it could shrink the weights by a factor of e, it cannot matter.
     if any((x.weight_decay or 0) * rate * run.length > 1 for x in run.optimizers):
         parts.append("`weight_decay`")
@@ -115,77 +138,92 @@ def of_the_penalties(run: Experiment, rate: float) -> Iterator[Swap]:
         )
 
 
-def of_the_loss(
+def standard_loss(
     heads: list[Head], setup: Setup, batches: list[Batch]
 ) -> Iterator[Swap]:
-    """A plain one takes the place of one that does not suit the kind of targets."""
+    """Use Keras' usual loss for the targets, if the compiled loss is another.
+
+    This applies only to a model with one output.
+    """
     if len(setup.outputs) != 1 or len(arrays.leaves(batches[0].y)) != 1:
         return
-    output, own = setup.outputs[0], heads[0].loss
-    if (kind := kind_of(output) or "") not in _PLAIN_LOSSES or kind == output.task:
+    output, user_loss = setup.outputs[0], heads[0].loss
+    task = task_of(output)
+    if task not in _STANDARD_LOSSES or task == output.task:
         return
-    takes_logits = kind != "regression" and not output.is_probability
+    takes_logits = task != "regression" and not output.is_probability
     options = {"from_logits": True} if takes_logits else {}
-    plain = getattr(keras.losses, _PLAIN_LOSSES[kind])(**options)
-    code = f"keras.losses.{type(plain).__name__}({'from_logits=True' * takes_logits})"
+    standard = getattr(keras.losses, _STANDARD_LOSSES[task])(**options)
+    arguments = "from_logits=True" if takes_logits else ""
+    code = f"keras.losses.{type(standard).__name__}({arguments})"
 
-    def loss(y: Any, guess: Any, weights: Any = None) -> Any:
-        return plain(*arrays.leaves([y, guess]), *arrays.leaves(weights))
+    def loss(y: Any, predicted: Any, weights: Any = None) -> Any:
+        return standard(*arrays.leaves([y, predicted]), *arrays.leaves(weights))
 
-    targets = [arrays.leaves(each.y)[0] for each in batches]
+    targets = [arrays.leaves(batch.y)[0] for batch in batches]
     # Batches may be padded to lengths of their own.
     y = np.concatenate([x for x in targets if x.shape[1:] == targets[0].shape[1:]])
     yield Swap(
         "wrong_loss",
         f"`{code}` as the loss",
         f"Use `loss={code}`.",
-        detail=ops.run_once(lambda: _fault_of(own, kind, output, y)),
+        detail=ops.run_once(lambda: _describe_loss_fault(user_loss, task, output, y)),
         apply=lambda copy: swaps.replace_loss(copy.model, loss),
     )
 
 
-def _fault_of(loss: Any, kind: str, output: Output, y: np.ndarray) -> str:
-    """Say what a loss does with predictions of our making, if that is telling."""
-    loss_by_row = harmless(loss.call)
+def _describe_loss_fault(loss: Any, task: str, output: Output, y: np.ndarray) -> str:
+    """Probe the user's loss with made-up predictions. Return what is wrong, or ""."""
+    call_loss = harmless(loss.call)
 
-    def by_row(guess: np.ndarray) -> np.ndarray:
-        given = map(keras.ops.convert_to_tensor, (y, guess.astype("float32")))
-        return ops.to_host(loss_by_row(*given)).astype("float64")
+    def sample_losses(predicted: np.ndarray) -> np.ndarray:
+        tensors = map(keras.ops.convert_to_tensor, (y, predicted.astype("float32")))
+        return ops.to_host(call_loss(*tensors)).astype("float64")
 
     shape = len(y), *output.shape
     if y.shape[1:] != output.targets.shape:
         return ""
-    if kind == "regression":
-        rows = np.sort(by_row(np.full(shape, y.mean())), None)
-        few = rows[int((1 - _FEW_ROWS) * len(rows)) :].sum()
-        is_so = len(rows) > 1 / _FEW_ROWS and few > _NEARLY_ALL * rows.sum() > 0
-        return "Under your loss, a few rows hold nearly all of it." * bool(is_so)
-    if not output.is_distribution or np.prod(shape) > 2**24:
+    if task == "regression":
+        losses = np.sort(sample_losses(np.full(shape, y.mean())), axis=None)
+        of_largest = losses[int((1 - _FEW_SAMPLES) * len(losses)) :].sum()
+        has_enough = len(losses) > 1 / _FEW_SAMPLES
+        if has_enough and of_largest > _NEARLY_ALL * losses.sum() > 0:
+            return "Under your loss, a few rows hold nearly all of it."
         return ""
-    sure = y.reshape(*shape[:-1], -1)
-    sure = sure if kind == "one_hot" else sure == np.arange(output.units)
-    is_so = 0 <= by_row(20.0 * sure).mean() < _FEW_ROWS * by_row(1.0 * sure).mean()
-    return "Your loss takes logits, so the softmax is applied twice." * bool(is_so)
+    if not output.is_distribution or np.prod(shape) > _MOST_PROBED_VALUES:
+        return ""
+    one_hot = y.reshape(*shape[:-1], -1)
+    if task != "one_hot":
+        one_hot = one_hot == np.arange(output.units)
+    as_logits = sample_losses(20.0 * one_hot).mean()
+    if 0 <= as_logits < _LOGIT_LOSS_SHARE * sample_losses(1.0 * one_hot).mean():
+        return "Your loss takes logits, so the softmax is applied twice."
+    return ""
 
 
-def of_the_inputs(model: Any, setup: Setup, batches: list[Batch]) -> Iterator[Swap]:
-    def is_off(size: float) -> bool:
+def standardized_inputs(
+    model: Any, setup: Setup, batches: list[Batch]
+) -> Iterator[Swap]:
+    """Standardize each input feature, if off-scale values reach the first layers."""
+
+    def is_off_scale(size: float) -> bool:
         return not 1 / _OFF_SCALE**2 < size < _OFF_SCALE
 
-    layers, x = keras_private.all_layers(model), [each.x for each in batches]
-    has_ids = any(isinstance(each, keras.layers.Embedding) for each in layers)
-    is_plain = (
+    layers = keras_private.all_layers(model)
+    x = [batch.x for batch in batches]
+    has_ids = any(isinstance(layer, keras.layers.Embedding) for layer in layers)
+    is_numeric_array = (
         isinstance(x[0], np.ndarray) and x[0].dtype.kind in "fiu" and x[0].ndim > 1
     )
-    entries = [each for each in setup.entries if is_off(each.size)]
-    if has_ids or not (is_plain and entries):
+    entries = [entry for entry in setup.entries if is_off_scale(entry.size)]
+    if has_ids or not (is_numeric_array and entries):
         return
     # An odd stride, which visits all columns of a picture.
-    stride = sum(each.size for each in x) // _MOST_VALUES | 1
-    rows = [each.reshape(-1, each.shape[-1])[::stride] for each in x]
+    stride = sum(inputs.size for inputs in x) // _MOST_VALUES | 1
+    rows = [inputs.reshape(-1, inputs.shape[-1])[::stride] for inputs in x]
     columns = np.concatenate(rows, dtype="float32")
     mean, spread = columns.mean(0), np.maximum(columns.std(0), 1e-7)
-    if is_off(np.hypot(mean, spread).max()):
+    if is_off_scale(np.hypot(mean, spread).max()):
         yield Swap(
             "unscaled_inputs",
             "standardized inputs",

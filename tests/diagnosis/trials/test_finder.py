@@ -63,7 +63,9 @@ def test_on_a_parabola_the_rate_is_fast_and_stable(capsys):
 @pytest.mark.parametrize("fault", [None, KeyboardInterrupt])
 @pytest.mark.matrix
 @pytest.mark.each_backend
-def test_it_leaves_no_trace(fault, monkeypatch, capsys):
+def test_the_finder_leaves_the_model_and_the_random_state_unchanged(
+    fault, monkeypatch, capsys
+):
     ends = []
     for is_searched in True, False:
         model = noisy_model(keras.optimizers.Adam(use_ema=True), steps_per_execution=2)
@@ -249,7 +251,7 @@ def test_replicas_and_a_tf_dataset_give_one_devices_answer():
     assert first.trials[0].loss == pytest.approx(second.trials[0].loss, rel=1e-4)
 
 
-def test_where_no_rate_learns_it_says_what_preflight_found():
+def test_if_no_rate_learns_the_result_has_preflights_findings():
     x = X.copy()
     x[:, 1] = np.nan
     found = find_learning_rate(h.small_model("adam"), x, Y, **QUICK)
@@ -264,7 +266,7 @@ def test_where_no_rate_learns_it_says_what_preflight_found():
 
 
 @h.once
-def test_targets_that_belong_to_other_rows_get_no_rate():
+def test_shuffled_targets_get_no_rate():
     model = h.small_model("adam")
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
     x, labels = (

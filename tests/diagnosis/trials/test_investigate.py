@@ -83,7 +83,7 @@ def state_of(model):
 
 @pytest.mark.each_backend
 @pytest.mark.keras_behaviour
-def test_it_tries_each_part_and_changes_nothing():
+def test_investigate_tries_each_swap_and_leaves_the_model_unchanged():
     ends = []
     for is_investigated in True, False:
         model = with_every_part(keras.optimizers.Adam())
@@ -102,7 +102,7 @@ def test_it_tries_each_part_and_changes_nothing():
 
 
 @pytest.mark.each_backend
-def test_also_on_ctrl_c(monkeypatch):
+def test_ctrl_c_during_a_trial_leaves_the_model_unchanged(monkeypatch):
     from keras_adamtype.diagnosis.trials.runner import Experiment
 
     def interrupt(self):
@@ -140,7 +140,7 @@ def test_the_part_at_fault_is_found(kind):
 
 
 @h.only_on("tensorflow")
-def test_a_dataset_under_a_scheduler():
+def test_a_constant_rate_is_tried_on_a_dataset_under_a_scheduler():
     rows = h.tf.data.Dataset.from_tensor_slices((X, Y)).batch(32)
     scheduler = keras.callbacks.LearningRateScheduler(
         lambda epoch: 0.1 if epoch == 19 else 0
@@ -151,7 +151,7 @@ def test_a_dataset_under_a_scheduler():
 
 
 @h.once
-def test_with_a_step_of_its_own_it_says_what_it_could_not_try():
+def test_with_a_custom_train_step_the_untried_swaps_are_listed():
     class Own(keras.Model):
         def __init__(self):
             super().__init__()
@@ -234,7 +234,7 @@ def test_a_layer_that_mixes_rows_is_named():
     ],
 )
 @pytest.mark.matrix
-def test_so_is_one_that_sees_later_places(make, sees):
+def test_a_layer_that_attends_to_future_positions_is_named(make, sees):
     tokens = np.random.default_rng(0).integers(1, 9, (192, 7))
     model = p.stack((6,), layers.Embedding(9, 4), make(), layers.Dense(9, "softmax"))
     found = hidden_faults(model, tokens[:, :-1], tokens[:, 1:])
@@ -242,7 +242,7 @@ def test_so_is_one_that_sees_later_places(make, sees):
 
 
 @h.once
-def test_and_a_column_that_is_the_target():
+def test_a_column_that_copies_the_target_is_named():
     x, y = p.table()
     x = np.c_[x[:, :2], 0.5 * y + 0.1, x[:, 2:]]
     assert hidden_faults(p.mlp(9, 1, None), x, y, "mse") == [("target_in_inputs", [])]

@@ -16,7 +16,7 @@ pytestmark = h.once
 
 
 class Valley:
-    """Rates over five times the best blow up."""
+    """A stand-in for `Trials`, with one best rate. Five times that rate blows up."""
 
     distinct_updates, is_adaptive, spent = 200, True, 0
 
@@ -26,7 +26,7 @@ class Valley:
     def step_per_rate(self):
         return 0.1 / self.guess
 
-    def untrained(self, updates):
+    def untrained_losses(self, updates):
         yield 30.0
 
     def losses(self, rate, updates):
@@ -37,7 +37,7 @@ class Valley:
 
 
 @hypothesis.given(st.floats(-7, 0), st.floats(-2, 3), st.integers(60, 2000))
-def test_it_keeps_to_its_budget_and_finds_the_valley(best, off, budget):
+def test_the_search_keeps_to_its_budget_and_finds_the_best_rate(best, off, budget):
     runner = Valley(10**best, 10 ** (best + off))
     outcome = search.search(runner, search.Plan(budget, 1000), 0)
     assert runner.spent <= budget
@@ -61,7 +61,7 @@ def test_a_trial_is_scored_on_batches_that_it_has_not_seen(updates, batches):
     assert len(set(order[-scored:]) - set(order[:-scored])) == scored
 
 
-def test_a_short_warm_up_outlasts_the_squeeze():
+def test_a_short_warm_up_survives_compression_to_a_trial():
     shape = Shape.of(lambda t: 2 * min(t / 100, 1 - (t - 100) / 1e5), 100_000)
     shares = shape.squeezed(30)
     assert (shape.peak, shape.decay) == pytest.approx((2, 1), rel=0.01)
@@ -73,7 +73,7 @@ def test_a_short_warm_up_outlasts_the_squeeze():
 class PartTrained(Valley):
     """A high rate adds noise at once, and pays only later."""
 
-    def untrained(self, updates):
+    def untrained_losses(self, updates):
         yield 1.0
 
     def losses(self, rate, updates):
@@ -92,7 +92,7 @@ def test_noise_in_the_short_trials_does_not_hide_a_rate_that_learns(best):
 class Plateau(Valley):
     """The loss drops to a plateau, and leaves it once the rates add up to 2."""
 
-    def untrained(self, updates):
+    def untrained_losses(self, updates):
         yield 1.0
 
     def losses(self, rate, updates):
@@ -105,7 +105,7 @@ class Plateau(Valley):
 class NoisyPlateau(Valley):
     """A rate adds noise to a plateau, and leaves it once the rates add up to 0.3."""
 
-    def untrained(self, updates):
+    def untrained_losses(self, updates):
         yield 1.3
 
     def losses(self, rate, updates):
