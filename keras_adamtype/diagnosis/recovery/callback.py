@@ -32,25 +32,39 @@ from keras_adamtype.diagnosis.model.state import (
 from keras_adamtype.diagnosis.observer import observer_of
 from keras_adamtype.diagnosis.recovery import damage, policy
 from keras_adamtype.diagnosis.recovery.damage import Statistics
-from keras_adamtype.diagnosis.recovery.policy import Action, Incident, described
+from keras_adamtype.diagnosis.recovery.messages import with_message
+from keras_adamtype.diagnosis.recovery.policy import Action, Incident
 from keras_adamtype.diagnosis.recovery.rates import Rates, rate_variables
 from keras_adamtype.diagnosis.recovery.snapshots import CheckSchedule, Edits, Snapshots
 from keras_adamtype.records.point import Recovery, is_score
 from keras_adamtype.terms.run import Run, RunSnapshot
 from keras_adamtype.terms.session import Session
 
+# The updates that a run of unknown length is taken to have.
 _ASSUMED_LENGTH = 10**6
+# The monitor's findings that call for a check at once.
 _ALARMS = "non_finite", "gradient_spike", "rate_too_high"
 
 
 @dataclass(frozen=True)
-class _Checkpoint:
+class _SavedState:
+    """All that a rollback restores.
+
+    Attributes:
+        snapshot: The values of the model's and the optimizers' variables.
+        runs: The monitor's record of each optimizer.
+        statistics: The last reading of the normalization layers.
+        batches: The number of batches that had begun.
+        epoch: The epoch in which the state was saved.
+        last_logs: At the start of an epoch, where the running metrics are empty, the
+            logs of the previous one.
+    """
+
     snapshot: Snapshot
     runs: list[RunSnapshot]
     statistics: Statistics
     batches: int
     epoch: int
-    # Replaces the running metrics at an epoch's start, where they are empty.
     last_logs: dict[str, float] | None
 
 
@@ -61,32 +75,52 @@ def recovering(
     session: Callable[[], Session | None],
     report: Callable[[Recovery], None],
 ) -> Iterator[None]:
-    """Add recovery to a `fit`, ahead of the callbacks that read its logs or weights."""
+    """Add recovery to a `fit`, ahead of the callbacks that read its logs or weights.
+
+    Args:
+        model: The model to be fitted.
+        arguments: The arguments of `fit`, whose callbacks get a `Recoverer`.
+        session: Returns the monitor's session, or None if it has none.
+        report: Called with each recovery.
+    """
     callbacks = callbacks_of(arguments)
-    if any(isinstance(each, keras.callbacks.TerminateOnNaN) for each in callbacks):
+    if any(isinstance(x, keras.callbacks.TerminateOnNaN) for x in callbacks):
         raise ValueError(
             "`TerminateOnNaN` would end `fit` before `recover=True` could go back. "
-            "Leave it out: the monitor stops a run that it cannot cure."
+            "Leave it out: the monitor stops a run that it cannot recover."
         )
-    if sum(getattr(each, "recover", False) is True for each in callbacks) > 1:
+    if sum(getattr(x, "recover", False) is True for x in callbacks) > 1:
         raise ValueError("Only one monitor in a `fit` can have `recover=True`.")
     rates = Rates(callbacks)
     recoverer = Recoverer(session, rates, report)
     # Checking is collective, so it precedes a save only if all processes save.
-    saves = any(isinstance(getattr(each, "save_freq", None), int) for each in callbacks)
+    saves_mid_epoch = any(
+        isinstance(getattr(x, "save_freq", None), int) for x in callbacks
+    )
     strategy = keras_private.strategy(model.optimizer)
     with (
         prepend_callback(recoverer, arguments),
         rates.kept_lowered(),
         contextlib.ExitStack() as undo,
     ):
-        if not ops.all_reduce_max(np.array([not saves], "float32"), strategy)[0]:
+        vote = np.array([not saves_mid_epoch], "float32")
+        all_processes_save = not ops.all_reduce_max(vote, strategy)[0]
+        if all_processes_save:
             undo.enter_context(patches.before_each_save(model, recoverer.check))
         yield
 
 
 class Recoverer(keras.callbacks.Callback):
-    """`check` is collective: all processes must call it."""
+    """The callback that takes snapshots, checks for blow-ups and rolls back.
+
+    With several processes, each has its own loss and statistics, and they vote on every
+    decision. So `check` is collective: all processes must call it at the same time.
+
+    Attributes:
+        epoch: The present epoch of `fit`.
+        batch: How many of that epoch's batches have begun.
+        recoveries: The rollbacks of this `fit`, in order.
+    """
 
     _session: Session
 
@@ -97,28 +131,38 @@ class Recoverer(keras.callbacks.Callback):
         report: Callable[[Recovery], None],
     ) -> None:
         super().__init__()
-        self._current_session, self._rates, self._report = session, rates, report
-        self._runs: list[Run] = []
-        self._snapshots: Snapshots[_Checkpoint] = Snapshots()
-        # Where `fit` is: the epoch, and how many of its batches have been begun.
-        self.epoch = self.batch = self._read_at = 0
-        self._latest, self._schedule = Snapshot([]), CheckSchedule()
-        self._last_logs: dict[str, float] = {}
-        self._sound_logs: tuple[int, dict[str, float]] | None = None
-        # What the policy wants a comparison for, and the batches that have come since.
-        self._pending_rise: BlowUp | None = None
-        self._samples: list[Any] = []
+        self._current_session = session
+        self._rates = rates
+        self._report = report
+        self.epoch = 0
+        self.batch = 0
         self.recoveries: list[Recovery] = []
-        self._has_begun = self._waits_for_a_step = self._is_near_best = False
+        self._runs: list[Run] = []
+        self._schedule = CheckSchedule()
+        # Empty before the first snapshot, and once a failure has ended recovery.
+        self._snapshots: Snapshots[_SavedState] = Snapshots()
+        self._latest_snapshot = Snapshot([])
+        self._statistics_read_at = 0  # a count of batches
+        self._last_logs: dict[str, float] = {}
+        # After a rollback and until the next update: the update count, and its logs.
+        self._restored_logs: tuple[int, dict[str, float]] | None = None
+        # A rise of the loss that awaits a comparison, and the batches collected for it.
+        self._pending_rise: BlowUp | None = None
+        self._compared_batches: list[Any] = []
+        self._has_begun = False
+        self._waits_for_first_step = False
+        self._is_near_best = False
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         self.epoch = epoch
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Start recovery at the first batch, and later run any check that is due."""
         self.batch = batch
         if not (session := self._current_session()):
             return
-        self._session, self._failsafe = session, session.failsafe
+        self._session = session
+        self._failsafe = session.failsafe
         with self._failsafe("recover"):
             if not self._has_begun:
                 self._has_begun = True
@@ -134,20 +178,26 @@ class Recoverer(keras.callbacks.Callback):
         self.check()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Check the run. After a rollback, give later callbacks the restored logs."""
         self._current_session()
         self.check()
         logs = {} if logs is None else logs
-        if self._sound_logs:
-            # Keras took them before the rollback. NaN would count as the best ever.
-            for name in [each for each in logs if not each.startswith("val_")]:
+        if self._restored_logs:
+            # Keras took the logs before the rollback. NaN would count as the best ever.
+            _, restored = self._restored_logs
+            for name in [key for key in logs if not key.startswith("val_")]:
                 worst = 0.0 if is_score(name) else math.inf
-                logs[name] = self._sound_logs[1].get(name, worst)
-        self._last_logs, self._sound_logs = dict(logs), None
+                logs[name] = restored.get(name, worst)
+        self._last_logs = dict(logs)
+        self._restored_logs = None
         self._schedule.frequent_epochs -= 1
 
     @property
-    def _lead(self) -> Run:
-        """The run whose count numbers the states. A GAN's compiled optimizer idles."""
+    def _main_run(self) -> Run:
+        """The run whose update count numbers the snapshots.
+
+        With several optimizers it is the last, since a GAN's compiled one never steps.
+        """
         return self._runs[-1] if len(optimizers_of(self._model)) > 1 else self._runs[0]
 
     @property
@@ -156,17 +206,21 @@ class Recoverer(keras.callbacks.Callback):
 
     @property
     def _can_compare(self) -> bool:
-        return bool(self._pending_rise) and len(self._samples) >= damage.BATCHES
+        """Whether a rise of the loss is pending, and its batches are collected."""
+        return (
+            bool(self._pending_rise)
+            and len(self._compared_batches) >= damage.COMPARED_BATCHES
+        )
 
     def _start_once_built(self) -> None:
-        """Keep the first state now, or as TensorFlow's first batch builds the model."""
+        """Start now, or when TensorFlow's first batch lets us build the model."""
         model = self._model
 
         def build(batch: Any) -> bool:
             with self._failsafe("build the model"):
                 build_layers(model, arrays.copied(batch))
                 self._start()
-            return False
+            return False  # No further batch is needed.
 
         # A model with only a `train_step` is never built itself.
         inner = keras_private.all_layers(model)[1:]
@@ -176,7 +230,7 @@ class Recoverer(keras.callbacks.Callback):
             self._session.undo.enter_context(peeking(model, build))
 
     def _start(self) -> None:
-        """Keep the first state, of a model that is built."""
+        """Drop any snapshots, and take the first one of the built model."""
         model = self._model
         if len(optimizers_of(model)) == 1 and not model.optimizer.built:
             with keras_private.strategy_scope(model.optimizer):
@@ -185,34 +239,40 @@ class Recoverer(keras.callbacks.Callback):
                 self._session.begin()
         others = [x for x in optimizers_of(model).values() if x is not model.optimizer]
         # Only the first step knows which variables a GAN's own optimizers train.
-        self._waits_for_a_step = not (
-            self._waits_for_a_step or all(each.built for each in others)
-        )
-        if self._waits_for_a_step:
+        has_waited = self._waits_for_first_step
+        are_built = all(optimizer.built for optimizer in others)
+        self._waits_for_first_step = not (has_waited or are_built)
+        if self._waits_for_first_step:
             return
         if not self._runs:
             self._edits = Edits(model, lambda: self._schedule.batches, self._failsafe)
-            self._session.undo.enter_context(self._edits.noting())
-        self._runs, self._snapshots = [*self._session.runs.values()], Snapshots()
-        self._layers = [x for x in layers_with_statistics(model) if x.built]
-        step, self._read_at = self._lead.step, self._schedule.batches
-        self._policy, self._pending_rise = policy.State(step), None
-        self._schedule.period = (
-            self._lead.reader.optimizer.gradient_accumulation_steps or 1
+            self._session.undo.enter_context(self._edits.recording())
+        self._runs = [*self._session.runs.values()]
+        self._snapshots = Snapshots()
+        self._normalization_layers = [
+            x for x in layers_with_statistics(model) if x.built
+        ]
+        step = self._main_run.step
+        self._statistics_read_at = self._schedule.batches
+        self._policy_state = policy.State(step)
+        self._pending_rise = None
+        self._schedule.batches_per_update = (
+            self._main_run.reader.optimizer.gradient_accumulation_steps or 1
         )
-        self._schedule.check_often(0)
+        self._schedule.restart(attempts=0)
 
-        def keep_the_start() -> None:
-            self._statistics = Statistics.of(self._layers, step)
-            earlier = self._lead.state.point.recoveries
-            self._rates.resume(model, self._optimizers, earlier, self._length)
-            self._keep(step, True)
+        def take_first_snapshot() -> None:
+            self._statistics = Statistics.of(self._normalization_layers, step)
+            earlier = self._main_run.state.point.recoveries
+            self._rates.resume(model, self._optimizers, earlier, self._last_update)
+            self._take_snapshot(step, is_near_best=True)
 
-        self._in_all_processes(keep_the_start)
+        self._run_in_all_processes(take_first_snapshot)
 
     def _before_batch(self) -> None:
+        """Start anew if the runs have changed, check if that is due, and count."""
         runs = [*self._session.runs.values()]
-        has_stepped = self._waits_for_a_step and any(
+        has_stepped = self._waits_for_first_step and any(
             x.reader.update_count() for x in runs
         )
         # Other runs mean that a checkpoint has been loaded.
@@ -224,15 +284,23 @@ class Recoverer(keras.callbacks.Callback):
         if self._can_compare or (
             self._schedule.is_check_due and not self._pending_rise
         ):
-            self.check(can_wait=True, may_keep=True)
+            self.check(can_wait=True, may_snapshot=True)
         self._schedule.batches += self._model.steps_per_execution
 
     def _has_alarming_finding(self) -> bool:
-        found = [f.kind for run in self._runs for f in run.state.point.problems]
-        return self._session.any_process(not {*found}.isdisjoint(_ALARMS))
+        """Whether the monitor has found a sign of a blow-up in any process."""
+        kinds = {f.kind for run in self._runs for f in run.state.point.problems}
+        return self._session.any_process(not kinds.isdisjoint(_ALARMS))
 
-    def check(self, can_wait: bool = False, may_keep: bool = False) -> None:
-        """Roll back after a blow-up. Unless it `can_wait`, the weights will be read."""
+    def check(self, can_wait: bool = False, may_snapshot: bool = False) -> None:
+        """Look for a blow-up, and roll back if the policy says so.
+
+        Args:
+            can_wait: False if the weights are about to be saved or validated, so that a
+                doubtful sign cannot be left to the next check.
+            may_snapshot: Whether to take a snapshot, if the run is healthy and one is
+                due.
+        """
         if not self._snapshots.states or self._runs != [*self._session.runs.values()]:
             return
         with self._failsafe("recover"), self._session.current_state():
@@ -240,26 +308,34 @@ class Recoverer(keras.callbacks.Callback):
                 # Keras still trains on the batch that it had begun.
                 self._restore(self.recoveries[-1])
                 return
-            step = self._lead.reader.update_count()
-            if self._sound_logs and self._sound_logs[0] != step:
-                self._sound_logs = None
-            found, action = self._agreed(step, can_wait), Action.GO_ON
-            if found and not (found.rise and self._pending_rise):
-                action = self._act(self._incident(found, step))
+            step = self._main_run.reader.update_count()
+            if self._restored_logs and self._restored_logs[0] != step:
+                self._restored_logs = None
+            blow_up = self._agreed_blow_up(step, can_wait)
+            action = Action.GO_ON
+            if blow_up and not (blow_up.rise and self._pending_rise):
+                action = self._respond(self._incident_of(blow_up, step))
             elif self._pending_rise and self._can_compare and self._snapshots.states:
-                action = self._act(
-                    self._compared(self._incident(self._pending_rise, step))
+                incident = self._incident_of(self._pending_rise, step)
+                action = self._respond(self._with_comparison(incident))
+            if not (may_snapshot and self._snapshots.states and action == Action.GO_ON):
+                return
+            if self._schedule.record_check(self._latest_snapshot.nbytes):
+                self._run_in_all_processes(
+                    lambda: self._take_snapshot(step, self._is_near_best)
                 )
-            is_free = may_keep and self._snapshots.states and action == Action.GO_ON
-            if is_free and self._schedule.keeps_now(self._latest.nbytes):
-                self._in_all_processes(lambda: self._keep(step, self._is_near_best))
 
     def _max_over_processes(self, *values: float) -> list[Any]:
-        vote = np.nan_to_num(np.array(values, "float32"), False, 0, np.inf, -np.inf)
-        return list(ops.all_reduce_max(vote, self._lead.reader.strategy).tolist())
+        """Return the largest of each value over all processes, with NaN taken as 0."""
+        vote = np.array(values, "float32")
+        vote = np.nan_to_num(vote, nan=0, posinf=np.inf, neginf=-np.inf)
+        return list(ops.all_reduce_max(vote, self._main_run.reader.strategy).tolist())
 
-    def _in_all_processes(self, action: Callable[[], Any]) -> bool:
-        """A failure anywhere ends recovery everywhere. Return whether some did it."""
+    def _run_in_all_processes(self, action: Callable[[], Any]) -> bool:
+        """Run `action`, and return whether it succeeded in at least one process.
+
+        A failure in any process ends recovery in all of them.
+        """
         is_done = False
         with self._failsafe("recover"):
             action()
@@ -269,143 +345,203 @@ class Recoverer(keras.callbacks.Callback):
             self._snapshots = Snapshots()
         return bool(some_did)
 
-    def _signs(self, step: int, can_wait: bool) -> list[BlowUp]:
-        found, state, self._is_near_best = [], self._policy, True
+    def _local_blow_ups(self, step: int, can_wait: bool) -> list[BlowUp]:
+        """Return the blow-ups that this process sees, and update `_is_near_best`."""
+        blow_ups_seen = []
+        state = self._policy_state
+        self._is_near_best = True
         for run in self._runs:
             if observer_of(run).is_stuck():
                 sign = "every gradient was NaN or infinite, and so skipped"
-                found.append(BlowUp("non_finite", step + 1, Blame.DATA, sign, True))
+                blow_ups_seen.append(
+                    BlowUp("non_finite", step + 1, Blame.DATA, sign, is_certain=True)
+                )
             elif training := observer_of(run).training_so_far():
-                found += blow_ups.find(training, state.since, not state.has_changed)
+                is_steady = not state.has_changed
+                blow_ups_seen += blow_ups.find(training, state.since, is_steady)
                 self._is_near_best &= is_near_best(training, state.since)
-        batches, self._read_at = (
-            self._schedule.batches - self._read_at,
-            self._schedule.batches,
+        batches = self._schedule.batches - self._statistics_read_at
+        self._statistics_read_at = self._schedule.batches
+        self._statistics, corruption = self._statistics.read_again(
+            self._normalization_layers, step, batches, can_wait
         )
-        self._statistics, spoilt = self._statistics.next(
-            self._layers, step, batches, can_wait
-        )
-        return [*found, spoilt] if spoilt else found
+        return [*blow_ups_seen, corruption] if corruption else blow_ups_seen
 
-    def _agreed(self, step: int, can_wait: bool) -> BlowUp | None:
-        """Each process has its own loss and statistics."""
-        own = BlowUp("non_finite", step + 2, Blame.DATA, "another process blew up")
+    def _agreed_blow_up(self, step: int, can_wait: bool) -> BlowUp | None:
+        """Return the blow-up that all processes agree on, or None if none sees one.
+
+        The vote takes the worst of each property: the earliest onset, for example.
+        """
+        # Later than any real onset, so that an age of 0 means no blow-up.
+        never = step + 2
+        local = BlowUp("non_finite", never, Blame.DATA, "another process blew up")
         has_failed = True
         with self._failsafe("recover"):
-            signs = self._signs(step, can_wait) or [own]
-            own, has_failed = min(signs, key=lambda x: x.rise is not None), False
-        age = step + 2 - own.step
-        votes = has_failed, not self._is_near_best, age, own.blame, own.is_certain
-        rise = math.inf if age and own.rise is None else own.rise or 0
-        has_failed, is_up, age, blame, is_certain, rise, level = (
-            self._max_over_processes(*votes, rise, own.level if age else -math.inf)
+            signs = self._local_blow_ups(step, can_wait) or [local]
+            # Prefer a sign that needs no comparison.
+            local = min(signs, key=lambda sign: sign.rise is not None)
+            has_failed = False
+        local_age = never - local.step
+        # Infinity stands for a blow-up that is no rise of the loss, and wins the vote.
+        local_rise = math.inf if local_age and local.rise is None else local.rise or 0
+        has_failed, is_above_best, age, blame, is_certain, rise, level = (
+            self._max_over_processes(
+                has_failed,
+                not self._is_near_best,
+                local_age,
+                local.blame,
+                local.is_certain,
+                local_rise,
+                local.level if local_age else -math.inf,
+            )
         )
-        self._is_near_best = not is_up
+        self._is_near_best = not is_above_best
         if has_failed:
             self._snapshots = Snapshots()
         if has_failed or not age:
             return None
-        agreed = step + 2 - int(age), Blame(int(blame)), own.sign, bool(is_certain)
-        return BlowUp(own.kind, *agreed, rise if rise < math.inf else None, level)
+        return BlowUp(
+            local.kind,
+            never - int(age),
+            Blame(int(blame)),
+            local.sign,
+            bool(is_certain),
+            rise if rise < math.inf else None,
+            level,
+        )
 
     @np.errstate(all="ignore")
-    def _incident(self, blow_up: BlowUp, now: int) -> Incident:
+    def _incident_of(self, blow_up: BlowUp, now: int) -> Incident:
+        """Gather what the policy needs to know of a blow-up, at update count `now`."""
         rate = lower = 0.0
         with self._failsafe("recover"):
-            if blow_up.blame and (
-                training := observer_of(self._lead).training_so_far()
+            if blow_up.blame != Blame.DATA and (
+                training := observer_of(self._main_run).training_so_far()
             ):
                 rate = advice.harmful_rate(training, blow_up.step)
                 lower = (
                     advice.lower_rate(training, rate) or rate / advice.DEFAULT_CHANGE
                 )
         rate, lower = self._max_over_processes(rate, lower)
-        place = (
+        return Incident(
+            blow_up,
             now,
-            self._snapshots.before(blow_up.step),
-            self._length - now,
-            self.epoch,
+            kept=self._snapshots.before(blow_up.step),
+            left=self._last_update - now,
+            epoch=self.epoch,
+            rate=rate,
+            lower_rate=lower,
+            is_uncut=self._rates.was_raised_again(rate),
         )
-        return Incident(blow_up, *place, rate, lower, self._rates.is_uncut(rate))
 
-    def _compared(self, seen: Incident) -> Incident:
-        """Pick the snapshot with the lowest loss on recent batches."""
-        last, since = seen.kept[-1], max(self._policy.since, seen.kept[0] + 1)
+    def _with_comparison(self, incident: Incident) -> Incident:
+        """Compare the snapshots with the present weights on the collected batches.
+
+        Return the incident with the results, and with the best snapshot as its target.
+        """
+        last = incident.kept[-1]
+        since = max(self._policy_state.since, incident.kept[0] + 1)
         steps = [k for k in self._snapshots.states if k >= since or k == last]
-        found = np.r_[np.zeros(len(steps)), math.inf]
-        with self._failsafe("compare with earlier weights"), self._edits.unnoted():
-            kept = [self._snapshots.states[k] for k in steps]
-            states = [x.snapshot.by_id() | self._edits.since(x.batches) for x in kept]
-            batches = self._samples[: damage.BATCHES]
-            found = damage.gains(
+        # If the comparison fails: no gains, and an infinite loss.
+        results = np.r_[np.zeros(len(steps)), math.inf]
+        with (
+            self._failsafe("compare with earlier weights"),
+            self._edits.not_recording(),
+        ):
+            saved = [self._snapshots.states[k] for k in steps]
+            states = [x.snapshot.by_id() | self._edits.since(x.batches) for x in saved]
+            batches = self._compared_batches[: damage.COMPARED_BATCHES]
+            results = damage.loss_gains(
                 self._model, states, batches, self._session.options.loss_name
             )
         # The least gain of any process, and the highest loss.
-        *harms, loss = self._max_over_processes(*-found[:-1], found[-1])
-        best = tuple(k for k in self._snapshots.states if k <= steps[np.argmin(harms)])
-        seen = dataclasses.replace(seen, kept=best, loss=loss, gain=-min(harms))
-        last_gain = -harms[steps.index(last)] if last > best[0] else math.inf
-        return dataclasses.replace(seen, last_gain=last_gain)
+        *negated_gains, loss = self._max_over_processes(*-results[:-1], results[-1])
+        gains = [-x for x in negated_gains]
+        best_step = steps[np.argmax(gains)]
+        kept = tuple(k for k in self._snapshots.states if k <= best_step)
+        last_gain = gains[steps.index(last)] if last > kept[0] else math.inf
+        return dataclasses.replace(
+            incident, kept=kept, loss=loss, gain=max(gains), last_gain=last_gain
+        )
 
-    def _observe(self, batch: Any) -> bool:
+    def _collect_batch(self, batch: Any) -> bool:
+        """Copy a training batch for the comparison. Return whether more are needed."""
         # Counted even if it fails, so that all processes compare at the same time.
-        self._samples.append(None)
+        self._compared_batches.append(None)
         with self._failsafe("recover"):
-            self._samples[-1] = arrays.copied(batch)
+            self._compared_batches[-1] = arrays.copied(batch)
         return bool(self._pending_rise) and not self._can_compare
 
-    def _act(self, seen: Incident) -> Action:
-        self._policy, action = policy.decide(self._policy, seen)
-        self._pending_rise, self._samples = None, []
+    def _respond(self, incident: Incident) -> Action:
+        """Ask the policy what to do about an incident, do it, and return the action."""
+        self._policy_state, action = policy.decide(self._policy_state, incident)
+        self._pending_rise = None
+        self._compared_batches = []
         if action == Action.COMPARE:
-            self._pending_rise = seen.blow_up
-            self._session.undo.enter_context(peeking(self._model, self._observe))
+            self._pending_rise = incident.blow_up
+            self._session.undo.enter_context(peeking(self._model, self._collect_batch))
         elif action != Action.GO_ON:
-            some_did = self._in_all_processes(lambda: self._go_back(seen, action))
-            # If only some went back, the replicas have parted.
+            some_did = self._run_in_all_processes(
+                lambda: self._roll_back(incident, action)
+            )
+            # If only some went back, the replicas no longer have equal weights.
             if action == Action.STOP or (some_did and not self._snapshots.states):
                 self._model.stop_training = True
         return action
 
-    def _go_back(self, seen: Incident, action: Action) -> None:
+    def _roll_back(self, incident: Incident, action: Action) -> None:
+        """Restore the policy's snapshot, lower the rate if asked, and report it."""
         # So that the blow-up is checked and charted.
         self._session.advance(is_charted=True)
-        target, step = self._policy.back_to, seen.blow_up.step
-        step = max(step, seen.kept[-1] + 1)
-        kind = "rate_too_high" if action == Action.LOWER else seen.blow_up.kind
-        # With accumulation, any of an update's batches may be the one.
-        batch = (self.batch - seen.now + step) * (self._schedule.period == 1)
-        facts = Recovery(step, target, kind, action.value, seen.now - target, "", "")
+        target = self._policy_state.back_to
+        onset = max(incident.blow_up.step, incident.kept[-1] + 1)
+        kind = "rate_too_high" if action == Action.LOWER else incident.blow_up.kind
+        lost = incident.now - target
+        recovery = Recovery(onset, target, kind, action.value, lost, "", "")
+        batches_per_update = self._schedule.batches_per_update
         if action == Action.LOWER:
-            given = self._model, self._optimizers, range(target, self._length)
-            peak, factor = self._rates.lower(*given, seen.rate, seen.lower_rate)
-            facts = dataclasses.replace(facts, learning_rate=peak, rate_factor=factor)
-        elif kind in ("non_finite", "gradient_spike") and 0 < batch <= self.batch:
-            facts = dataclasses.replace(facts, epoch=self.epoch + 1, batch=batch)
-        self.recoveries.append(
-            described(facts, seen, self.recoveries, self._optimizers)
-        )
-        age = (seen.now + 1 - step) * self._schedule.period
-        self._edits.discard_after(self._schedule.batches - age)
-        self._restore(self.recoveries[-1])
-        self._schedule.check_often(len(self._policy.blames))
-        self._report(self.recoveries[-1])
+            peak, factor = self._rates.lower(
+                self._model,
+                self._optimizers,
+                range(target, self._last_update),
+                incident.rate,
+                incident.lower_rate,
+            )
+            recovery = dataclasses.replace(
+                recovery, learning_rate=peak, rate_factor=factor
+            )
+        # With accumulation, any of an update's batches may be the bad one.
+        elif kind in ("non_finite", "gradient_spike") and batches_per_update == 1:
+            batch = self.batch - incident.now + onset
+            if 0 < batch <= self.batch:
+                recovery = dataclasses.replace(
+                    recovery, epoch=self.epoch + 1, batch=batch
+                )
+        recovery = with_message(recovery, incident, self.recoveries, self._optimizers)
+        self.recoveries.append(recovery)
+        batches_since_onset = (incident.now + 1 - onset) * batches_per_update
+        self._edits.discard_after(self._schedule.batches - batches_since_onset)
+        self._restore(recovery)
+        self._schedule.restart(attempts=len(self._policy_state.blames))
+        self._report(recovery)
 
     @property
-    def _length(self) -> int:
-        return self._lead.last_update or _ASSUMED_LENGTH
+    def _last_update(self) -> int:
+        """The update count at which `fit` will end."""
+        return self._main_run.last_update or _ASSUMED_LENGTH
 
-    def _keep(self, step: int, is_near_best: bool) -> None:
+    def _take_snapshot(self, step: int, is_near_best: bool) -> None:
+        """Save all that training changes, except the learning rates, as of `step`."""
         model = self._model
-        left = {id(v) for each in self._optimizers for v in rate_variables(each)}
+        rate_ids = {id(v) for x in self._optimizers for v in rate_variables(x)}
         variables = variables_changed_by_train_step(
             model, optimizers_of(model).values()
         )
-        self._latest = Snapshot(
-            [v for v in variables if id(v) not in left], self._latest
+        self._latest_snapshot = Snapshot(
+            [v for v in variables if id(v) not in rate_ids], self._latest_snapshot
         )
-        kept = _Checkpoint(
-            self._latest,
+        kept = _SavedState(
+            self._latest_snapshot,
             [run.snapshot() for run in self._runs],
             self._statistics,
             self._schedule.batches,
@@ -415,19 +551,22 @@ class Recoverer(keras.callbacks.Callback):
         self._snapshots.add(step, kept, is_near_best)
 
     def _restore(self, recovery: Recovery) -> None:
-        model, kept = self._model, self._snapshots.go_back(recovery.back_to)
+        """Return the variables, metrics and monitor to the recovery's snapshot."""
+        model = self._model
+        kept = self._snapshots.go_back(recovery.back_to)
         # Metrics that the first step made are in no snapshot of the start.
         model.reset_metrics()
-        with self._edits.unnoted():
+        with self._edits.not_recording():
             kept.snapshot.restore(self._edits.since(kept.batches))
         logs = kept.last_logs
         if logs is None:
             results = model.get_metrics_result()
             logs = {k: ops.to_host(x).tolist() for k, x in results.items()}
-        self._sound_logs = recovery.back_to, logs
+        self._restored_logs = recovery.back_to, logs
         if kept.epoch != self.epoch:
             model.reset_metrics()
         for run, snapshot in zip(self._runs, kept.runs, strict=True):
             model_private.start_the_averages(run.reader.optimizer)
             observer_of(run).go_back(snapshot, recovery)
-        self._statistics, self._read_at = kept.statistics, self._schedule.batches
+        self._statistics = kept.statistics
+        self._statistics_read_at = self._schedule.batches

@@ -22,7 +22,7 @@ def model_with(optimizer, is_normalized=True, **options):
 
 
 def spoilt(values, batches, fault=np.nan):
-    """Batches count from 1."""
+    """Return a copy with `fault` in the first sample of these batches, from 1."""
     values = values.copy()
     values[(np.array(batches) - 1) * BATCH] = fault
     return values

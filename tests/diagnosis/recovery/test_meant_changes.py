@@ -28,7 +28,9 @@ IS_LATE = (np.arange(len(LONG_X)) >= TURN * BATCH)[:, None]
 OTHER_TASK = np.where(IS_LATE, 4 - LONG_Y, LONG_Y)
 
 
-class Once(keras.callbacks.Callback):
+class AtBatches(keras.callbacks.Callback):
+    """Calls `action(model)` before each of these batches."""
+
     def __init__(self, batches, action):
         super().__init__()
         self.batches, self.action = batches, action
@@ -78,13 +80,14 @@ def own_step(optimizer):
 
 @pytest.fixture
 def gains(monkeypatch):
-    found, gains = [], damage.gains
+    """A list that collects the result of each comparison with the snapshots."""
+    found, gains = [], damage.loss_gains
 
     def recorded(*arguments):
         found.append(gains(*arguments))
         return found[-1]
 
-    monkeypatch.setattr(damage, "gains", recorded)
+    monkeypatch.setattr(damage, "loss_gains", recorded)
     return found
 
 
@@ -93,14 +96,14 @@ def gains(monkeypatch):
     [
         (plain_model, OTHER_TASK, []),
         (own_step, OTHER_TASK, []),
-        (plain_model, LONG_Y, [Once(range(TURN, TURN + 60, 2), reset)]),
-        (penalized, LONG_Y, [Once(range(TURN, 140), anneal)]),
+        (plain_model, LONG_Y, [AtBatches(range(TURN, TURN + 60, 2), reset)]),
+        (penalized, LONG_Y, [AtBatches(range(TURN, 140), anneal)]),
     ],
     ids=["another task", "in a custom step", "resets", "annealed"],
 )
 @pytest.mark.matrix
 @pytest.mark.each_backend
-def test_the_comparison_clears_the_run_and_leaves_no_trace(
+def test_an_intended_rise_of_the_loss_is_compared_and_left_alone(
     make, y, callbacks, gains, tmp_path
 ):
     watched, plain = (make(keras.optimizers.Adam(0.007)) for _ in range(2))
@@ -119,7 +122,7 @@ def test_the_comparison_confirms_real_harm(is_own, gains, tmp_path):
     with h.two_replicas().scope() if is_shared else contextlib.nullcontext():
         optimizer = keras.optimizers.Adam(0.01)
         model = own_step(optimizer) if is_own else model_with(optimizer, False)
-    raiser = Once([TURN], lambda m: setattr(m.optimizer, "learning_rate", 1.0))
+    raiser = AtBatches([TURN], lambda m: setattr(m.optimizer, "learning_rate", 1.0))
     fit(model, LONG_X, LONG_Y, monitor := recovering(tmp_path), raiser)
     assert gains[-1][:-1].max() > 1
     assert [x.action for x in monitor.recoveries] == ["lowered_rate"]
@@ -136,20 +139,20 @@ def test_a_custom_step_at_far_too_high_a_rate_is_recovered(tmp_path):
 @pytest.mark.parametrize("when", [20, 24], ids=["before", "after"])
 @pytest.mark.matrix
 @pytest.mark.each_backend
-def test_a_setting_outlasts_a_nan_batch(when, tmp_path):
-    model, setter = penalized("adam"), Once([when], anneal)
+def test_a_weight_set_by_a_callback_survives_a_rollback(when, tmp_path):
+    model, setter = penalized("adam"), AtBatches([when], anneal)
     fit(model, spoilt(X, [23]), Y, setter, monitor := recovering(tmp_path))
     (done,) = monitor.recoveries
     assert done.back_to <= when < done.back_to + done.lost
     assert h.numpy(model.layers[-1].beta) == pytest.approx(0.05)
 
 
-def test_a_reset_outlasts_a_nan_batch_but_a_copy_of_the_wreck_does_not(tmp_path):
+def test_a_reset_survives_a_rollback_but_an_edit_of_damaged_weights_does_not(tmp_path):
     model = model_with(keras.optimizers.SGD(1e-6), False)
     first = model.layers[0].kernel
     before = h.numpy(first)
-    clipper = Once(range(40), lambda _: first.assign(keras.ops.clip(first, -9, 9)))
-    others = Once([20], reset), clipper
+    clipper = AtBatches(range(40), lambda _: first.assign(keras.ops.clip(first, -9, 9)))
+    others = AtBatches([20], reset), clipper
     fit(model, spoilt(X, [23]), Y, *others, monitor := recovering(tmp_path))
     assert [x.back_to for x in monitor.recoveries] == [16]
     assert np.abs(h.numpy(model.layers[-1].kernel)).max() < 1e-3
@@ -169,7 +172,7 @@ def test_rare_targets_among_zeros_are_learnt_from(amount, tmp_path):
 
 def test_a_cut_holds_against_a_callback_that_sets_the_rate(tmp_path):
     model = model_with(keras.optimizers.SGD(), False)
-    setter = Once(range(40), lambda m: setattr(m.optimizer, "learning_rate", 10.0))
+    setter = AtBatches(range(40), lambda m: setattr(m.optimizer, "learning_rate", 10.0))
     history = fit(model, X, Y, monitor := recovering(tmp_path), setter, epochs=3)
     (lowered,) = [x.learning_rate for x in monitor.recoveries if x.learning_rate]
     assert h.numpy(model.optimizer.learning_rate) == pytest.approx(lowered)

@@ -18,7 +18,10 @@ both_orders = pytest.mark.parametrize("order", [1, -1], ids=["first", "last"])
 
 
 def fit_beside(other, order, folder, rate=0.05, x=None, **options):
-    """By default the last batch of each epoch is NaN, just before others look."""
+    """Fit with recovery and the `other` callback, listed in this `order`.
+
+    By default the last batch of each epoch is NaN, just before the other one runs.
+    """
     model, monitor = model_with(keras.optimizers.SGD(rate), False), recovering(folder)
     x = spoilt(X, [40]) if x is None else x
     history = fit(model, x, Y, *[monitor, other][::order], **{"epochs": 3, **options})
@@ -30,7 +33,7 @@ def fit_beside(other, order, folder, rate=0.05, x=None, **options):
 @both_orders
 @pytest.mark.parametrize("frequency", ["epoch", 10])
 @pytest.mark.matrix
-def test_no_checkpoint_holds_the_wreck(order, frequency, tmp_path):
+def test_no_checkpoint_holds_nan_weights(order, frequency, tmp_path):
     path = tmp_path / (
         "{epoch}.weights.h5" if frequency == "epoch" else "{epoch}_{batch}.weights.h5"
     )
@@ -55,7 +58,7 @@ def test_early_stopping_sees_the_run_improve(order, tmp_path):
 
 @both_orders
 @pytest.mark.matrix
-def test_the_csv_holds_the_sound_metrics(order, tmp_path):
+def test_csv_logger_gets_the_restored_metrics(order, tmp_path):
     *_, history = fit_beside(callbacks.CSVLogger(tmp_path / "a.csv"), order, tmp_path)
     rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
     assert [float(row["loss"]) for row in rows] == history["loss"]
@@ -64,7 +67,7 @@ def test_the_csv_holds_the_sound_metrics(order, tmp_path):
 
 @both_orders
 @pytest.mark.matrix
-def test_going_back_keeps_a_plateaus_cut(order, tmp_path):
+def test_a_rollback_keeps_the_cuts_of_reduce_lr_on_plateau(order, tmp_path):
     cutter = callbacks.ReduceLROnPlateau("loss", 0.5, patience=1, min_delta=9)
     *_, history = fit_beside(cutter, order, tmp_path, x=spoilt(X, [1]), epochs=4)
     assert history["learning_rate"] == pytest.approx([0.05, 0.05, 0.025, 0.0125])
@@ -88,7 +91,7 @@ def test_a_scheduler_goes_on_from_the_lowered_rate(order, schedule, tmp_path):
 @both_orders
 @pytest.mark.filterwarnings("error:AssumptionProbe")
 @pytest.mark.matrix
-def test_the_probe_goes_on_measuring(order, tmp_path):
+def test_the_assumption_probe_goes_on_measuring_after_a_rollback(order, tmp_path):
     probe = AssumptionProbe(X, Y, 8, tmp_path, update_freq=10, probe_size=16)
     model, _, _ = fit_beside(probe, order, tmp_path)
     assert probe.measurements[-1].step > int(model.optimizer.iterations) - 20

@@ -33,9 +33,7 @@ pytestmark = pytest.mark.filterwarnings("error:ConvergenceMonitor")
 )
 @pytest.mark.matrix
 @pytest.mark.each_backend
-def test_after_a_nan_batch_it_is_the_run_without_the_lost_batches(
-    make, options, tmp_path
-):
+def test_a_recovered_run_equals_one_without_the_lost_batches(make, options, tmp_path):
     model, monitor = model_with(make(), **options), recovering(tmp_path)
     history = fit(model, spoilt(X, [23]), Y, monitor)
     (done,) = monitor.recoveries
@@ -53,7 +51,7 @@ def test_after_a_nan_batch_it_is_the_run_without_the_lost_batches(
     assert not other.recoveries
 
 
-def test_a_healthy_run_is_the_unwatched_one(tmp_path):
+def test_recovery_does_not_change_a_healthy_run(tmp_path):
     watched, plain = (model_with(keras.optimizers.Adam(0.01)) for _ in range(2))
     fit(watched, X, Y, monitor := recovering(tmp_path), epochs=3, validation_split=0.1)
     fit(plain, X, Y, epochs=3, validation_split=0.1)
@@ -63,7 +61,9 @@ def test_a_healthy_run_is_the_unwatched_one(tmp_path):
     )
 
 
-def test_a_batch_that_is_bad_in_each_epoch_costs_little_and_is_told(tmp_path, capsys):
+def test_a_batch_that_is_bad_in_each_epoch_costs_little_and_is_reported(
+    tmp_path, capsys
+):
     model, monitor = model_with(Adam(), False), recovering(tmp_path, verbose=True)
     with pytest.warns(TrainingWarning) as warned:
         fit(model, X, spoilt(Y, [30], 1e9), monitor, epochs=4)
@@ -123,7 +123,7 @@ def test_a_rate_that_is_too_high_is_lowered_and_saved(is_scheduled, tmp_path):
 
 @pytest.mark.parametrize("is_scaled", [False, True])
 @pytest.mark.matrix
-def test_what_cannot_be_cured_stops_fit_on_sound_weights(is_scaled, tmp_path):
+def test_an_unrecoverable_run_stops_on_healthy_weights(is_scaled, tmp_path):
     optimizer = keras.optimizers.Adam(use_ema=True)
     model = model_with(
         keras.optimizers.LossScaleOptimizer(optimizer) if is_scaled else optimizer
@@ -137,7 +137,7 @@ def test_what_cannot_be_cured_stops_fit_on_sound_weights(is_scaled, tmp_path):
     assert monitor.diagnosis.findings[0].kind == "bad_labels"
 
 
-def test_a_stretch_of_bad_batches_is_got_past(tmp_path):
+def test_training_gets_past_a_stretch_of_bad_batches(tmp_path):
     model = model_with("sgd", False)
     fit(model, spoilt(X, range(10, 25)), Y, monitor := recovering(tmp_path))
     assert {x.action for x in monitor.recoveries} == {"skipped"}
@@ -186,7 +186,7 @@ def test_an_unbuilt_model_on_a_dataset_goes_back_to_its_start(tmp_path):
 
 
 @h.once
-def test_what_cannot_work_is_refused_at_once(tmp_path):
+def test_set_ups_in_which_recovery_cannot_work_are_refused_at_once(tmp_path):
     model = model_with("sgd")
     with pytest.raises(ValueError, match="`TerminateOnNaN` would end"):
         fit(model, X, Y, keras.callbacks.TerminateOnNaN(), recovering(tmp_path))
