@@ -15,11 +15,14 @@ from keras_adamtype.optimizers.auto_memory import Memory
 _LEAST_RISE = 0.01
 # A fall of this share since the previous validation means that it is recovering.
 _RECOVERY = 0.03
+# The strength to aim for, per unit by which the two losses have moved apart.
 _STRENGTH_PER_DIVERGENCE = 3.0
 # One noisy validation must not bring a strong decay.
 _LARGEST_INCREASE = 0.3
+# The factor on the strength when the decay has not helped.
 _BACK_OFF = 0.5
-# Per update, times the root of the updates in a pass, by which their noise shrinks.
+# The share of a kernel that one update removes, if a pass over the data is one update.
+# With more, it is divided by the root of their number, as their noise averages out.
 _SHRINK_AT_FULL_STRENGTH = 0.18
 _TINY = 1e-30
 

@@ -16,7 +16,7 @@ class Memory:
     # Flags, set before the first update.
     has_loaded_weights: float = 0.0
     may_decay: float = 0.0
-    # From 0 to 1: see `auto_decay`.
+    # The strength of the weight decay, from 0 to 1: see `auto_decay`.
     decay_strength: float = 0.0
     # The losses at the best validation so far, and at the previous validation.
     has_losses: float = 0.0

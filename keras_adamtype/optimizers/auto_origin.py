@@ -19,7 +19,9 @@ from keras_adamtype.backend.protocol import Variable
 
 # For n values, two draws' sizes differ by about 1/√n, and two uniform draws' largest
 # values by about 1/n. These multiples make a false alarm very rare.
-_SIZE_MARGIN, _LARGEST_MARGIN = 5.0, 15.0
+_SIZE_MARGIN = 5.0
+_LARGEST_MARGIN = 15.0
+# Added to both, for weights that are stored in 16 bits.
 _ROUNDING = 0.005
 
 
@@ -41,7 +43,8 @@ def origin_of_kernels(model: Any, variables: list[Variable]) -> Origin:
         if isinstance(value, keras.Variable)
     }
     has_frozen_kernels = any(map(is_kernel, model.non_trainable_weights))
-    draws, origin = _Draws(), Origin.FRESH
+    draws = _Draws()
+    origin = Origin.FRESH
     for kernel in filter(is_kernel, variables):
         values = _on_host(kernel)
         is_constant = not values.size or values.min() == values.max()
@@ -59,6 +62,7 @@ def origin_of_kernels(model: Any, variables: list[Variable]) -> Origin:
 
 
 def _initializers(layer: Any) -> list[Any]:
+    """Return the layer's attributes whose names end in "initializer"."""
     return [x for name, x in vars(layer).items() if name.endswith("initializer")]
 
 
@@ -67,6 +71,7 @@ def _on_host(tensor: Any) -> np.ndarray:
 
 
 def _has_trained_bias(layer: Any) -> bool:
+    """Whether the layer's bias was initialized to zeros, and has changed since."""
     bias = getattr(layer, "bias", None)
     initializer = getattr(layer, "bias_initializer", None)
     if bias is None or not isinstance(initializer, keras.initializers.Zeros):
@@ -75,7 +80,7 @@ def _has_trained_bias(layer: Any) -> bool:
     return len(np.unique(_on_host(bias))) > 2
 
 
-def _measure(values: np.ndarray) -> tuple[float, float]:
+def _norm_and_largest(values: np.ndarray) -> tuple[float, float]:
     """Return the norm, and the largest absolute value."""
     return float(np.linalg.norm(values)), float(max(values.max(), -values.min()))
 
@@ -88,15 +93,17 @@ class _Draws:
 
     def could_give(self, layer: Any, values: np.ndarray) -> bool:
         """Whether one of the layer's random initializers may have drawn `values`."""
-        norm, largest = _measure(values)
-        most_norm = math.exp(_SIZE_MARGIN / math.sqrt(values.size) + _ROUNDING)
-        most_largest = 1 + _LARGEST_MARGIN / values.size + _ROUNDING
+        norm, largest = _norm_and_largest(values)
+        norm_tolerance = math.exp(_SIZE_MARGIN / math.sqrt(values.size) + _ROUNDING)
+        largest_tolerance = 1 + _LARGEST_MARGIN / values.size + _ROUNDING
         for initializer in filter(_is_safe_to_draw_from, _initializers(layer)):
             for shape in _shapes_to_try(values.shape):
                 drawn_norm, drawn_largest = self._measure_draw(initializer, shape)
-                is_alike = drawn_norm / most_norm <= norm <= drawn_norm * most_norm
+                is_alike = (
+                    drawn_norm / norm_tolerance <= norm <= drawn_norm * norm_tolerance
+                )
                 if _is_uniform(initializer):
-                    is_alike = is_alike and largest <= drawn_largest * most_largest
+                    is_alike = is_alike and largest <= drawn_largest * largest_tolerance
                 if is_alike:
                     return True
         return False
@@ -104,12 +111,13 @@ class _Draws:
     def _measure_draw(
         self, initializer: Any, shape: tuple[int, ...]
     ) -> tuple[float, float]:
+        """Return the norm and the largest absolute value of one draw."""
         # With a seed of its own, the copy leaves the user's random state alone.
         config = initializer.get_config() | {"seed": 1}
         key = repr((type(initializer), config, shape))
         if key not in self._measures:
             drawn = type(initializer).from_config(config)(shape, "float32")
-            self._measures[key] = _measure(_on_host(drawn))
+            self._measures[key] = _norm_and_largest(_on_host(drawn))
         return self._measures[key]
 
 
@@ -127,7 +135,10 @@ def _is_uniform(initializer: Any) -> bool:
 
 
 def _shapes_to_try(shape: tuple[int, ...]) -> Iterator[tuple[int, ...]]:
-    """`EinsumDense` scales its draw as that of a matrix, of inputs by outputs."""
+    """Yield the shapes in which a kernel may have been drawn.
+
+    `EinsumDense` scales its draw as that of a matrix, of inputs by outputs.
+    """
     yield shape
     if len(shape) > 2:
         for axis in range(1, len(shape)):

@@ -18,6 +18,7 @@ RULES = ["AdaGrad", "AdaGradMomentum", "RMSProp", "Adam", "NosAdam", "Adamax", "
 
 
 def first_weights(kind):
+    """Return weights that look fresh, trained, trained in the kernels, or zero."""
     weights = [h.numpy(x) / 9 for x in h.variables(SHAPES)]
     if kind == "fresh":
         return [x * (x.ndim > 1) for x in weights]
@@ -52,6 +53,7 @@ def against_reference(
     dies_at=None,
     **options,
 ):
+    """Assert that each update equals the reference's. Return the reference's rate."""
     first, period = first_weights(kind), options.get("gradient_accumulation_steps", 1)
     total, rate = length and length * period, AutoReference(first, length, trust)
     optimizer = h.make(rule, learning_rate="auto", total_steps=total, **options)
@@ -68,7 +70,7 @@ def against_reference(
 
 @pytest.mark.parametrize("kind", ["fresh", "trained", "trained kernels", "zeros"])
 @pytest.mark.each_backend
-def test_it_is_the_reference_from_any_weights(kind):
+def test_the_rate_matches_the_reference_from_any_initial_weights(kind):
     rate = against_reference("AMSGrad", kind)
     assert max(rate.rates) > 2 * rate.start
     assert (rate.start > 0.01) == (kind == "fresh")
@@ -77,31 +79,31 @@ def test_it_is_the_reference_from_any_weights(kind):
 @pytest.mark.parametrize(
     "rule", [h.case(r, is_slow=r not in h.SOME_RULES) for r in RULES]
 )
-def test_and_with_other_rules(rule):
+def test_other_rules_match_the_reference(rule):
     against_reference(rule)
 
 
 @pytest.mark.whole_xla
-def test_and_with_keras_features():
+def test_the_rate_matches_the_reference_with_keras_optimizer_options():
     against_reference(
         "AMSGrad", global_clipnorm=50.0, weight_decay=0.1, gradient_accumulation_steps=2
     )
 
 
 @h.once
-def test_and_as_units_die():
+def test_the_rate_matches_the_reference_as_units_die():
     healthy, dying = (against_reference("AMSGrad", dies_at=x) for x in (None, 5))
     assert dying.rates[30] < healthy.rates[30] / 10
 
 
 @h.once
 @pytest.mark.parametrize("trust", [0, 0.1])
-def test_and_with_little_trust(trust):
+def test_the_rate_matches_the_reference_with_little_trust(trust):
     assert max(against_reference("Adam", trust=trust).rates) < 0.01
 
 
 @pytest.mark.each_backend
-def test_past_the_end_it_stays_low_and_says_so_once():
+def test_past_total_steps_the_rate_stays_low_and_warns_once():
     with pytest.warns(RuntimeWarning, match="past `total_steps`") as caught:
         rate = against_reference("AMSGrad", length=20, trust=0)
     assert sum(each.category is RuntimeWarning for each in caught) == 1
@@ -114,7 +116,7 @@ def test_a_run_may_be_longer_than_32_bits_count():
 
 
 @h.once
-def test_rate_scale_multiplies_it():
+def test_rate_scale_multiplies_the_rate():
     rates = []
     for scale in 1, 0.25:
         optimizer = h.auto(total_steps=9, rate_scale=scale)
@@ -124,7 +126,7 @@ def test_rate_scale_multiplies_it():
 
 
 @h.once
-def test_with_no_length_it_does_not_decay_and_says_so_once():
+def test_without_a_run_length_the_rate_does_not_decay_and_warns_once():
     with pytest.warns(RuntimeWarning, match="total_steps") as caught:
         rate = against_reference("Adam", length=None)
     assert sum(each.category is RuntimeWarning for each in caught) == 1
@@ -132,7 +134,7 @@ def test_with_no_length_it_does_not_decay_and_says_so_once():
 
 
 @h.only_on("jax")
-def test_its_distance_is_that_of_optaxs_prodigy():
+def test_the_distance_estimate_matches_optax_prodigy():
     """Both weigh an update by its squared rate, so Optax is given ours."""
     optax = pytest.importorskip("optax")
     theirs = optax.contrib.prodigy(betas=(0.0, 0.0), beta3=0.9995, estim_lr0=1.0)
@@ -148,7 +150,7 @@ def test_its_distance_is_that_of_optaxs_prodigy():
     assert largest > 0.1
 
 
-def end_of(optimizer, **options):
+def final_weights(optimizer, **options):
     *_, (_, _, weights) = descend(optimizer, first_weights("fresh"), **options)
     return h.flat(weights)
 
@@ -157,22 +159,25 @@ def end_of(optimizer, **options):
 @pytest.mark.parametrize("factor", [1e-8, 1e8])
 def test_the_scale_of_the_loss_does_not_matter(factor):
     ends = [
-        end_of(h.auto(total_steps=UPDATES, epsilon=0), factor=k) for k in (1, factor)
+        final_weights(h.auto(total_steps=UPDATES, epsilon=0), factor=k)
+        for k in (1, factor)
     ]
     np.testing.assert_allclose(*ends, 1e-3)
 
 
 @h.once
 def test_a_momentum_that_sums_takes_no_longer_steps():
-    ends = [end_of(RMSprop("auto", momentum=m, total_steps=99)) for m in (0, 0.9)]
+    ends = [
+        final_weights(RMSprop("auto", momentum=m, total_steps=99)) for m in (0, 0.9)
+    ]
     assert np.abs(ends[1] - FAR).max() < FAR / 2 > np.abs(ends[0] - FAR).max()
 
 
 def test_loss_scaling_and_16_bit_state_change_next_to_nothing():
-    plain = end_of(h.auto(total_steps=UPDATES))
+    plain = final_weights(h.auto(total_steps=UPDATES))
     scaled = keras.optimizers.LossScaleOptimizer(h.auto(total_steps=UPDATES), 64.0)
-    np.testing.assert_allclose(end_of(scaled, factor=64), plain, 1e-4)
-    small = end_of(h.auto(total_steps=UPDATES, state_dtype="bfloat16"))
+    np.testing.assert_allclose(final_weights(scaled, factor=64), plain, 1e-4)
+    small = final_weights(h.auto(total_steps=UPDATES, state_dtype="bfloat16"))
     np.testing.assert_allclose(small, plain, 0.03)
 
 
@@ -221,7 +226,7 @@ def test_a_variable_that_joins_late_or_has_no_gradient_does_no_harm():
 
 @h.once
 @pytest.mark.parametrize("rule", sorted({*h.RULES} - {*RULES, "AMSGrad"}))
-def test_the_other_rules_refuse_it_by_name(rule):
+def test_unsupported_rules_refuse_auto_by_name(rule):
     with pytest.raises(ValueError, match=f'{rule} cannot take learning_rate="auto"'):
         getattr(keras_adamtype, rule)("auto")
 
@@ -240,13 +245,13 @@ def test_the_other_rules_refuse_it_by_name(rule):
         (lambda: setattr(AMSGrad(), "learning_rate", "auto"), "a new optimizer"),
     ],
 )
-def test_misuse_is_named(misuse, message):
+def test_misuse_of_auto_raises_an_error_that_names_it(misuse, message):
     with pytest.raises(ValueError, match=message):
         misuse()
 
 
 @h.once
-def test_its_state_is_bounded_and_comes_only_with_it():
+def test_the_extra_state_is_bounded_and_exists_only_with_auto():
     weights, sizes = h.variables([(2000, 500), (500,)]), []
     for optimizer in AMSGrad(), from_keras(AMSGrad("auto"), track_terms=True):
         optimizer.build(weights)

@@ -25,6 +25,7 @@ WORDS = np.random.default_rng(0).integers(20, size=(len(X), 3))
 
 
 def strengths(training, validation):
+    """Return the strength of the decay after each epoch with these losses."""
     memory, found = Memory(), []
     for losses in zip(training, validation, strict=True):
         auto_decay.record_losses(memory, *losses)

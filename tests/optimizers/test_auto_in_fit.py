@@ -24,6 +24,8 @@ X, Y = h.regression_data()
 
 
 def rates_of(model, into):
+    """Return a callback that appends each epoch's last learning rate to `into`."""
+
     def note(*_):
         into.append(float(h.numpy(model.optimizer.learning_rate)))
 
@@ -54,13 +56,13 @@ def told():
 
 
 @pytest.mark.each_backend
-def test_fit_tells_it_the_length(told):
+def test_fit_gives_the_optimizer_the_length_of_the_run(told):
     model = h.small_model(AMSGrad("auto"), steps_per_execution=4)
     h.fit(model, epochs=4)
     np.testing.assert_allclose(h.flat(model.weights), told, atol=1e-5)
 
 
-def test_in_updates_where_batches_accumulate(told):
+def test_the_run_length_counts_updates_under_gradient_accumulation(told):
     model = h.small_model(AMSGrad("auto", gradient_accumulation_steps=2))
     h.fit(model, epochs=4, batch_size=2)
     np.testing.assert_allclose(h.flat(model.weights), told, atol=1e-4)
@@ -114,7 +116,7 @@ def test_a_stream_is_measured_in_its_first_epoch():
 
 
 @h.once
-def test_so_is_a_run_whose_list_of_callbacks_is_the_users():
+def test_the_run_is_measured_with_the_users_own_callback_list():
     model, rates = h.small_model(AMSGrad("auto")), []
     callbacks = keras.callbacks.CallbackList(
         [rates_of(model, rates)], True, model=model
@@ -125,7 +127,7 @@ def test_so_is_a_run_whose_list_of_callbacks_is_the_users():
 
 
 @h.once
-def test_it_slows_down_before_early_stopping_gives_up():
+def test_the_rate_falls_before_early_stopping_ends_the_run():
     found = []
     for patience in 4, 10**9:
         model, rates = h.small_model(AdamW("auto")), []
@@ -145,7 +147,7 @@ def cut_of(model):
 @pytest.mark.parametrize(
     ("options", "period", "cuts"), [({"min_delta": 99}, 5, 2), ({"baseline": 0}, 1, 0)]
 )
-def test_only_a_validation_without_a_gain_cuts_it(options, period, cuts):
+def test_only_a_validation_without_a_gain_cuts_the_rate(options, period, cuts):
     model = h.small_model(AMSGrad("auto"))
     stopper = keras.callbacks.EarlyStopping(patience=20, **options)
     h.fit(model, stopper, epochs=19, validation_data=(X, Y), validation_freq=period)
@@ -204,7 +206,7 @@ def test_the_decay_ends_with_the_run(steps, per_call, most_epochs):
 
 
 @h.only_on("tensorflow")
-def test_also_when_a_stream_is_resumed_for_fewer_epochs():
+def test_the_decay_ends_with_a_stream_resumed_for_fewer_epochs():
     model, plans = h.small_model(AMSGrad("auto")), []
     with pytest.raises(KeyboardInterrupt):
         model.fit(stream(), epochs=20, verbose=0, callbacks=[stop_after(3)])
@@ -269,7 +271,7 @@ def test_a_rising_accuracy_counts_as_a_gain_for_early_stopping():
 @pytest.mark.parametrize(
     ("epochs", "split", "trust"), [(5, 0, 1), (20, 0.25, 1 / 2), (10, 0, 1 / 32)]
 )
-def test_it_is_less_bold_over_many_passes(epochs, split, trust):
+def test_the_trust_falls_over_many_passes(epochs, split, trust):
     model = h.small_model(AMSGrad("auto"))
     with pytest.raises(KeyboardInterrupt):
         h.fit(model, stop_after(1), epochs=epochs, validation_split=split)
@@ -277,7 +279,7 @@ def test_it_is_less_bold_over_many_passes(epochs, split, trust):
 
 
 @h.once
-def test_what_would_set_its_rate_is_refused_before_training():
+def test_callbacks_that_set_the_rate_are_refused_before_training():
     model = h.small_model(AMSGrad("auto"))
     for callback in (
         keras.callbacks.ReduceLROnPlateau(),
@@ -299,7 +301,7 @@ def test_watching_changes_nothing_and_charts_the_rate(told, tmp_path):
     np.testing.assert_allclose(Logs(tmp_path).values("learning_rate"), rates, 1e-6)
 
 
-def test_recovery_takes_it_back_with_the_weights(tmp_path):
+def test_recovery_rolls_the_automatic_rate_back_with_the_weights(tmp_path):
     model = runs.model_with(AMSGrad("auto"))
     monitor = runs.recovering(tmp_path)
     runs.fit(model, runs.spoilt(runs.X, [3]), runs.Y, monitor)
@@ -322,7 +324,7 @@ def test_recovery_holds_down_a_rate_that_blows_up(tmp_path, monkeypatch):
 
 @h.once
 @pytest.mark.slow
-def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
+def test_units_that_die_for_lack_of_a_signal_are_not_blamed():
     def build():
         program = of_data.features_shuffled_without_their_labels(False)
         program.model.compile(AMSGrad("auto"), program.model.loss)
@@ -334,7 +336,7 @@ def test_units_that_it_switches_off_for_want_of_a_signal_are_not_the_cause():
 @h.once
 @pytest.mark.parametrize("step", [1e-9, 1e3])
 @pytest.mark.matrix
-def test_no_advice_is_about_its_rate(step, tmp_path, monkeypatch):
+def test_no_advice_suggests_changing_an_automatic_rate(step, tmp_path, monkeypatch):
     monkeypatch.setattr("keras_adamtype.optimizers.auto_rate._FRESH_STEP", step)
     model = runs.model_with(AMSGrad("auto"), is_normalized=False)
     runs.fit(model, runs.X, runs.Y, m := ConvergenceMonitor(tmp_path), epochs=3)

@@ -25,7 +25,7 @@ pytestmark = h.only_on("jax")
     ],
 )
 @pytest.mark.matrix
-def test_it_is_no_worse_than_the_default(name, use):
+def test_auto_is_no_worse_than_keras_default(name, use):
     ours, default = (
         auto.Runs(name, x).loss(use) for x in (AMSGrad("auto"), keras.optimizers.Adam())
     )
@@ -34,7 +34,7 @@ def test_it_is_no_worse_than_the_default(name, use):
 
 @pytest.mark.parametrize("name", misleading.FAMILIES)
 @pytest.mark.matrix
-def test_misleading_losses_and_loaded_weights_leave_it_level_with_the_default(name):
+def test_auto_matches_the_default_on_misleading_losses_and_loaded_weights(name):
     optimizers = auto.automatic_optimizer(name), keras.optimizers.Adam()
     ours, default = (auto.Runs(name, x).loss("validated") for x in optimizers)
     assert ours < auto.BEHIND * default
@@ -91,7 +91,7 @@ def modes_found(make, steps=3000):
 
 
 @pytest.mark.slow
-def test_a_gan_finds_as_many_modes():
+def test_a_gan_finds_as_many_modes_with_auto():
     def found(make):
         seeds = map(keras.utils.set_random_seed, range(3))
         return [modes_found(make) for _ in seeds]
