@@ -6,7 +6,7 @@ import keras
 
 from keras_adamtype.diagnosis.backend import swaps
 from keras_adamtype.diagnosis.measure.layers import noise_layers
-from keras_adamtype.diagnosis.trials.scoring import kind_of
+from keras_adamtype.diagnosis.trials.scoring import task_of
 
 # The kinds of finding that come from a trial, and whose advice needs no person.
 _FOLLOWED_KINDS = (
@@ -77,7 +77,7 @@ def error_after_following(build, finding, trials, setup, seed):
 
 def _standard_loss_for(output):
     """Return the loss of Keras that `wrong_loss` advises for these `Output` facts."""
-    task = kind_of(output)
+    task = task_of(output)
     if task == "regression":
         return keras.losses.MeanSquaredError()
     return _CROSS_ENTROPIES[task](from_logits=not output.is_probability)
