@@ -11,8 +11,8 @@ from keras import layers
 from PIL import Image
 
 from keras_adamtype import ConvergenceMonitor
-from keras_adamtype.diagnosis.measure import linear_probe, probe_layers
-from keras_adamtype.diagnosis.measure.linear_probe import Sample
+from keras_adamtype.diagnosis.measure import features, initial_weights, probe_layers
+from keras_adamtype.diagnosis.measure.linear_probe import ProbeTargets
 from keras_adamtype.diagnosis.summary import Diagnosis
 from keras_adamtype.records.events import TERMS_RECORD, read_records
 from keras_adamtype.records.point import Finding
@@ -26,7 +26,7 @@ X = RANDOM.normal(size=(2000, 20))
 
 def sample(values, groups=None, others=None):
     groups = np.arange(len(values)) if groups is None else groups
-    return Sample(values, np.ones(len(values)), groups, None, others)
+    return ProbeTargets(values, np.ones(len(values)), groups, None, others)
 
 
 @h.once
@@ -59,13 +59,15 @@ def test_what_the_place_alone_tells_is_no_signal():
 @pytest.mark.each_backend
 def test_the_device_and_the_host_make_the_same_few_columns(shape, axes):
     x = RANDOM.normal(size=(3, *shape)).astype("float32")
-    places = RANDOM.integers(linear_probe.PLACES, size=(3, 5, axes), dtype="int32")
-    given = map(keras.ops.convert_to_tensor, (x, places))
-    ours, theirs = (
-        linear_probe.views(keras.ops, *given),
-        linear_probe.views(np, x, places),
+    positions = RANDOM.integers(
+        features.POSITION_SCALE, size=(3, 5, axes), dtype="int32"
     )
-    assert all(each.shape[1] <= linear_probe.WIDTH for each in theirs)
+    given = map(keras.ops.convert_to_tensor, (x, positions))
+    ours, theirs = (
+        features.feature_sets(keras.ops, *given),
+        features.feature_sets(np, x, positions),
+    )
+    assert all(each.shape[1] <= features.WIDTH for each in theirs)
     np.testing.assert_allclose(h.flat(ours), h.flat(theirs), atol=1e-5)
     assert len(theirs[0]) == (15 if axes else 3)
 
@@ -129,9 +131,9 @@ def test_a_good_run_is_not_probed_and_a_loop_of_fits_ever_more_seldom(
 
 @h.once
 def test_first_weights_that_are_too_many_for_memory_come_back_from_disk(monkeypatch):
-    monkeypatch.setattr(probe_layers, "_IN_MEMORY", 8)
+    monkeypatch.setattr(initial_weights, "_MOST_BYTES_IN_MEMORY", 8)
     model = h.small_model("sgd")
-    before, kept = h.flat(model.weights), probe_layers.FirstWeights(model)
+    before, kept = h.flat(model.weights), initial_weights.InitialWeights(model)
     model.set_weights([0 * each for each in model.get_weights()])
     assert (h.flat(kept.read().values()) == before).all()
     kept.close()

@@ -8,10 +8,10 @@ import pytest
 from keras import layers, ops
 
 from keras_adamtype import ConvergenceMonitor, preflight
+from keras_adamtype.diagnosis.measure import features
 from keras_adamtype.diagnosis.measure import layers as measured
-from keras_adamtype.diagnosis.measure import linear_probe
-from keras_adamtype.diagnosis.measure.layers import unused
-from keras_adamtype.diagnosis.measure.linear_probe import Sample
+from keras_adamtype.diagnosis.measure.linear_probe import ProbeTargets
+from keras_adamtype.diagnosis.measure.unused import unused_variables
 from tests import helpers as h
 
 pytestmark = pytest.mark.each_backend
@@ -94,7 +94,7 @@ def test_the_dead_layer_is_found(build, tmp_path):
 def test_a_measurement_that_fails_is_warned_of_and_not_called_checked(
     tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(Sample, "probe", lambda *_: 1 / 0)
+    monkeypatch.setattr(ProbeTargets, "probe", lambda *_: 1 / 0)
     subject = "the model against a linear one"
     with pytest.warns(RuntimeWarning, match=f"could not check {subject}"):
         said = watch(stack(dead(), layers.Dense(1)), tmp_path)
@@ -130,7 +130,7 @@ def test_complex_inputs_are_not_taken_for_their_real_part(tmp_path):
 def test_a_long_input_is_pooled_in_little_memory():
     ramp = np.linspace(0, 1, 320_000, dtype="float32")[None, :, None]
     tracemalloc.start()
-    pooled = linear_probe.of_inputs(ramp, np.zeros((1, 1, 0), "int32"))[1]
+    pooled = features.input_feature_sets(ramp, np.zeros((1, 1, 0), "int32"))[1]
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < 30e6
@@ -157,4 +157,4 @@ def test_unused_weights_are_found_though_two_passes_differ_in_their_last_digits(
     def forward(batch, replaced=None):
         return np.float32(1 + 1e-6 * random.normal())
 
-    assert unused(forward, None, {"head/bias": weight}) == ("head/bias",)
+    assert unused_variables(forward, None, {"head/bias": weight}) == ("head/bias",)

@@ -203,7 +203,7 @@ def test_a_loaders_own_generators_stay_where_they_were(look):
 
 
 def test_many_steps_in_one_call_are_not_all_held(tmp_path, monkeypatch):
-    seen, add = [], data.Stream.add
+    seen, add = [], data.StreamSample.add
     model = network(steps_per_execution=8)
 
     def count(stream, batch):
@@ -211,7 +211,7 @@ def test_many_steps_in_one_call_are_not_all_held(tmp_path, monkeypatch):
         add(stream, batch)
 
     monkeypatch.setattr(data, "PASSING_BATCHES", 3)
-    monkeypatch.setattr(data.Stream, "add", count)
+    monkeypatch.setattr(data.StreamSample, "add", count)
     monitor = ConvergenceMonitor(tmp_path, verbose=False)
     batches = ((X[i : i + 8], Y[i : i + 8]) for i in range(0, len(X), 8))
     model.fit(batches, steps_per_epoch=16, verbose=0, callbacks=[monitor])

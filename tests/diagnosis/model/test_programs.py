@@ -174,11 +174,11 @@ def test_lines_of_many_masks_stand_for_them(is_streamed):
     grid = np.hypot(*np.mgrid[-192:192, -192:192])
     masks = np.stack([grid < radius for radius in range(40, 190)])[..., None]
     if is_streamed:
-        view = data.Stream(False)
+        view = data.StreamSample(False)
         for part in np.split(masks, 15):
             view.add(data.Batch(part, part))
     else:
-        view = data.Arrays(Batches({"x": masks, "y": masks}), False, 1)
+        view = data.ArraySample(Batches({"x": masks, "y": masks}), False, 1)
         view.read_all()
     assert view.labelled.y.size <= 200_000
     assert view.labelled.y.mean() == pytest.approx(masks.mean(), 0.05)
@@ -211,13 +211,15 @@ def test_sound_arrays_are_read_again_only_once_they_change(tmp_path, monkeypatch
         model.fit(x, Y, verbose=0, callbacks=[monitor])
         return [each.kind for each in monitor.diagnosis.findings]
 
-    reads, read_all, x = [], data.Arrays.read_all, X.copy()
-    monkeypatch.setattr(data.Arrays, "read_all", lambda v: reads.append(read_all(v)))
+    reads, read_all, x = [], data.ArraySample.read_all, X.copy()
+    monkeypatch.setattr(
+        data.ArraySample, "read_all", lambda v: reads.append(read_all(v))
+    )
     model = h.small_model("adam")
     assert (fit(), fit(), len(reads)) == ([], [], 1)
     x *= 1.5
     assert (fit(), len(reads)) == ([], 2)
-    unsampled = data.Arrays(Batches({"x": np.arange(320)}), False, 1).batches
+    unsampled = data.ArraySample(Batches({"x": np.arange(320)}), False, 1).batches
     x[np.setdiff1d(range(320), [each.x for each in unsampled])[0]] = np.nan
     assert fit()[0] == "bad_inputs"
 
