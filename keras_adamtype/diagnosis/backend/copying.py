@@ -94,6 +94,7 @@ class Copier:
         self._copies: dict[int, tuple[Any, Any]] = {}
 
     def copy(self, original: Any) -> Any:
+        """Return the copy of any object, or the object itself if it can be shared."""
         if isinstance(original, _IMMUTABLE):
             return original
         if known := self._copies.get(id(original)):
@@ -120,6 +121,7 @@ class Copier:
         return duplicate
 
     def _new_copy(self, original: Any) -> Any:
+        """Copy an object that has not been met before, as its type requires."""
         if isinstance(original, _Unavailable):
             return self.unavailable(original.description)
         if isinstance(original, keras.Variable):
@@ -155,6 +157,7 @@ class Copier:
         return self._copy_other_object(original)
 
     def _copy_variable(self, original: Variable) -> Variable:
+        """Copy a Keras variable if the copy `owns_variables`. Otherwise share it."""
         if not self.owns_variables:
             return original
         duplicate = model_ops.copy_variable(
@@ -164,6 +167,7 @@ class Copier:
         return duplicate
 
     def _copy_array(self, original: np.ndarray) -> np.ndarray:
+        """Copy a small NumPy array. Return a read-only view of a large one."""
         if original.nbytes <= _LARGEST_COPIED_ARRAY:
             return original.copy()
         view = original.view()
@@ -171,6 +175,7 @@ class Copier:
         return view
 
     def _copy_immutable_container(self, original: Any) -> Any:
+        """Copy a tuple or a frozenset, unless all of its items are shared."""
         items = [self.copy(item) for item in original]
         if all(new is old for new, old in zip(items, original, strict=True)):
             return original
@@ -178,7 +183,10 @@ class Copier:
         return base.__new__(type(original), items)
 
     def _copy_container(self, original: Any) -> Any:
-        """Fill it through its base class: Keras' subclasses track what is added."""
+        """Copy a dict, list, set or deque.
+
+        It is filled through its base class, as Keras' subclasses track what is added.
+        """
         base: Any = next(each for each in _CONTAINERS if isinstance(original, each))
         duplicate = self.remember(original, base.__new__(type(original)))
         if isinstance(original, dict):
@@ -192,17 +200,19 @@ class Copier:
         return duplicate
 
     def _copy_other_object(self, original: Any) -> Any:
-        kind, package = type(original), _package_of(type(original))
+        """Share a library's object, copy any other, or else return a stand-in."""
+        kind = type(original)
+        package = _package_of(kind)
         if isinstance(original, _LIVE_RESOURCES):
             return self.unavailable(f"a {kind.__name__}")
-        has_a_position = isinstance(original, (Iterator, *_RANDOM_GENERATORS))
+        advances_when_used = isinstance(original, (Iterator, *_RANDOM_GENERATORS))
         is_standard = package in sys.stdlib_module_names - _STATEFUL_STANDARD_MODULES
-        if (package in _FRAMEWORKS or is_standard) and not has_a_position:
+        if (package in _FRAMEWORKS or is_standard) and not advances_when_used:
             return original
         self.has_user_code |= package != "keras"
         # A finalizer of the copy could release what the original still needs.
         if not hasattr(kind, "__del__"):
-            if package not in _FRAMEWORKS and _lies_in_its_attributes(kind):
+            if package not in _FRAMEWORKS and _is_copyable_by_attributes(kind):
                 return self.copy_instance(original)
             if kind is types.SimpleNamespace:
                 return types.SimpleNamespace(**self.copy(vars(original)))
@@ -213,6 +223,7 @@ class Copier:
     def _copy_attributes(
         self, original: Any, duplicate: Any, given: dict[str, Any]
     ) -> None:
+        """Fill in a duplicate's slots and attributes. Those `given` are not copied."""
         kind = type(original)
         for slot in _slots(kind):
             with contextlib.suppress(AttributeError):  # The slot is empty.
@@ -223,21 +234,23 @@ class Copier:
         for name, value in unpatched_attributes(original).items():
             attributes[name] = given[name] if name in given else self.copy(value)
         # A method may reach the model through a global variable or a closure.
-        for name, method in _methods_of_the_script(kind).items():
-            if name not in attributes and (own := self.copy(method)) is not method:
-                attributes[name] = own.__get__(duplicate, kind)
+        for name, method in _user_methods(kind).items():
+            if name not in attributes and (copied := self.copy(method)) is not method:
+                attributes[name] = copied.__get__(duplicate, kind)
 
     def _copy_function(self, original: types.FunctionType) -> Any:
         """Give a function its own closure, defaults, and the globals that it names."""
-        package, code = _package_of(original), original.__code__
+        package = _package_of(original)
+        code = original.__code__
         if package == "keras_adamtype":
             return original
         self.has_user_code |= package != "keras"
-        names = _global_names(code) if _is_in_the_script(code) else frozenset()
+        names = _global_names(code) if _is_user_code(code) else frozenset()
         used = {k: x for k in names if (x := original.__globals__.get(k)) is not None}
         has_closure = bool(set(code.co_freevars) - {"__class__"})
-        defaults = original.__defaults__ or (), (original.__kwdefaults__ or {}).values()
-        values = [*used.values(), *defaults[0], *defaults[1]]
+        defaults = original.__defaults__ or ()
+        keyword_defaults = original.__kwdefaults__ or {}
+        values = [*used.values(), *defaults, *keyword_defaults.values()]
         is_pure = all(isinstance(value, _IMMUTABLE) for value in values)
         if is_pure and not has_closure and not (names and _assigns_a_global(code)):
             return original
@@ -274,6 +287,7 @@ class _Unavailable:
         self._copier, self.description = copier, description
 
     def _refuse(self, *_: Any, **__: Any) -> Any:
+        """Raise `CannotCopy`, and record it in case Keras wraps it in another error."""
         error = CannotCopy(f"it uses {self.description}, which cannot be copied")
         self._copier.refusal = self._copier.refusal or error
         raise error
@@ -292,10 +306,11 @@ class _Unavailable:
 
 
 def _package_of(class_or_function: Any) -> str:
+    """Return the top-level package that defines a class or a function."""
     return str(class_or_function.__module__).partition(".")[0]
 
 
-def _lies_in_its_attributes(kind: type) -> bool:
+def _is_copyable_by_attributes(kind: type) -> bool:
     """Whether copying an instance's attributes copies all of it."""
     if kind.__getstate__ is not object.__getstate__ and _package_of(kind) != "keras":
         return False
@@ -307,21 +322,22 @@ def _lies_in_its_attributes(kind: type) -> bool:
 
 
 def _slots(kind: type) -> list[Any]:
+    """Return the descriptors of a class's `__slots__`, inherited ones included."""
     owners = [
-        each
-        for each in kind.__mro__
-        if "__slots__" in vars(each) or each is collections.defaultdict
+        base
+        for base in kind.__mro__
+        if "__slots__" in vars(base) or base is collections.defaultdict
     ]
-    members = [member for each in owners for member in vars(each).values()]
+    members = [member for base in owners for member in vars(base).values()]
     return [x for x in members if isinstance(x, types.MemberDescriptorType)]
 
 
-def _is_in_the_script(code: types.CodeType) -> bool:
-    """Whether it is the user's own. A library's globals never hold their model."""
+def _is_user_code(code: types.CodeType) -> bool:
+    """Whether code lies outside the libraries, whose globals never hold a model."""
     return not code.co_filename.startswith((*_LIBRARY_FOLDERS, "<frozen"))
 
 
-def _methods_of_the_script(kind: type) -> dict[str, Any]:
+def _user_methods(kind: type) -> dict[str, Any]:
     """Return the methods of a class that the user wrote, traced or not, by name."""
     methods: dict[str, Any] = {}
     for owner in reversed(kind.__mro__):
@@ -338,7 +354,7 @@ def _methods_of_the_script(kind: type) -> dict[str, Any]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
-    """Yield those of the code, and of the functions that are defined inside it."""
+    """Yield the bytecode of a function, and of the functions defined inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
@@ -347,6 +363,7 @@ def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
 
 @functools.lru_cache(1024)
 def _global_names(code: types.CodeType) -> frozenset[str]:
+    """Return the names of the globals that a function reads or writes."""
     return frozenset(x.argval for x in _instructions(code) if "_GLOBAL" in x.opname)
 
 

@@ -1,6 +1,6 @@
 """What copying Keras' own objects takes beyond copying their attributes.
 
-Like `keras_private`, it uses private names, and `tests/backend` checks that they exist.
+Like `model_private`, it uses private names, and `tests/backend` checks that they exist.
 """
 
 from typing import Any
@@ -28,6 +28,7 @@ _STEPPING_METHODS = "build", "apply", "apply_gradients", "stateless_apply"
 
 
 def is_keras_object(x: Any) -> bool:
+    """Whether `x` is a layer, a model, another operation, a loss or a metric."""
     kinds = keras.Operation, keras.Loss, keras.Metric
     return isinstance(x, kinds)
 
@@ -35,16 +36,16 @@ def is_keras_object(x: Any) -> bool:
 def copy_keras_object(original: Any, copier: Copier) -> Any:
     """Copy a layer, a model, a loss or a metric."""
     attributes = vars(original)
-    given: dict[str, Any] = {
+    overrides: dict[str, Any] = {
         name: list(attributes.get(name, ())) for name in _GRAPH_EDGES
     }
     if isinstance(original, keras.Model):
-        given |= dict.fromkeys(_LEFT_BEHIND)
-        given["_jax_state_synced"] = True
+        overrides |= dict.fromkeys(_LEFT_BEHIND)
+        overrides["_jax_state_synced"] = True
     if isinstance(original, keras.Layer):
         # They belong to the last call, and may be tensors of a finished trace.
-        given |= {"_losses": [], "_loss_ids": set()}
-    return copier.copy_instance(original, **given | checkpoint_links(original))
+        overrides |= {"_losses": [], "_loss_ids": set()}
+    return copier.copy_instance(original, **overrides | checkpoint_links(original))
 
 
 def checkpoint_links(original: Any) -> dict[str, Any]:
@@ -63,6 +64,7 @@ def idle_optimizer(original: Any, copier: Copier) -> Any:
     """
 
     def copy_if_small(value: Any) -> Any:
+        """Copy a scalar variable, an inner optimizer or a callable. Share the rest."""
         if isinstance(value, list):
             return [
                 copy_if_small(x) if isinstance(x, keras.Optimizer) else x for x in value
@@ -87,8 +89,8 @@ def renew_keys(copier: Copier) -> None:
         if isinstance(original, keras.Optimizer):
             if excluded := vars(original).get("_exclude_from_weight_decay"):
                 key = original._var_key
-                own = {key(new) for old, new in variables if key(old) in excluded}
-                vars(duplicate)["_exclude_from_weight_decay"] = own
+                new_keys = {key(new) for old, new in variables if key(old) in excluded}
+                vars(duplicate)["_exclude_from_weight_decay"] = new_keys
         elif is_keras_object(original) and "_tracker" in vars(original):
             tracker = duplicate._tracker
             stores = tracker.config.items()

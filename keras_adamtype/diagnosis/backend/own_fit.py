@@ -8,7 +8,8 @@ import keras
 from keras_adamtype.backend.fit_hook import FitReached, stopping_at_fit
 
 
-def has_own_fit(model: Any) -> bool:
+def has_own_fit(model: keras.Model) -> bool:
+    """Whether the model's class overrides `fit`."""
     return type(model).fit is not keras.Model.fit
 
 

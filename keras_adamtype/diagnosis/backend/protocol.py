@@ -33,7 +33,7 @@ class Required(Protocol):
     def batches_from(self, adapter: Any, /) -> Iterable[Any]:
         """Return an epoch of one of Keras' data adapters, as `fit` reads it."""
 
-    def build_step(self, model: Any, batch: Any, /) -> None:
+    def build_step(self, model: keras.Model, batch: Any, /) -> None:
         """Make the variables that the first step would, apart from the optimizer's."""
 
     def copy_foreign(self, original: Any, copier: Copier, /) -> Any:
@@ -54,29 +54,39 @@ class ModelBackend(Required):
     """The optional functions, with defaults that a back end's module may replace."""
 
     def __init__(self, module: Required | None) -> None:
-        own = vars(module) if module else {}
-        vars(self).update({k: x for k, x in own.items() if not k.startswith("_")})
+        """Take over the module's public names, which hide the defaults below."""
+        for name, value in vars(module).items() if module else ():
+            if not name.startswith("_"):
+                vars(self)[name] = value
 
-    def peek(self, model: Any, observe: Callable[[Any], bool], *arguments: Any) -> Any:
+    def peek(
+        self, model: keras.Model, observe: Callable[[Any], bool], *arguments: Any
+    ) -> Any:
         """Show `observe` the batches among a train function's `arguments`.
 
         Each is shown before its step, until `observe` returns False. Meanwhile the
         model's variables hold their current values. Return arguments to use instead.
         """
-        all(map(observe, arguments[0]))
+        for batch in arguments[0]:
+            if not observe(batch):
+                break
         return arguments
 
-    def ready_for_a_step(self, model: Any, batch: Any) -> Any:
+    def ready_for_a_step(self, model: keras.Model, batch: Any) -> Any:
         """Do what `fit` does before a step, and `train_on_batch` leaves out."""
         return batch
 
-    def call_with(self, model: Any, pairs: list[Any], call: Callable[[], T]) -> T:
+    def call_with(
+        self, model: keras.Model, pairs: list[Any], call: Callable[[], T]
+    ) -> T:
         """Run `call` with these (variable, value) pairs, and write to no variable."""
         with keras.StatelessScope(pairs, collect_losses=True):
             return call()
 
-    def compile_pass(self, model: Any, function: Callable[..., T]) -> Callable[..., T]:
-        """Compile a call of the model, such that it writes to no foreign variable."""
+    def compile_pass(
+        self, model: keras.Model, function: Callable[..., T]
+    ) -> Callable[..., T]:
+        """Compile a call of the model, which must not write to the user's state."""
         return ops.compiled(function)
 
     def current_trace(self) -> Any:
@@ -88,7 +98,7 @@ class ModelBackend(Required):
 
     def reader(self, variables: list[Variable]) -> Callable[[], list[np.ndarray]]:
         """Return the quickest function that copies these variables to the host."""
-        return lambda: [*map(ops.to_host, variables)]
+        return lambda: [ops.to_host(variable) for variable in variables]
 
     def private_generator(self) -> Context:
         """Return a context in which this thread leaves the global generator alone."""

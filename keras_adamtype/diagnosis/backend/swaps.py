@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import keras
+
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.fit_hook import inner_optimizers
 from keras_adamtype.backend.patches import Around
@@ -16,7 +18,9 @@ def wrap_method(owner: Any, name: str, around: Callable[..., Any]) -> None:
     vars(owner)[name] = functools.wraps(method)(functools.partial(around, method))
 
 
-def tap_calls(model: Any, layers: Iterable[tuple[Any, Any]], around: Around) -> None:
+def tap_calls(
+    model: keras.Model, layers: Iterable[tuple[Any, Any]], around: Around
+) -> None:
     """Route the calls of some layers through `around`.
 
     Calls inside a traced loop, branch or function pass it by, as no tensor can leave
@@ -37,8 +41,8 @@ def tap_calls(model: Any, layers: Iterable[tuple[Any, Any]], around: Around) -> 
     for layer, copy in layers:
         name = "quantized_call" if copy.quantization_mode else "call"
         wrap_method(copy, name, functools.partial(tap, layer))
-    for each in keras_private.all_layers(model):
-        vars(each)["rematerialized_call"] = lambda call, /, *_, **__: call
+    for part in keras_private.all_layers(model):
+        vars(part)["rematerialized_call"] = lambda call, /, *_, **__: call
 
 
 def fix_mode(layers: Iterable[Any], training: bool) -> None:
@@ -51,12 +55,12 @@ def fix_mode(layers: Iterable[Any], training: bool) -> None:
         wrap_method(layer, "call", call)
 
 
-def replace_loss(model: Any, loss: Callable[..., Any]) -> None:
-    """`loss` takes the targets, the outputs and the sample weights."""
+def replace_loss(model: keras.Model, loss: Callable[..., Any]) -> None:
+    """Replace the compiled loss by `loss(targets, outputs, sample_weight)`."""
     vars(model._compile_loss)["call"] = loss
 
 
-def remove_penalties(model: Any) -> None:
+def remove_penalties(model: keras.Model) -> None:
     """Switch off the regularizers and the optimizer's weight decay."""
     for variable in model.trainable_variables:
         variable.regularizer = None

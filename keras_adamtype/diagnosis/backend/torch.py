@@ -1,4 +1,8 @@
-"""Copying, calling and feeding a model on PyTorch."""
+"""Copies, calls and feeds a model on PyTorch. It implements `protocol.ModelBackend`.
+
+PyTorch runs eagerly. Its own modules, buffers and global random generator lie outside
+what `keras.StatelessScope` covers, so they are handled here.
+"""
 
 import contextlib
 import functools
@@ -15,44 +19,11 @@ from keras_adamtype.backend.torch import shards
 from keras_adamtype.diagnosis.backend import model_private
 from keras_adamtype.diagnosis.backend.protocol import Copier, Loss
 
-
-def batches_from(adapter: Any) -> Any:
-    return adapter.get_torch_dataloader()
-
-
-build_step = model_private.build_as_fit_does
-
-
-def ready_for_a_step(model: Any, batch: Any) -> Any:
-    model.train()
-    return batch
-
-
-class _Wrapped(torch.nn.Module):
-    """The modules inside `TorchModuleWrapper`s, which `StatelessScope` cannot reach."""
-
-    def __init__(self, model: Any, call: Callable[[], Any]) -> None:
-        super().__init__()
-        self.wrapped = torch.nn.ModuleList(
-            each.module
-            for each in keras_private.all_layers(model)
-            if isinstance(each, keras.layers.TorchModuleWrapper)
-        )
-        self.forward = call
-
-
-def call_with(
-    model: Any, pairs: list[tuple[Variable, Tensor]], call: Callable[[], Any]
-) -> Any:
-    raw, given = _Wrapped(model, call), {id(v.value): x for v, x in pairs}
-    replacements = {
-        k: given[id(x)] for k, x in raw.named_parameters() if id(x) in given
-    }
-    with keras.StatelessScope(pairs, collect_losses=True):
-        return torch.func.functional_call(raw, replacements, ())
+# Copying.
 
 
 def copy_foreign(original: Any, copier: Copier) -> Any:
+    """Copy a PyTorch object that has state. Otherwise return NotImplemented."""
     if isinstance(original, torch.nn.Parameter):
         if not copier.owns_variables:
             return original
@@ -74,21 +45,88 @@ def copy_foreign(original: Any, copier: Copier) -> Any:
 
 
 def copy_variable(original: Variable, copier: Copier, is_read_only: bool) -> Variable:
+    """Copy a Keras variable. One that `is_read_only` shares its memory."""
     if is_read_only:
         value = original.value
         copier.remember(value, torch.nn.Parameter(value.detach(), value.requires_grad))
     return copier.copy_instance(original)
 
 
+# Calling.
+
+
+build_step = model_private.build_as_fit_does
+
+
+def call_with(
+    model: keras.Model, pairs: list[tuple[Variable, Tensor]], call: Callable[[], Any]
+) -> Any:
+    """Run `call` with these (variable, value) pairs, in wrapped modules too."""
+    modules = _WrappedModules(model, call)
+    values = {id(v.value): x for v, x in pairs}
+    replacements = {
+        name: values[id(x)] for name, x in modules.named_parameters() if id(x) in values
+    }
+    with keras.StatelessScope(pairs, collect_losses=True):
+        return torch.func.functional_call(modules, replacements, ())
+
+
+class _WrappedModules(torch.nn.Module):
+    """Holds a model's `TorchModuleWrapper` modules, for `functional_call` to reach."""
+
+    def __init__(self, model: keras.Model, call: Callable[[], Any]) -> None:
+        super().__init__()
+        self.wrapped = torch.nn.ModuleList(
+            layer.module
+            for layer in keras_private.all_layers(model)
+            if isinstance(layer, keras.layers.TorchModuleWrapper)
+        )
+        self.forward = call
+
+
 def gradient_function(loss: Loss) -> Callable[[list[Tensor], Any], list[Tensor]]:
+    """Return the gradient of `loss` with respect to its first argument."""
+
     @torch.enable_grad()
     def gradient(weights: list[Tensor], inputs: Any) -> list[Tensor]:
-        weights = [each.detach().requires_grad_() for each in weights]
+        weights = [weight.detach().requires_grad_() for weight in weights]
         value = loss(weights, inputs)
-        found = torch.autograd.grad(value, weights, materialize_grads=True)
-        return [*map(shards.laid_out_like, found, weights)]
+        gradients = torch.autograd.grad(value, weights, materialize_grads=True)
+        return list(map(shards.laid_out_like, gradients, weights))
 
     return gradient
+
+
+# Feeding.
+
+
+def batches_from(adapter: Any) -> Any:
+    """Return an epoch of a Keras data adapter, as `fit` reads it."""
+    return adapter.get_torch_dataloader()
+
+
+def ready_for_a_step(model: keras.Model, batch: Any) -> Any:
+    """Put the model's modules in training mode, as `fit` does."""
+    model.train()
+    return batch
+
+
+# Random generators.
+
+
+@contextlib.contextmanager
+def private_generator() -> Iterator[None]:
+    """Keep this thread's random operations off PyTorch's global generators.
+
+    The accelerators' are rewound instead, as fused dropout takes no generator. That is
+    safe, since no data loader draws on an accelerator.
+    """
+    restore = _save_accelerator_generators()
+    try:
+        with _PrivateGenerator():
+            yield
+    finally:
+        restore()
 
 
 class _PrivateGenerator(TorchDispatchMode):
@@ -102,7 +140,7 @@ class _PrivateGenerator(TorchDispatchMode):
         self, operation: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        seeded = _with_generator(operation)
+        seeded = _overload_with_generator(operation)
         if seeded and kwargs.get("generator") is None:
             device = kwargs.get("device") or getattr(args[0], "device", "cpu")
             is_given = any(isinstance(x, torch.Generator) for x in args)
@@ -112,36 +150,30 @@ class _PrivateGenerator(TorchDispatchMode):
 
 
 @functools.cache
-def _with_generator(operation: Any) -> Any:
+def _overload_with_generator(operation: Any) -> Any:
     """Return the form of a random operation that takes a generator, if it has one."""
     if torch.Tag.nondeterministic_seeded not in operation.tags:
         return None
 
-    def names(form: Any) -> set[str]:
-        return {each.name for each in form._schema.arguments}
+    def argument_names(overload: Any) -> set[str]:
+        return {argument.name for argument in overload._schema.arguments}
 
-    packet, wanted = operation.overloadpacket, names(operation) | {"generator"}
-    forms = [operation, *(getattr(packet, name) for name in packet.overloads())]
-    return next((form for form in forms if names(form) == wanted), None)
-
-
-@contextlib.contextmanager
-def private_generator() -> Iterator[None]:
-    """Fused dropout takes no generator. But no loader draws on an accelerator."""
-    restore = _accelerators_state()
-    try:
-        with _PrivateGenerator():
-            yield
-    finally:
-        restore()
+    packet = operation.overloadpacket
+    wanted = argument_names(operation) | {"generator"}
+    overloads = [operation, *(getattr(packet, name) for name in packet.overloads())]
+    return next(
+        (overload for overload in overloads if argument_names(overload) == wanted), None
+    )
 
 
 @contextlib.contextmanager
 def rewinding_generator() -> Iterator[Callable[[], None]]:
-    on_cpu, restore_accelerators = torch.get_rng_state(), _accelerators_state()
+    """Rewind the global generators on exit. Yield a function that does so sooner."""
+    cpu_state = torch.get_rng_state()
+    restore_accelerators = _save_accelerator_generators()
 
     def rewind() -> None:
-        torch.set_rng_state(on_cpu)
+        torch.set_rng_state(cpu_state)
         restore_accelerators()
 
     try:
@@ -150,7 +182,8 @@ def rewinding_generator() -> Iterator[Callable[[], None]]:
         rewind()
 
 
-def _accelerators_state() -> Callable[[], None]:
+def _save_accelerator_generators() -> Callable[[], None]:
+    """Save each accelerator's random state, and return a function that restores it."""
     kind = keras.ops.zeros(()).device.type
     module: Any = torch.get_device_module(kind) if kind not in ("cpu", "meta") else None
     states = [

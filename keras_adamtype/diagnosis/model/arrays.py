@@ -1,6 +1,7 @@
 """The user's arrays, in any form that `fit` takes, as rows on the host."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -10,13 +11,14 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_data import are_arrays
 
 # What cannot be indexed by rows is read in stretches of at most so many values.
-_STRETCH = 2**16
-
-
+_VALUES_PER_READ = 2**16
+# The arguments of `fit` that hold the data.
 PARTS = ("x", "y", "sample_weight")
 
 
 class Batch(NamedTuple):
+    """Inputs, targets and sample weights. Each may be a nested structure, or None."""
+
     x: Any
     y: Any = None
     sample_weight: Any = None
@@ -27,31 +29,37 @@ class Batch(NamedTuple):
 
     @classmethod
     def of(cls, data: Any) -> "Batch":
-        """Take apart what `train_step` gets. It may share the memory of `data`."""
+        """Unpack what `train_step` gets into arrays, which may share its memory."""
         return cls(*mapped(as_array, keras.utils.unpack_x_y_sample_weight(data)))
 
 
-def mapped(function: Any, arrays: Any) -> Any:
+def mapped(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """Apply a function to each array of a nested structure. A None stays None."""
     return keras.tree.map_structure(lambda x: x if x is None else function(x), arrays)
 
 
 def leaves(arrays: Any) -> list[Any]:
-    return [each for each in keras.tree.flatten(arrays) if each is not None]
+    """Return the arrays of a nested structure as a list, without any None."""
+    return [array for array in keras.tree.flatten(arrays) if array is not None]
 
 
 def is_dense(x: Any) -> bool:
-    """Not a ragged, sparse or distributed tensor, which NumPy cannot hold."""
+    """Whether NumPy can hold `x`: it is no ragged, sparse or distributed tensor."""
     kind = type(x).__name__
     is_special = kind in ("RaggedTensor", "SparseTensor", "BCOO", "BCSR", "PerReplica")
     return not (is_special or getattr(x, "is_sparse", False) is True)
 
 
 def are_dense(arrays: Any) -> bool:
+    """Whether every array of a nested structure `is_dense`."""
     return all(map(is_dense, leaves(arrays)))
 
 
 def as_array(values: Any) -> Any:
-    """Return them as `fit` would convert them."""
+    """Convert an array, tensor or data frame to NumPy, with the type that `fit` uses.
+
+    A ragged or sparse tensor is returned as it is.
+    """
     if not is_dense(values):
         return values
     array = on_the_host(values.toarray() if hasattr(values, "toarray") else values)
@@ -65,6 +73,7 @@ def as_array(values: Any) -> Any:
 
 
 def on_the_host(x: Any) -> np.ndarray:
+    """Return a tensor or an array-like as a NumPy array, which may share its memory."""
     return np.asarray(ops.to_host(x) if keras.ops.is_tensor(x) else x)
 
 
@@ -79,6 +88,8 @@ def copied_if_numpy(x: Any) -> Any:
 
 
 def as_tensors(arrays: Any) -> Any:
+    """Convert the NumPy arrays of a nested structure to the back end's tensors."""
+
     def convert(x: Any) -> Any:
         if not isinstance(x, np.ndarray | np.generic):
             return x
@@ -88,6 +99,8 @@ def as_tensors(arrays: Any) -> Any:
 
 
 def sliceable(arrays: Any) -> Any:
+    """Return a structure's arrays in forms from which rows can be taken cheaply."""
+
     def convert(x: Any) -> Any:
         if hasattr(x, "tocsr"):
             return x.tocsr()
@@ -98,14 +111,18 @@ def sliceable(arrays: Any) -> Any:
 
 
 def checked(x: Any, y: Any) -> tuple[Any, int]:
-    """Return `(x, y)`, or `(x,)` without targets, as `sliceable`; and their length."""
+    """Return `(x, y)`, or `(x,)` if `y` is None, made `sliceable`, and their length.
+
+    Raises:
+        ValueError: If the arrays are empty or differ in length.
+    """
     # A list of numbers is one array; a list of arrays is several inputs.
     parts = [
         np.asarray(part) if isinstance(part, list) and not are_arrays(part) else part
         for part in ((x,) if y is None else (x, y))
     ]
     parts = [part if are_arrays(part) else mapped(np.asarray, part) for part in parts]
-    lengths = [each.shape[0] if len(each.shape) else 0 for each in leaves(parts)]
+    lengths = [array.shape[0] if len(array.shape) else 0 for array in leaves(parts)]
     if len(set(lengths)) != 1 or not lengths[0]:
         raise ValueError(
             "`x` and `y` must be arrays with the same number of samples, at least one. "
@@ -115,30 +132,33 @@ def checked(x: Any, y: Any) -> tuple[Any, int]:
 
 
 def rows_of(arrays: Any, rows: np.ndarray | slice) -> Any:
-    """Return these rows of `sliceable` arrays, and read few others."""
+    """Return these rows of `sliceable` arrays on the host, reading few others."""
 
     def take(array: Any) -> Any:
         is_indexed = isinstance(array, np.ndarray) or hasattr(array, "tocsr")
         if is_indexed or hasattr(array, "iloc") or isinstance(rows, slice):
             return as_array(getattr(array, "iloc", array)[rows])
         # A tensor of any back end, or a file such as h5py's.
-        wanted, places = np.unique(rows, return_inverse=True)
-        stretch = wanted // max(_STRETCH // row_size(array), 1)
-        groups = np.split(wanted, np.flatnonzero(np.diff(stretch)) + 1)
-        found = [as_array(array[g[0] : g[-1] + 1])[g - g[0]] for g in groups]
-        return np.concatenate(found)[places]
+        distinct, inverse = np.unique(rows, return_inverse=True)
+        read_index = distinct // max(_VALUES_PER_READ // row_size(array), 1)
+        groups = np.split(distinct, np.flatnonzero(np.diff(read_index)) + 1)
+        parts = [as_array(array[g[0] : g[-1] + 1])[g - g[0]] for g in groups]
+        return np.concatenate(parts)[inverse]
 
     return mapped(take, arrays)
 
 
 def length(arrays: Any) -> int:
+    """Return the number of rows in a nested structure, by its first array."""
     return int(leaves(arrays)[0].shape[0])
 
 
 def row_size(arrays: Any) -> int:
+    """Return how many values one row has over all dense arrays, and at least 1."""
     dense = filter(is_dense, leaves(arrays))
-    return max(sum(math.prod(each.shape[1:]) for each in dense), 1)
+    return max(sum(math.prod(array.shape[1:]) for array in dense), 1)
 
 
 def size_in_bytes(arrays: Any) -> int:
-    return sum(getattr(each, "nbytes", 0) for each in leaves(arrays))
+    """Return the memory that the arrays of a nested structure take."""
+    return sum(getattr(array, "nbytes", 0) for array in leaves(arrays))

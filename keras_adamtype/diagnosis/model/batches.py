@@ -25,10 +25,11 @@ class Batches:
     """The data among the arguments that Keras' `fit` gets.
 
     Attributes:
-        arrays: The inputs, targets and weights, if their rows can be read out of turn.
-        total: The count of those rows.
-        rows: The count of the first ones, which `validation_split` leaves to training.
-        size: That of a batch of them.
+        arguments: The arguments of `fit`, by name.
+        arrays: The inputs, targets and sample weights, or None unless they are arrays.
+        total: The number of rows in those arrays.
+        rows: How many of them are trained on. `validation_split` takes the rest.
+        size: The batch size for those arrays.
     """
 
     def __init__(self, arguments: dict[str, Any]) -> None:
@@ -41,13 +42,13 @@ class Batches:
 
     @classmethod
     def checked(cls, arguments: dict[str, Any]) -> "Batches":
-        """As the constructor, but raise `ValueError` for data that `fit` refuses."""
-        _check_the_data(*map(arguments.get, arrays.PARTS))
+        """Return the `Batches`, or raise `ValueError` for data that `fit` refuses."""
+        _check_data_arguments(*map(arguments.get, arrays.PARTS))
         return cls(arguments)
 
     @property
     def validation(self) -> "Batches | None":
-        """Those of `validation_data`."""
+        """The batches of `validation_data`, or None if it is not given."""
         if (given := self.arguments.get("validation_data")) is None:
             return None
         parts = keras.utils.unpack_x_y_sample_weight(given)
@@ -55,15 +56,16 @@ class Batches:
 
     @functools.cached_property
     def count(self) -> int | None:
-        """The batches of one pass over the data, if it tells them."""
+        """The number of batches in one pass over the data, or None if unknown."""
         return count_batches(self.arguments)
 
     @property
     def per_epoch(self) -> int | None:
+        """The number of training steps in one epoch, or None if unknown."""
         return self.arguments.get("steps_per_epoch") or self.count
 
     def of_rows(self, rows: np.ndarray | slice, has_inputs: bool = True) -> Batch:
-        """Return some rows of the `arrays`, with the weights of their classes."""
+        """Return some rows of the `arrays`. `class_weight` becomes sample weights."""
         assert self.arrays
         wanted = self.arrays if has_inputs else self.arrays.without_inputs
         batch = Batch(*arrays.rows_of(tuple(wanted), rows))
@@ -73,21 +75,29 @@ class Batches:
         return batch
 
     def read(self, count: int, most_bytes: int, fewest: int = 1) -> list[Any]:
-        """Return copies of the first ones, each in the structure that `fit` gives."""
-        found, size = [], 0
+        """Return copies of the first batches, structured as `train_step` gets them.
+
+        Args:
+            count: The most batches to read.
+            most_bytes: Stop once the copies take more memory than this.
+            fewest: Read at least this many, whatever memory they take.
+        """
+        batches = []
+        size = 0
         with self._epoch() as epoch:
             for data in itertools.islice(epoch, count):
-                found.append(arrays.copied(data))
-                size += arrays.size_in_bytes(found[-1])
-                if size > most_bytes and len(found) >= fewest:
+                batches.append(arrays.copied(data))
+                size += arrays.size_in_bytes(batches[-1])
+                if size > most_bytes and len(batches) >= fewest:
                     break
-        if not found:
+        if not batches:
             raise ValueError("`x` has no batches.")
-        check_that_it_starts_again(self._given[0], len(found))
-        return found
+        _check_that_it_restarts(self._given[0], len(batches))
+        return batches
 
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[Iterator[Any]]:
+        """Yield an iterator over one epoch, and undo its side effects on exit."""
         with left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
             adapter = self._adapter()
             # `fit` starts so too.
@@ -99,18 +109,21 @@ class Batches:
             yield undo.enter_context(contextlib.closing(epoch))
 
     def _training_rows(self, array: Any) -> Any:
+        """Return the rows of one array that `validation_split` leaves to training."""
         return getattr(array, "iloc", array)[: self.rows]
 
     def _adapter(self) -> Any:
-        given, option = self._given, self.arguments.get
-        keeps_its_order = isinstance(given[0], fit_hook.FitParticipant)
+        """Return the Keras data adapter that `fit` would make for the training data."""
+        data = self._given
+        option = self.arguments.get
+        keeps_its_order = isinstance(data[0], fit_hook.FitParticipant)
         if self.rows < self.total:
-            given = arrays.mapped(self._training_rows, arrays.sliceable(given))
+            data = arrays.mapped(self._training_rows, arrays.sliceable(data))
         with warnings.catch_warnings():
             # `fit` will say so.
             warnings.filterwarnings("ignore", "`shuffle=True` was passed")
             return model_private.data_adapter(
-                *given,
+                *data,
                 batch_size=option("batch_size"),
                 steps_per_epoch=option("steps_per_epoch"),
                 shuffle=not keeps_its_order and option("shuffle", True),
@@ -118,8 +131,8 @@ class Batches:
             )
 
 
-def check_fit_arguments(model: Any, arguments: dict[str, Any]) -> None:
-    """Raise unless `fit` takes them, and the data can be read before it runs."""
+def check_fit_arguments(model: keras.Model, arguments: dict[str, Any]) -> None:
+    """Raise unless `fit` accepts these arguments, and their data can be read twice."""
     inspect.signature(type(model).fit).bind(model, **arguments)
     if any(isinstance(arguments.get(k), Iterator) for k in ("x", "validation_data")):
         raise ValueError(
@@ -132,7 +145,8 @@ def check_fit_arguments(model: Any, arguments: dict[str, Any]) -> None:
     ensure.number("validation_split", arguments.get("validation_split") or 0, 1)
 
 
-def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:
+def _check_data_arguments(x: Any, y: Any, sample_weight: Any) -> None:
+    """Raise `ValueError` unless these are arrays of one length, or a lone dataset."""
     if are_arrays(x):
         given = arrays.leaves([x, y, sample_weight])
         lengths = {a.shape[0] for a in given} if are_arrays(given) else set()
@@ -150,38 +164,39 @@ def _check_the_data(x: Any, y: Any, sample_weight: Any) -> None:
 
 @contextlib.contextmanager
 def left_as_it_was(dataset: Any) -> Iterator[None]:
-    """Undo what reading does to the global seeds, its own seeds, and its order."""
+    """Undo what reading a dataset does to its order, its seeds and the global seeds."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(isolation.rewinding_generators())
         undo.enter_context(isolation.keeping_dataset(dataset))
         for _, function in model_private.pipeline_steps(dataset):
             for variable in function.variables:
                 undo.callback(variable.assign, variable.numpy())
-        for layer in (
-            vars(dataset).values() if isinstance(dataset, keras.utils.PyDataset) else ()
-        ):
-            if isinstance(layer, keras.Layer):
-                undo.callback(
-                    state.Snapshot(
-                        model_state.variables_changed_by_forward_pass(layer)
-                    ).restore
-                )
+        if isinstance(dataset, keras.utils.PyDataset):
+            layers = [x for x in vars(dataset).values() if isinstance(x, keras.Layer)]
+            for layer in layers:
+                variables = model_state.variables_changed_by_forward_pass(layer)
+                undo.callback(state.Snapshot(variables).restore)
         yield
 
 
-def check_that_it_starts_again(dataset: Any, read: int) -> None:
-    """A dataset around a generator object goes on from where it was left."""
+def _check_that_it_restarts(dataset: Any, read: int) -> None:
+    """Raise or warn if reading has used up `read` batches of a dataset for good.
+
+    A dataset around a generator object goes on from where it was left.
+    """
     for source in _python_sources(dataset):
-        first, second = _first_of(source), _first_of(source)
-        cure = "Make the generator anew for `fit`, or pass the function that makes it."
+        first, second = _first_item(source), _first_item(source)
+        remedy = (
+            "Make the generator anew for `fit`, or pass the function that makes it."
+        )
         if not second:
             raise ValueError(
-                f"`x` can be read only once, and reading it has used it up. {cure}"
+                f"`x` can be read only once, and reading it has used it up. {remedy}"
             )
         if not all(map(np.array_equal, first, second)):
             warn(
                 "`x` gave other data when it was started again. If it draws on a "
-                f"generator object, about {read} batches of that are gone. {cure}"
+                f"generator object, about {read} batches of that are gone. {remedy}"
             )
 
 
@@ -197,7 +212,8 @@ def _python_sources(dataset: Any) -> list[Any]:
     ]
 
 
-def _first_of(source: Any) -> list[Any]:
+def _first_item(source: Any) -> list[Any]:
+    """Start a source anew, and return its first item's arrays in a comparable form."""
     with isolation.rewinding_generators(), isolation.keeping_dataset(source):
-        found = arrays.leaves(arrays.copied([*itertools.islice(source, 1)]))
-    return [np.nan_to_num(x) if arrays.is_dense(x) else 0 for x in found]
+        parts = arrays.leaves(arrays.copied([*itertools.islice(source, 1)]))
+    return [np.nan_to_num(x) if arrays.is_dense(x) else 0 for x in parts]

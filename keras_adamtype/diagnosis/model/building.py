@@ -9,6 +9,8 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import keras
+
 from keras_adamtype.backend.fit_hook import has_own_step
 from keras_adamtype.diagnosis.backend import model_private
 from keras_adamtype.diagnosis.backend.active import model_ops
@@ -22,7 +24,7 @@ class _ReachedTheModel(BaseException):
     """Ends a copy's call before it makes weights that would only be thrown away."""
 
 
-def build_layers(model: Any, data: Any) -> None:
+def build_layers(model: keras.Model, data: Any) -> None:
     """Build the model's layers for `data`, a batch as `train_step` gets it."""
     while unbuilt := unbuilt_layers(model):
         for build in _pending_builds(model, unbuilt, data):
@@ -33,18 +35,19 @@ def build_layers(model: Any, data: Any) -> None:
 
 
 def _pending_builds(
-    model: Any, unbuilt: list[Any], data: Any
+    model: keras.Model, unbuilt: list[Any], data: Any
 ) -> list[Callable[[], None]]:
+    """Call a copy of the model, and return a `build` for each unbuilt layer reached."""
     builds: list[Callable[[], None]] = []
 
-    def note(layer: Any, build: Callable[[Any], None], call: Any) -> None:
+    def record_build(layer: Any, build: Callable[[Any], None], call: Any) -> None:
         builds.append(model_private.deferred_build(layer, call))
         if layer is model:
             raise _ReachedTheModel
         build(call)
 
     copy = ModelCopy.sharing_variables(model)
-    copy.tap_method(unbuilt, model_private.BUILD_METHOD, note)
+    copy.tap_method(unbuilt, model_private.BUILD_METHOD, record_build)
     # A custom step has called its layers by the time that it wants an optimizer.
     with contextlib.suppress(_ReachedTheModel, CannotCopy), copy.calling():
         if has_own_step(model):

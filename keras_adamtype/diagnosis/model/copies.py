@@ -67,7 +67,7 @@ class ModelCopy:
 
     @property
     def changing_variables(self) -> list[Variable]:
-        """All that a training step may change, including what a loss holds."""
+        """The variables that a training step may change, including a loss's own."""
         frozen = {id(variable) for variable in self.model.weights}
         others = [v for v in self._copier.variables if id(v) not in frozen]
         return [*state.variables_changed_by_train_step(self.model, []), *others]
@@ -80,13 +80,13 @@ class ModelCopy:
         swaps.tap_calls(self.model, [(x, self.of(x)) for x in layers], around)
 
     def tap_method(self, layers: Iterable[Any], name: str, around: Around) -> None:
-        """As `tap_calls`, for another method of the layers."""
+        """Route another method of these layers through `around`, like `tap_calls`."""
         for layer in layers:
             swaps.wrap_method(self.of(layer), name, functools.partial(around, layer))
 
     @property
     def _may_draw(self) -> bool:
-        """Keras' own built layers draw nothing from `random` or `np.random`."""
+        """Whether a call may use `random` or `np.random`. Built Keras layers do not."""
         is_unbuilt = isinstance(self.model, keras.Layer) and unbuilt_layers(self.model)
         return self._copier.has_user_code or bool(is_unbuilt)
 
@@ -115,6 +115,7 @@ class ModelCopy:
             yield rewind
 
     def _copy_a_global(self, value: Any) -> Any:
+        """Copy one of Keras' global objects, with its variables if the model's are."""
         return Copier(self._copier.owns_variables).copy(value)
 
     @contextlib.contextmanager
@@ -130,7 +131,7 @@ class ModelCopy:
 
 @functools.cache
 def _spare_seed_generator() -> Any:
-    """Return one for `keras.random` to draw on. It could not make one in a trace."""
+    """Return a seed generator for `keras.random`, which cannot make one in a trace."""
     return ops.run_once(lambda: keras.random.SeedGenerator(0))
 
 

@@ -16,7 +16,7 @@ from keras_adamtype.diagnosis.model import arrays
 from keras_adamtype.diagnosis.model.arrays import Batch
 from keras_adamtype.diagnosis.model.copies import ModelCopy
 
-# From one of `Batches.read` to its loss.
+# Trains on one batch from `Batches.read`, and returns its loss.
 TrainStep = Callable[[Any], float]
 
 
@@ -26,45 +26,53 @@ class ForwardPass:
     All that the function returns comes to the host, so it must reduce what is large.
     """
 
-    def __init__(self, model: Any, function: Callable[[ModelCopy, Batch], Any]) -> None:
-        self._model, self._function = model, function
-        self._weights = model.trainable_variables
-        self._others = model.non_trainable_variables
-        self._forward = model_ops.compile_pass(model, self._stateless)
+    def __init__(
+        self, model: keras.Model, function: Callable[[ModelCopy, Batch], Any]
+    ) -> None:
+        self._model = model
+        self._function = function
+        self._trainable = model.trainable_variables
+        self._non_trainable = model.non_trainable_variables
+        self._forward = model_ops.compile_pass(model, self._call_on_a_copy)
 
     def __call__(self, batch: Batch, replaced: dict[int, Any] | None = None) -> Any:
-        """`replaced` gives other values to some variables, by their ids."""
+        """Run the pass. `replaced` overrides some variables' values, by their ids."""
 
         def run() -> Any:
-            weights, others = (
-                _values(each, replaced or {}) for each in (self._weights, self._others)
-            )
-            found = self._forward(weights, (others, arrays.as_tensors(tuple(batch))))
-            return arrays.mapped(ops.to_host, found)
+            weights = _current_values(self._trainable, replaced or {})
+            others = _current_values(self._non_trainable, replaced or {})
+            result = self._forward(weights, (others, arrays.as_tensors(tuple(batch))))
+            return arrays.mapped(ops.to_host, result)
 
         # Under a strategy's scope, Keras would divide a loss by the replicas.
         return ops.run_once(run)
 
     def gradient(self, weights: list[Tensor], batch: Batch) -> list[Tensor]:
-        """Return that of a scalar function at these weights. It stays on the device."""
+        """Return the function's gradient at these trainable weights, on the device."""
 
         def run() -> list[Tensor]:
-            inputs = _values(self._others, {}), arrays.as_tensors(tuple(batch))
+            inputs = (
+                _current_values(self._non_trainable, {}),
+                arrays.as_tensors(tuple(batch)),
+            )
             return self._gradient(weights, inputs)
 
-        found: list[Tensor] = ops.run_once(run)
-        return found
+        result: list[Tensor] = ops.run_once(run)
+        return result
 
     @functools.cached_property
     def _gradient(self) -> Callable[[list[Tensor], Any], list[Tensor]]:
+        """The compiled gradient of the function, which must return a scalar."""
         return model_ops.compile_pass(
-            self._model, model_ops.gradient_function(self._stateless)
+            self._model, model_ops.gradient_function(self._call_on_a_copy)
         )
 
-    def _stateless(self, weights: list[Tensor], inputs: Any) -> Any:
+    def _call_on_a_copy(self, weights: list[Tensor], inputs: Any) -> Any:
+        """Call the function statelessly. `inputs` is (non-trainable values, batch)."""
         others, (x, *labels) = inputs
-        batch = Batch(arrays.mapped(_shared_out, x), *labels)
-        pairs = [*zip(self._weights + self._others, [*weights, *others], strict=True)]
+        batch = Batch(arrays.mapped(_shard_rows, x), *labels)
+        variables = self._trainable + self._non_trainable
+        pairs = list(zip(variables, [*weights, *others], strict=True))
         # A new copy for each trace or eager call, so that no call affects the next.
         copy = ModelCopy.sharing_variables(self._model)
         with copy.calling():
@@ -72,7 +80,7 @@ class ForwardPass:
             return model_ops.call_with(copy.model, pairs, call)
 
 
-def _shared_out(x: Tensor) -> Tensor:
+def _shard_rows(x: Tensor) -> Tensor:
     """Give each of JAX's devices its share of the rows, as training does."""
     distribution = keras.distribution.distribution()
     # A process may make a pass alone, so its rows must not reach the others.
@@ -82,36 +90,40 @@ def _shared_out(x: Tensor) -> Tensor:
     return keras.distribution.distribute_tensor(x, layout)
 
 
-def _values(variables: list[Any], replaced: dict[int, Any]) -> list[Tensor]:
+def _current_values(variables: list[Any], replaced: dict[int, Any]) -> list[Tensor]:
+    """Return each variable's value, or the one that `replaced` has for its id."""
     return [model_ops.placed_like(replaced.get(id(v), v.value), v) for v in variables]
 
 
 def predict(copy: ModelCopy, batch: Batch, training: bool = False) -> Any:
+    """Return the copy's outputs for a batch, in training or inference mode."""
     if model_private.takes_training(copy.model):
         return copy.model(batch.x, training=training)
     return copy.model(batch.x)
 
 
 def loss_of(copy: ModelCopy, batch: Batch, training: bool = True) -> Any:
+    """Return the copy's loss on a batch, including any penalties."""
     outputs = predict(copy, batch, training)
     return copy.model.compute_loss(batch.x, batch.y, outputs, batch.sample_weight)
 
 
 def train_step_of(
-    copy: ModelCopy, optimizer: Any, loss: str | None = None
+    copy: ModelCopy, optimizer: keras.Optimizer, loss: str | None = None
 ) -> TrainStep:
-    """Return what trains a built copy on one batch. Call it in `copy.training()`.
+    """Return a function that trains a built copy. Call it in `copy.training()`.
 
     Args:
-        copy: It must have its own variables.
-        optimizer: One that is built on the copy's trainable variables.
+        copy: A copy with its own variables.
+        optimizer: An optimizer that is built on the copy's trainable variables.
         loss: The name of the loss among the step's logs, if it is not the usual one.
     """
     model = copy.model
 
     def train_step(*arguments: Any) -> Any:
         # The batch has come whole, as `x`, so that it keeps its structure.
-        return model.train_step(*arguments[:-1], arguments[-1][0])
+        *jax_state, data = arguments
+        return model.train_step(*jax_state, data[0])
 
     def step(data: Any) -> float:
         # Before Keras 3.15, `train_on_batch` returns a running mean.

@@ -45,6 +45,7 @@ def standing_in(model: Any, arguments: dict[str, Any]) -> Iterator[StandIn]:
 
 
 def _stand_in(model: Any, arguments: dict[str, Any]) -> StandIn:
+    """Copy the model, and let an overridden `fit` prepare the data if it does so."""
     unchecked: tuple[str, ...] = ()
     if own_fit.has_own_fit(model):
         copy = ModelCopy.with_own_variables(model, may_unfreeze=True)
@@ -57,11 +58,11 @@ def _stand_in(model: Any, arguments: dict[str, Any]) -> StandIn:
 
 def _run_own_fit(copy: ModelCopy, arguments: dict[str, Any]) -> dict[str, Any] | None:
     """Return what the copy's `fit` passes to Keras' own, unless it trains first."""
-    given = {k: x for k, x in arguments.items() if k != "callbacks"}
-    for name in given.keys() & {*arrays.PARTS, "validation_data"}:
-        # It may scale them in place.
-        given[name] = arrays.mapped(arrays.copied_if_numpy, given[name])
+    own_arguments = {k: x for k, x in arguments.items() if k != "callbacks"}
+    for name in own_arguments.keys() & {*arrays.PARTS, "validation_data"}:
+        # An overridden `fit` may scale the arrays in place.
+        own_arguments[name] = arrays.mapped(arrays.copied_if_numpy, own_arguments[name])
     with contextlib.suppress(CannotCopy), copy.training():
-        if passed := own_fit.arguments_passed_on(copy.model, given):
+        if passed := own_fit.arguments_passed_on(copy.model, own_arguments):
             return passed | {"callbacks": arguments.get("callbacks")}
     return None

@@ -1,4 +1,4 @@
-"""State: all that a step can change. Frozen weights are not in it."""
+"""Lists and saves the variables that a training step can change."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,9 +21,9 @@ from keras_adamtype.diagnosis.backend.active import model_ops
 
 
 def variables_changed_by_train_step(
-    model: Any, optimizers: Iterable[Any]
+    model: keras.Model, optimizers: Iterable[Any]
 ) -> list[Variable]:
-    """Return that, and the trainable weights, the metrics and the optimizers' own."""
+    """Return the trainable weights, and the state of layers, metrics and optimizers."""
     weights = model.trainable_variables
     if has_own_step(model):
         # It may move a frozen copy of the network, as a teacher or an average.
@@ -35,14 +35,18 @@ def variables_changed_by_train_step(
             *variables_changed_by_forward_pass(model),
             *model.metrics_variables,
             *model_private.global_seeds(),
-            *(v for each in optimizers for v in each.variables),
+            *(v for optimizer in optimizers for v in optimizer.variables),
         ]
     )
 
 
-def layers_with_statistics(model: Any) -> list[Any]:
-    kind, layers = keras.layers.BatchNormalization, keras_private.all_layers(model)
-    return [x for x in layers if isinstance(x, kind) and x.trainable]
+def layers_with_statistics(model: keras.Model) -> list[Any]:
+    """Return the `BatchNormalization` layers that update their running statistics."""
+    return [
+        layer
+        for layer in keras_private.all_layers(model)
+        if isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+    ]
 
 
 class Snapshot:
@@ -54,7 +58,11 @@ class Snapshot:
     def __init__(
         self, variables: Iterable[Variable], earlier: "Snapshot | None" = None
     ) -> None:
-        """With an `earlier` one of the same variables, it is quicker and smaller."""
+        """Read the variables' values now.
+
+        An `earlier` snapshot of the same variables lends its compiled reader, and its
+        copies of any frozen weights that have not changed.
+        """
         self._variables = variables = distinct(variables)
         if earlier and [*map(id, variables)] != [*map(id, earlier._variables)]:
             earlier = None
@@ -71,10 +79,12 @@ class Snapshot:
         return sum(value.nbytes for value in self._values)
 
     def by_id(self) -> dict[int, np.ndarray]:
+        """Return the saved values, by the ids of their variables."""
         return dict(zip(map(id, self._variables), self._values, strict=True))
 
     def restore(self, replaced: dict[int, np.ndarray] | None = None) -> None:
-        for variable, own in zip(self._variables, self._values, strict=True):
-            value = (replaced or {}).get(id(variable), own)
+        """Write the saved values back, or the one that `replaced` has for an id."""
+        for variable, saved in zip(self._variables, self._values, strict=True):
+            value = (replaced or {}).get(id(variable), saved)
             # A back end may adopt the array's memory, and then update it in place.
             ops.overwrite(variable, value.copy())

@@ -56,7 +56,7 @@ def setup_of(loss, y, is_hidden=False):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_span_is_what_the_loss_gives(name):
+def test_the_loss_range_matches_keras_own_loss(name):
     loss, y, best = CASES[name]
     setup = setup_of(loss, y)
     assert setup.lowest_loss == pytest.approx(float(loss(y, best)), abs=1e-4)
@@ -66,7 +66,7 @@ def test_the_span_is_what_the_loss_gives(name):
     assert setup.baseline_loss == pytest.approx(found, abs=1e-4)
 
 
-def test_without_the_targets_the_classes_count_as_equal():
+def test_the_baseline_assumes_equal_classes_until_enough_targets_are_seen():
     loss, y, best = CASES["smoothed classes"]
     setup = setup_of(loss, y, is_hidden=True)
     assert setup.lowest_loss == pytest.approx(float(loss(y, best)), abs=1e-4)
@@ -95,7 +95,7 @@ def test_the_baseline_is_the_best_constant_of_a_search(loss):
 
 
 @pytest.mark.parametrize("y", [ONE_HOT, ONE_HOT.argmax(1)], ids=["one_hot", "sparse"])
-def test_a_loss_that_keras_chooses_by_the_shapes(y):
+def test_a_loss_that_keras_chooses_by_shape_gets_a_baseline(y):
     shares = ONE_HOT.mean(0)
     expected = -shares @ np.log(shares)
     assert setup_of("crossentropy", y).baseline_loss == pytest.approx(expected)
@@ -106,7 +106,7 @@ def quantile(y, guess):
 
 
 @pytest.mark.each_backend
-def test_a_loss_of_the_users_is_searched():
+def test_a_custom_loss_gets_its_baseline_by_search():
     setup, best = setup_of(quantile, NUMBERS), np.quantile(NUMBERS, 0.9, 0)
     miss = NUMBERS - best
     expected = np.maximum(0.9 * miss, -0.1 * miss).mean() + 5
@@ -115,7 +115,7 @@ def test_a_loss_of_the_users_is_searched():
     )
 
 
-def test_class_weights_count():
+def test_class_weights_enter_the_baseline():
     y, weights = ONE_HOT.argmax(1), np.array([5, 1, 0.2])
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3, "softmax")])
     model.compile("sgd", "sparse_categorical_crossentropy")

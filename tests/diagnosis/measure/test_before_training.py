@@ -47,7 +47,7 @@ class Sliding(keras.utils.PyDataset):
         (Sliding(ANSWERS, 32), {}, []),
     ],
 )
-def test_rows_that_recur_beyond_chance(x, arguments, expected):
+def test_rows_are_reported_only_if_they_recur_beyond_chance(x, arguments, expected):
     y = CLASSES if isinstance(x, np.ndarray) else None
     assert kinds(3, "softmax", p.SPARSE, x, y, **arguments) == expected
 
@@ -83,7 +83,7 @@ METRICS = [
 
 @h.once
 @pytest.mark.parametrize(("units", "last", "loss", "y", "blind", "fitting"), METRICS)
-def test_a_metric_that_cannot_tell_right_from_wrong(
+def test_a_metric_that_cannot_tell_right_from_wrong_is_reported(
     units, last, loss, y, blind, fitting
 ):
     assert kinds(units, last, loss, X, y, [blind]) == ["metric_mismatch"]

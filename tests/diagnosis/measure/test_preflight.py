@@ -223,7 +223,7 @@ def test_masked_targets_do_not_count():
     assert said(preflight(model, x, x)) == [LABELS]
 
 
-def test_the_order_of_the_rows():
+def test_preflight_judges_the_order_of_the_rows():
     model, rows = model_of(3, "softmax", SPARSE), np.argsort(CLASSES)
     x, y = X[rows], CLASSES[rows]
     assert not preflight(model, x, y)
@@ -244,7 +244,7 @@ def test_problems_come_before_hints_in_text_and_html():
 
 
 @pytest.mark.each_backend
-def test_the_fit_that_follows_is_the_same():
+def test_preflight_leaves_the_next_fit_unchanged():
     def train(is_checked):
         first = layers.Dropout(0.3, seed=1), layers.BatchNormalization()
         model = model_of(3, "softmax", on_probabilities, *first)
@@ -267,11 +267,11 @@ def test_the_fit_that_follows_is_the_same():
     ],
 )
 @pytest.mark.fault("check the model: ValueError")
-def test_bad_arguments(arguments, error, words):
+def test_preflight_refuses_bad_arguments(arguments, error, words):
     with pytest.raises(error, match=words):
         preflight(model_of(1, "sigmoid", BINARY), **arguments)
 
 
-def test_a_model_that_is_not_compiled():
+def test_preflight_refuses_a_model_that_is_not_compiled():
     with pytest.raises(ValueError, match="compiled model"):
         preflight(keras.Sequential([layers.Dense(1)]), X, BITS)

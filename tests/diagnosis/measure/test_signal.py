@@ -46,7 +46,7 @@ def test_a_probe_learns_neither_noise_nor_repeated_rows_by_heart():
 
 
 @h.once
-def test_what_the_place_alone_tells_is_no_signal():
+def test_a_probe_gets_no_credit_for_what_the_position_alone_tells():
     place = X[:, :1]
     y, others = (place + RANDOM.normal(size=place.shape) for _ in range(2))
     assert sample(y).probe(place).skill > 0.4
@@ -57,7 +57,7 @@ def test_what_the_place_alone_tells_is_no_signal():
     ("shape", "axes"), [((700,), 0), ((40, 9), 0), ((9, 7, 300), 0), ((9, 7, 300), 2)]
 )
 @pytest.mark.each_backend
-def test_the_device_and_the_host_make_the_same_few_columns(shape, axes):
+def test_probe_features_are_the_same_on_the_device_and_the_host(shape, axes):
     x = RANDOM.normal(size=(3, *shape)).astype("float32")
     positions = RANDOM.integers(
         features.POSITION_SCALE, size=(3, 5, axes), dtype="int32"

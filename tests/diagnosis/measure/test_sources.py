@@ -124,7 +124,7 @@ def test_memory_does_not_grow_with_the_arrays():
     assert peak < x.nbytes / 20
 
 
-def test_logs_hold_no_row(tmp_path):
+def test_logs_hold_no_row_of_the_data(tmp_path):
     x, model = with_value(X, np.nan), model_of(3, "softmax", SPARSE)
     model.fit(x, CLASSES, verbose=0, callbacks=[ConvergenceMonitor(tmp_path)])
     logged = b"".join(path.read_bytes() for path in tmp_path.rglob("events.*"))

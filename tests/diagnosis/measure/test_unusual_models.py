@@ -80,7 +80,7 @@ def quantized():
         pytest.param(wrapped, marks=h.only_on("torch")),
     ],
 )
-def test_the_dead_layer_is_found(build, tmp_path):
+def test_a_dead_layer_is_found_in_unusual_models(build, tmp_path):
     said = watch(build(), tmp_path)
     assert said.unchecked == []
     assert (said.findings[0].kind, said.findings[0].layers) == (

@@ -92,7 +92,7 @@ def test_no_draw_of_another_thread_is_undone(loader, tmp_path):
     assert len(set(loader.drawn)) == len(loader.drawn) > 2
 
 
-def test_nor_by_a_reading_of_a_dataset(loader):
+def test_reading_a_dataset_undoes_no_draw_of_another_thread(loader):
     np.random.seed(0)
     with isolation.rewinding_generators():
         loader.ask()

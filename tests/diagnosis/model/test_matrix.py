@@ -35,7 +35,7 @@ PAIRS = [*zip(FORMS, itertools.cycle(KINDS))]
     ("form", "kind"),
     [h.case(*x, is_slow=x not in PAIRS) for x in itertools.product(FORMS, KINDS)],
 )
-def test_the_next_fit_is_unchanged(form, kind, tmp_path):
+def test_each_feature_leaves_the_next_fit_unchanged(form, kind, tmp_path):
     def train(is_touched):
         model, callbacks = kinds.compiled(kind, keras.optimizers.SGD(0.05)), []
         data = FORMS[form](X, Y)
@@ -123,7 +123,7 @@ def test_rows_come_in_the_order_asked_for(form):
 
 
 @h.only_on("jax")
-def test_the_matrix_holds_in_nnx_mode():
+def test_the_features_are_harmless_in_nnx_mode():
     pytest.importorskip("flax")
     chosen = "(unchanged and arrays) or (nan_batch and normalized)"
     options = "-q", "-p", "no:cacheprovider", "-m", "not slow", "-k", chosen

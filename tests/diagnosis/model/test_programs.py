@@ -37,7 +37,7 @@ def test_a_step_returns_its_own_batchs_loss():
 
 
 @h.only_on("tensorflow")
-def test_each_replica_gets_its_share():
+def test_each_replica_gets_its_share_of_a_batch():
     class Measuring(layers.Layer):
         sizes = []  # noqa: RUF012 - on the class, which copies share
 
@@ -122,7 +122,7 @@ class Preparing(keras.Sequential):
         return super().train_on_batch(x / 255, y, **options)
 
 
-def test_what_a_fit_of_the_users_prepares_is_seen():
+def test_data_prepared_by_an_overridden_fit_is_inspected():
     model, pixels = Preparing([keras.Input((3,)), layers.Dense(2)]), 255 * (X > 0)
     model.compile("sgd", "mse")
     assert not preflight(model, pixels, Y)
@@ -170,7 +170,7 @@ def test_large_outputs_stay_on_the_device(tmp_path):
 
 @h.once
 @pytest.mark.parametrize("is_streamed", [False, True])
-def test_lines_of_many_masks_stand_for_them(is_streamed):
+def test_large_masks_are_sampled_by_lines_from_many_rows(is_streamed):
     grid = np.hypot(*np.mgrid[-192:192, -192:192])
     masks = np.stack([grid < radius for radius in range(40, 190)])[..., None]
     if is_streamed:
