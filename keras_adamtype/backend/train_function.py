@@ -13,8 +13,6 @@ from typing import Any
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import NAME, ops
 from keras_adamtype.backend.fit_hook import FitStart, has_own_step, inner_optimizers_of
-from keras_adamtype.backend.loss_observer import LossObserver as LossObserver
-from keras_adamtype.backend.loss_observer import loss_name as loss_name
 from keras_adamtype.backend.patches import model_cache
 from keras_adamtype.backend.protocol import Buffer, Step
 

@@ -149,7 +149,7 @@ class DiagnosingObserver(RunObserver):
         )
         if not training:
             return point
-        probed = probes.of(training)
+        probed = probes.latest_scores(training)
         scores, first_scores = probed.by_name() if probed else ({}, {})
         return dataclasses.replace(
             point,

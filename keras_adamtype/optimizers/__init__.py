@@ -26,6 +26,7 @@ Keras' own optimizers take their own step. For them `stock.py` supplies a rule, 
 The other modules:
 
     interface          `Rule`, which lists what a rule may define
+    custom_rules       how a user's rule is called safely
     conformance        `check_rule`, which tests a user's rule
     signatures         the types of the constructors' arguments
     arguments          their help and their ranges

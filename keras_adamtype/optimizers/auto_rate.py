@@ -118,8 +118,10 @@ def advance(
     dtype = shared["rate"].dtype
     # Samples of the weights (x) and of their gradients (g): a row for each variable.
     spread = spreader(positions(gradients), len(layout.sizes))
-    x = spread(trace.of_weights(store, bundled, AUTO_WIDTH, dtype))
-    g = spread(trace.of_gradients([b.gradient() for b in bundled], AUTO_WIDTH, dtype))
+    x = spread(trace.weights_at_sample(store, bundled, AUTO_WIDTH, dtype))
+    g = spread(
+        trace.gradients_at_sample([b.gradient() for b in bundled], AUTO_WIDTH, dtype)
+    )
     shares = ops.constant_like([n / sum(layout.sizes) for n in layout.sizes], x)
 
     def mean(sample: Tensor) -> Tensor:

@@ -25,7 +25,8 @@ from keras_adamtype.optimizers import (
     saving,
     sums,
 )
-from keras_adamtype.optimizers.auto_plan import AutoRate, auto_rate_of, planned_fit
+from keras_adamtype.optimizers.auto_fit import planned_fit
+from keras_adamtype.optimizers.auto_plan import AutoRate, auto_rate_of
 from keras_adamtype.optimizers.exclusions import Exclusions
 from keras_adamtype.optimizers.guarded_fit import SkipWarning, guarded_fit
 from keras_adamtype.optimizers.interface import Rule

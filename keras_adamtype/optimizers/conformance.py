@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_adamtype.backend import xla
 from keras_adamtype.optimizers.base import GeneralizedAdam
-from keras_adamtype.optimizers.interface import frozen_copy
+from keras_adamtype.optimizers.custom_rules import frozen_copy
 
 # The shapes of variables that are stacked, and of one that is cut into blocks.
 _SMALL = [(4, 3)] * 3 + [(3,)] * 3

@@ -10,7 +10,7 @@ from keras_adamtype.optimizers import rules
 from keras_adamtype.optimizers.algorithm import LEAST_RATE
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from keras_adamtype.optimizers.base import GeneralizedAdam
-from keras_adamtype.optimizers.stock import moments_of
+from keras_adamtype.optimizers.stock import state_by_variable
 
 _builtin = keras.optimizers
 # The arguments that every optimizer has, in Keras and here, with the same meaning.
@@ -169,7 +169,7 @@ def _copy_state(source: Any, target: GeneralizedAdam) -> None:
     if target.keeps_past_rates and target.beta_1:
         rate = max(rate, LEAST_RATE)
         shared["rate"].assign(rate)
-    for index, theirs in enumerate(moments_of(source)):
+    for index, theirs in enumerate(state_by_variable(source)):
         group = groups[index]
         theirs |= keras_private.base_state(source, index)
         for name in group.keys() & theirs.keys():

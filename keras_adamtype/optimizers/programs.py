@@ -11,7 +11,7 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import divide, is_kernel
 from keras_adamtype.backend.protocol import Group, Sparse, Store
 from keras_adamtype.optimizers import auto_rate, clipping, trace
-from keras_adamtype.optimizers.interface import frozen_copy, has_our_hooks
+from keras_adamtype.optimizers.custom_rules import frozen_copy, has_our_hooks
 from keras_adamtype.optimizers.update import Update
 
 _RECOMPILATIONS_TO_WARN = 3  # within one call of `fit`

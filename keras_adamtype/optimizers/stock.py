@@ -2,7 +2,7 @@
 
 A *stock* optimizer is one that is not a `GeneralizedAdam`. `rule_of` returns a rule
 whose α·c/D is the effective stepsize of that optimizer's formula. The rule reads the
-optimizer's own state, which `moments_of` finds, and `update.Observation` does
+optimizer's own state, which `state_by_variable` finds, and `update.Observation` does
 the measuring.
 
 `KerasAdam` and `KerasRMSprop` are also the formulas of our `AdamW` and `RMSprop`.
@@ -267,7 +267,7 @@ def is_adaptive(optimizer: Any) -> bool:
     return bool(rule.coordinate_state) or not getattr(rule, "has_stepsize", True)
 
 
-def moments_of(optimizer: Any) -> list[Group]:
+def state_by_variable(optimizer: Any) -> list[Group]:
     """Return a stock optimizer's state for each model variable, under our names.
 
     Keras names a state variable after its model variable, as "dense_kernel_velocity".

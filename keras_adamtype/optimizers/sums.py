@@ -233,7 +233,7 @@ def read_sums(limbs: np.ndarray) -> list[Terms]:
     return [_row_as_terms(row) for row in rows]
 
 
-def are_limbs(values: np.ndarray) -> bool:
+def has_shape_of_term_sums(values: np.ndarray) -> bool:
     """Return whether an array has the shape of `term_sums`, for any model."""
     if values.ndim != 3:
         return False

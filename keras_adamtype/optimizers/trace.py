@@ -136,7 +136,7 @@ def is_on(shared: Group) -> bool:
 
 def sample_weights(store: Store, bundles: list[Bundle]) -> Tensor:
     """Return the weights that the trace follows, with a row per variable."""
-    return of_weights(store, bundles, SAMPLE_SIZE, "float32")
+    return weights_at_sample(store, bundles, SAMPLE_SIZE, "float32")
 
 
 def add_update(
@@ -159,7 +159,7 @@ def add_update(
     variable_count = planes.shape[1]
     with_gradient = positions(gradients)
     to_all_variables = spreader(with_gradient, variable_count)
-    g = to_all_variables(of_gradients(gradients, SAMPLE_SIZE, "float32"))
+    g = to_all_variables(gradients_at_sample(gradients, SAMPLE_SIZE, "float32"))
     weight = to_all_variables(weights)
     norms_sq = to_all_variables(ops.cast(norms_sq, "float32"))
     old = dict(zip(_PLANES, ops.unstack(planes), strict=True))
@@ -196,7 +196,9 @@ def _empty_planes(variable_count: int) -> np.ndarray:
     return planes
 
 
-def of_weights(store: Store, bundles: list[Bundle], width: int, dtype: Any) -> Tensor:
+def weights_at_sample(
+    store: Store, bundles: list[Bundle], width: int, dtype: Any
+) -> Tensor:
     """Return `width` sampled weights of each variable in `bundles`, as one row each."""
     rows = [
         ops.take(
@@ -207,8 +209,8 @@ def of_weights(store: Store, bundles: list[Bundle], width: int, dtype: Any) -> T
     return joined([ops.cast(x, dtype) for x in rows])
 
 
-def of_gradients(gradients: list[Gradient], width: int, dtype: Any) -> Tensor:
-    """Return the gradients at the coordinates that `of_weights` samples."""
+def gradients_at_sample(gradients: list[Gradient], width: int, dtype: Any) -> Tensor:
+    """Return the gradients at the coordinates that `weights_at_sample` samples."""
     return joined([ops.cast(_sample_gradient(g, width), dtype) for g in gradients])
 
 
@@ -232,11 +234,11 @@ def _sample_indices(sizes: tuple[int, ...], width: int) -> np.ndarray:
         starts = np.cumsum([0, *sizes[:-1]])[:, None]
         within_each = [_sample_indices((size,), width) for size in sizes]
         return np.concatenate(within_each) + starts
-    return np.sort(np.resize(drawn(sizes[0], width), width))[None]
+    return np.sort(np.resize(random_indices(sizes[0], width), width))[None]
 
 
 @functools.cache
-def drawn(size: int, most: int) -> np.ndarray:
+def random_indices(size: int, most: int) -> np.ndarray:
     """Return at most `most` distinct random indices below `size`, always the same ones.
 
     They are unsorted, so that the first few are a random sample too.

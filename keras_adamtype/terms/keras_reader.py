@@ -13,7 +13,7 @@ from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.optimizers import stock
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.programs import Program, without_terms
-from keras_adamtype.optimizers.stock import moments_of
+from keras_adamtype.optimizers.stock import state_by_variable
 from keras_adamtype.optimizers.update import Observation
 from keras_adamtype.records import format_1
 from keras_adamtype.records.point import Terms, no_terms
@@ -48,7 +48,7 @@ class KerasOptimizerReader(OptimizerReader):
         if not self._store:
             self._make_sums()
             calls = keras_private.batch_counter(self.optimizer)
-            groups = map(self._group, self.variables, moments_of(self.optimizer))
+            groups = map(self._group, self.variables, state_by_variable(self.optimizer))
             self._store = [{"calls": calls, **self._shared}, *groups]
         return self._store
 

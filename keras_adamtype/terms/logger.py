@@ -10,8 +10,8 @@ import keras
 
 from keras_adamtype import ensure
 from keras_adamtype.backend.fit_hook import callbacks_of, prepend_callback
+from keras_adamtype.backend.loss_observer import loss_name
 from keras_adamtype.backend.protocol import Context
-from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.records.point import Terms
 from keras_adamtype.terms.callback import LoggingCallback
 from keras_adamtype.terms.observer import RunObserver

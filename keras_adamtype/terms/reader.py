@@ -17,7 +17,8 @@ from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.optimizers import sums
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from keras_adamtype.optimizers.clipping import clips
-from keras_adamtype.optimizers.interface import Rule, frozen_copy
+from keras_adamtype.optimizers.custom_rules import frozen_copy
+from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.trace import Trace
 from keras_adamtype.records.point import Terms, is_broken, no_terms
 from keras_adamtype.records.updates import LONG_WINDOW, SHORT_WINDOW, Updates
@@ -167,7 +168,7 @@ class OptimizerReader:
     def terms(self) -> tuple[Terms, dict[str, Terms]]:
         """Return the sums over all variables, and over each."""
         if not self.optimizer.built:
-            saved = [x for x in self._loaded() if sums.are_limbs(x)]
+            saved = [x for x in self._loaded() if sums.has_shape_of_term_sums(x)]
             return sums.read_sums(saved[0])[0] if saved else no_terms(), {}
         terms, *rows = sums.read_sums(self.store[0]["term_sums"].numpy())
         return terms, {

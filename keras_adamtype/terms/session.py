@@ -12,6 +12,7 @@ import numpy as np
 from keras_adamtype.backend import keras_private, patches, train_function
 from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
+from keras_adamtype.backend.loss_observer import LossObserver
 from keras_adamtype.backend.protocol import Context
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.optimizers.base import GeneralizedAdam
@@ -112,7 +113,7 @@ class Session:
         measured = [(reader.trace, reader.sums_terms) for reader in readers]
         key = (loss_name, *measured) if readers else object()
         listener = functools.partial(_loss_recorder, self._monitored, self.failsafe)
-        observer = train_function.LossObserver(self.model, listener, loss_name)
+        observer = LossObserver(self.model, listener, loss_name)
         buffers = [buffer for reader in readers for buffer in reader.buffers()]
         wrapper = train_function.StepWrapper(key, observer, buffers)
         self.undo.enter_context(train_function.wrapping_the_step(self.model, wrapper))

@@ -17,7 +17,7 @@ from keras_adamtype.backend.parts import (
 from keras_adamtype.backend.protocol import Group, Store, Summand, Tensor
 from keras_adamtype.optimizers.algorithm import Stepsize, Stepsizes
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.trace import drawn
+from keras_adamtype.optimizers.trace import random_indices
 
 # Medians and histograms of larger variables come from this many coordinates.
 SAMPLE_SIZE = 4096
@@ -111,7 +111,9 @@ def _measure(rule: Rule, store: Store, parts: list[Part]) -> Any:
 def _sample(stepsize: Stepsize, part: Part, group: Group) -> Tensor:
     starts = np.cumsum([0, *part.sizes[:-1]])
     each = zip(part.sizes, starts, strict=True)
-    indices = np.concatenate([drawn(size, SAMPLE_SIZE) + start for size, start in each])
+    indices = np.concatenate(
+        [random_indices(size, SAMPLE_SIZE) + start for size, start in each]
+    )
     if part.is_stack or not part.is_divisible:
         return ops.take(_per_coordinate(stepsize, group)[0], indices)
     sampled = {name: ops.take(x, indices) for name, x in group.items()}

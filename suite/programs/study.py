@@ -10,7 +10,7 @@ import keras
 from tabulate import tabulate
 
 from keras_adamtype import AMSGrad, ConvergenceMonitor, find_learning_rate, preflight
-from keras_adamtype.backend.train_function import loss_name
+from keras_adamtype.backend.loss_observer import loss_name
 from suite.programs import own_steps, plain
 
 PROGRAMS = plain.PROGRAMS | own_steps.PROGRAMS

@@ -11,7 +11,7 @@ import pytest
 
 from keras_adamtype import ConvergenceMonitor, preflight
 from keras_adamtype.backend.active import ops
-from keras_adamtype.papers.assumption_probe import Gradients, ProbeSet
+from keras_adamtype.papers.probe_set import Gradients, ProbeSet
 from tests import helpers as h
 from tests.logs import Logs
 

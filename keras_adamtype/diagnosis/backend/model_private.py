@@ -198,7 +198,7 @@ def optimizer_chooser(multi_optimizer: Any) -> Any:
     return multi_optimizer._optimizer_map
 
 
-def start_the_averages(optimizer: keras.Optimizer) -> None:
+def initialize_moving_averages(optimizer: keras.Optimizer) -> None:
     """Set an unstepped optimizer's moving averages (`use_ema`) to the weights.
 
     Before any update they are zeros, which `fit` would write over the weights.

@@ -27,7 +27,7 @@ _NO_GAIN = 0.995
 _NEXT_TO_NOTHING = 0.02
 
 
-def of(training: Training) -> ProbeScores | None:
+def latest_scores(training: Training) -> ProbeScores | None:
     """Return the probes' scores, unless they are missing or from a later update."""
     signal = training.setup.signal
     return signal if signal and signal.step <= training.step else None
@@ -40,7 +40,7 @@ def has_learnt_nothing(training: Training) -> bool:
     """
     if training.is_near_baseline:
         return True
-    if not (signal := of(training)) or training.setup.has_own_loss:
+    if not (signal := latest_scores(training)) or training.setup.has_own_loss:
         return False
     return not signal.model.skill and signal.model.explained < _NEXT_TO_NOTHING
 
@@ -79,7 +79,7 @@ def find_no_signal(training: Training) -> bool:
 
     Trained layers do not count: they may have memorized the samples.
     """
-    if not (signal := of(training)):
+    if not (signal := latest_scores(training)):
         return False
     scores = [signal.inputs, *(x.first for x in signal.stages)]
     return not any(x and x.is_real for x in scores)
@@ -87,7 +87,7 @@ def find_no_signal(training: Training) -> bool:
 
 def better_probe(training: Training) -> tuple[str, Score] | None:
     """Return the source and score of the best probe that far outdoes the model."""
-    if not (signal := of(training)):
+    if not (signal := latest_scores(training)):
         return None
     last = features_before_head(signal)
     probes = {
@@ -152,7 +152,7 @@ class LostSignal:
 
 def lost_signal(training: Training) -> LostSignal | None:
     """Return the layer after which the probes stop finding the targets, if any."""
-    signal = of(training)
+    signal = latest_scores(training)
     if (
         not (signal and signal.stages)
         or signal.output
@@ -193,7 +193,9 @@ def lost_signal(training: Training) -> LostSignal | None:
 
 def destroyed_features(training: Training) -> LayerScore | None:
     """Return the layer that feeds the head, if training has destroyed its signal."""
-    if not ((signal := of(training)) and (last := features_before_head(signal))):
+    if not (
+        (signal := latest_scores(training)) and (last := features_before_head(signal))
+    ):
         return None
     if not last.first or last.score.skill > KEPT * last.first.skill:
         return None
@@ -216,7 +218,7 @@ def is_stuck_by_its_steps(training: Training) -> bool:
 
 def _has_other_cause(training: Training) -> bool:
     """Whether a bottleneck, a penalty or a custom loss could have lost the signal."""
-    signal = of(training)
+    signal = latest_scores(training)
     lost = lost_signal(training)
     is_penalized = signal is not None and any(x.has_penalty for x in signal.stages)
     is_narrow = lost is not None and lost.stage.width <= NARROW
@@ -229,7 +231,7 @@ def misscaled_layers(training: Training) -> tuple[LayerScore, LayerScore] | None
 
     Only weights that have hardly moved count, so that the initializer is at fault.
     """
-    signal = of(training)
+    signal = latest_scores(training)
     if not (signal and training.is_fresh and better_probe(training)):
         return None
     weighted = [
@@ -265,7 +267,7 @@ def describe_score(
 
 def comparison_with_linear_model(training: Training) -> str:
     """Return a sentence on the linear model that does far better, if one does."""
-    if not ((better := better_probe(training)) and (signal := of(training))):
+    if not ((better := better_probe(training)) and (signal := latest_scores(training))):
         return ""
     subject = f"For the output {signal.output}, a" if signal.output else "A"
     source, score = better

@@ -22,7 +22,7 @@ from keras_adamtype.diagnosis.measure.outputs import Head, WeightedTargets, with
 from keras_adamtype.diagnosis.measure.ranges import Range
 from keras_adamtype.diagnosis.measure.survey import PassSummary
 from keras_adamtype.diagnosis.model.arrays import as_tensors
-from keras_adamtype.diagnosis.model.copies import harmless
+from keras_adamtype.diagnosis.model.copies import stateless_copy
 from keras_adamtype.failsafe import may_not_apply
 
 _MOST_ROWS = 2048
@@ -107,7 +107,7 @@ def _minimize(
 
     `start` is a prediction for one row, from which the unbounded predictions begin.
     """
-    call_loss = harmless(loss)
+    call_loss = stateless_copy(loss)
 
     def losses(parameters: list[Tensor], data: Any) -> Tensor:
         constant, by_row, unbounded = parameters

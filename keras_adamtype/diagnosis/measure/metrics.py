@@ -10,7 +10,7 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.diagnosis.backend import model_private
 from keras_adamtype.diagnosis.facts.setup import Output, UnfitMetric
 from keras_adamtype.diagnosis.measure.outputs import Head
-from keras_adamtype.diagnosis.model.copies import harmless
+from keras_adamtype.diagnosis.model.copies import stateless_copy
 from keras_adamtype.failsafe import may_not_apply
 
 _CLASSIFICATION_METRICS = re.compile(
@@ -106,7 +106,7 @@ def _best_prediction(head: Head, label: int, y: np.ndarray) -> float:
     to_tensor = keras.ops.convert_to_tensor
     targets = to_tensor(np.full_like(y, label))
     shape = (len(y), *head.shape)
-    loss = harmless(head.loss)
+    loss = stateless_copy(head.loss)
     with may_not_apply():
         losses = [loss(targets, to_tensor(np.full(shape, x))) for x in candidates]
     return float(candidates[np.argmin([ops.to_host(x).mean() for x in losses])])

@@ -98,7 +98,7 @@ class Batches:
     @contextlib.contextmanager
     def _epoch(self) -> Iterator[Iterator[Any]]:
         """Yield an iterator over one epoch, and undo its side effects on exit."""
-        with left_as_it_was(self._given[0]), contextlib.ExitStack() as undo:
+        with restoring_dataset_state(self._given[0]), contextlib.ExitStack() as undo:
             adapter = self._adapter()
             # `fit` starts so too.
             adapter.on_epoch_end()
@@ -163,7 +163,7 @@ def _check_data_arguments(x: Any, y: Any, sample_weight: Any) -> None:
 
 
 @contextlib.contextmanager
-def left_as_it_was(dataset: Any) -> Iterator[None]:
+def restoring_dataset_state(dataset: Any) -> Iterator[None]:
     """Undo what reading a dataset does to its order, its seeds and the global seeds."""
     with contextlib.ExitStack() as undo:
         undo.enter_context(isolation.rewinding_generators())

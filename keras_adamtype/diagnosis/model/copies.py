@@ -135,7 +135,7 @@ def _spare_seed_generator() -> Any:
     return ops.run_once(lambda: keras.random.SeedGenerator(0))
 
 
-def harmless(loss: Callable[..., Any]) -> Callable[..., Any]:
+def stateless_copy(loss: Callable[..., Any]) -> Callable[..., Any]:
     """Return a copy of a loss, or of its method, whose calls write to no variable."""
     copy = ops.run_once(lambda: ModelCopy.sharing_variables(loss))
 

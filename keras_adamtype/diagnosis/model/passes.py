@@ -8,8 +8,8 @@ import keras
 import numpy as np
 
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.loss_observer import loss_name
 from keras_adamtype.backend.protocol import Tensor
-from keras_adamtype.backend.train_function import loss_name
 from keras_adamtype.diagnosis.backend import model_private
 from keras_adamtype.diagnosis.backend.active import model_ops
 from keras_adamtype.diagnosis.model import arrays

@@ -566,7 +566,7 @@ class Recoverer(keras.callbacks.Callback):
         if kept.epoch != self.epoch:
             model.reset_metrics()
         for run, snapshot in zip(self._runs, kept.runs, strict=True):
-            model_private.start_the_averages(run.reader.optimizer)
+            model_private.initialize_moving_averages(run.reader.optimizer)
             observer_of(run).go_back(snapshot, recovery)
         self._statistics = kept.statistics
         self._statistics_read_at = self._schedule.batches

@@ -7,7 +7,7 @@ import keras
 
 from keras_adamtype.backend import fit_hook
 from keras_adamtype.diagnosis.backend import model_private
-from keras_adamtype.diagnosis.model.batches import left_as_it_was
+from keras_adamtype.diagnosis.model.batches import restoring_dataset_state
 from keras_adamtype.diagnosis.trials.runner import Experiment
 from keras_adamtype.optimizers.schedules import Shape
 
@@ -38,8 +38,8 @@ def updates_until_stopped(run: Experiment, shape: Shape) -> int | None:
         return None
     rates = shape.peak * shape.squeezed(epochs)
     with (
-        left_as_it_was(arguments.get("x")),
-        left_as_it_was(arguments.get("validation_data")),
+        restoring_dataset_state(arguments.get("x")),
+        restoring_dataset_state(arguments.get("validation_data")),
         run.training_a_copy() as (copy, trial_optimizer, _),
     ):
         model_private.replace_optimizer(copy.model, trial_optimizer.optimizer)

@@ -19,7 +19,7 @@ from keras_adamtype.diagnosis.measure.layers import noise_layers
 from keras_adamtype.diagnosis.measure.outputs import Head
 from keras_adamtype.diagnosis.model import arrays
 from keras_adamtype.diagnosis.model.arrays import Batch
-from keras_adamtype.diagnosis.model.copies import ModelCopy, harmless
+from keras_adamtype.diagnosis.model.copies import ModelCopy, stateless_copy
 from keras_adamtype.diagnosis.trials.runner import Experiment
 from keras_adamtype.diagnosis.trials.scoring import task_of
 from keras_adamtype.optimizers.schedules import Shape
@@ -174,7 +174,7 @@ def standard_loss(
 
 def _describe_loss_fault(loss: Any, task: str, output: Output, y: np.ndarray) -> str:
     """Probe the user's loss with made-up predictions. Return what is wrong, or ""."""
-    call_loss = harmless(loss.call)
+    call_loss = stateless_copy(loss.call)
 
     def sample_losses(predicted: np.ndarray) -> np.ndarray:
         tensors = map(keras.ops.convert_to_tensor, (y, predicted.astype("float32")))

@@ -20,7 +20,7 @@ def classes_ignored(training: Training) -> Evidence | None:
     Why: A rare class is never the likeliest, although the model can tell it apart.
     Fix: n = np.bincount(y); model.fit(x, y, class_weight=dict(enumerate(n.mean() / n)))
     """
-    scores = probes.of(training)
+    scores = probes.latest_scores(training)
     if not (scores and training.is_over and (ignored := scores.ignored)):
         return None
     is_mask = any(len(output.shape) > 2 for output in training.setup.outputs)

@@ -90,7 +90,7 @@ def _unexplained_gap(training: Training) -> Evidence | None:
     best = min(epoch["val_loss"] for epoch in epochs)
     if best <= training.as_logged(baseline) or training.validates_well:
         return None
-    linear = (scores := probes.of(training)) and scores.inputs
+    linear = (scores := probes.latest_scores(training)) and scores.inputs
     if epochs[0]["loss"] < training.as_logged(_LEARNT * baseline):
         proof = f"The first epoch's loss was {epochs[0]['loss']:.3g}"
     elif linear and linear.skill > 1 - _LEARNT and training.has_not_generalized:

@@ -25,7 +25,7 @@ def not_learning(training: Training) -> Evidence | None:
     Why: The targets do not belong to their inputs, or a penalty outweighs the data.
     Fix: rows = rng.permutation(len(x)); x, y = x[rows], y[rows]  # one order for both
     """
-    scores = probes.of(training)
+    scores = probes.latest_scores(training)
     is_due = training.has_had_time or (training.is_over and scores is not None)
     if not is_due or training.is_warming_up or math.isnan(training.late_loss):
         return None

@@ -90,7 +90,7 @@ def _order_has_harmed(setup: Setup, training: Training) -> bool:
         )
     if is_worse_elsewhere and not training.validates_well:
         return True
-    scores = probes.of(training)
+    scores = probes.latest_scores(training)
     if not (scores and scores.inputs):
         return False
     return training.is_over and scores.model.skill < scores.inputs.skill

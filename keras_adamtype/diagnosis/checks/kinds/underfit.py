@@ -10,7 +10,7 @@ def underfit(training: Training) -> Evidence | None:
     Why: The loss, a penalty, frozen layers or the learning rate; trials tell which.
     Fix: print(investigate(build_model(), x, y, epochs=10))
     """
-    scores = probes.of(training)
+    scores = probes.latest_scores(training)
     better = probes.better_probe(training)
     has_no_signal = probes.find_no_signal(training) and not better
     is_fault_of_data = has_no_signal and (
