@@ -26,6 +26,7 @@ from .optimizers.rules import Padam as Padam
 from .optimizers.rules import RMSProp as RMSProp
 from .optimizers.rules import RMSprop as RMSprop
 from .papers.assumption_probe import AssumptionProbe as AssumptionProbe
+from .records.outlook import Outlook as Outlook
 from .records.point import Finding as Finding
 from .records.point import Recovery as Recovery
 from .records.point import TrainingWarning as TrainingWarning

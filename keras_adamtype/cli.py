@@ -6,7 +6,7 @@ import importlib.util
 import sys
 from pathlib import Path
 
-from keras_adamtype.report.formats import as_csv, as_json, as_text
+from keras_adamtype.report.formats import as_csv, as_json, as_layer_tables, as_text
 from keras_adamtype.report.runs import find_runs, in_order
 from keras_adamtype.selftest.installation import choose_backend
 
@@ -27,6 +27,9 @@ def main(arguments: list[str] | None = None) -> int:
     form = report.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="print JSON, not a table")
     form.add_argument("--csv", action="store_true", help="print every logged number")
+    form.add_argument(
+        "--layers", action="store_true", help="print a row for each variable"
+    )
     report.add_argument(
         "--sort", default="run", metavar="COLUMN", help="best first, such as val_loss"
     )
@@ -53,7 +56,10 @@ def main(arguments: list[str] | None = None) -> int:
     if found:
         # `head` closes the pipe once it has its lines.
         with contextlib.suppress(BrokenPipeError):
-            write = as_json if args.json else as_csv if args.csv else as_text
+            forms = {"json": as_json, "csv": as_csv, "layers": as_layer_tables}
+            write = next(
+                (x for flag, x in forms.items() if getattr(args, flag)), as_text
+            )
             print(write(found), flush=True)
     if found and args.plot:
         from keras_adamtype.report.plots import plot

@@ -16,6 +16,7 @@ STUDIES = {
     "recovery": "guard.blow_ups",
     "auto": "rates.auto",
     "finder": "rates.finder",
+    "outlook": "outlook.study",
     "state": "small_state",
     "frozen": "frozen",
     "generated": "generated.study",

@@ -9,6 +9,7 @@ from keras_adamtype.terms.charts import add_status
 
 
 def add_recovery(writer: EventWriter, point: Point) -> None:
+    """Chart the point's latest recovery, and list them all as text."""
     recovery, lost = point.recoveries[-1], point.lost
     meaning = "The updates that recovery has undone so far. Each chart counts them too."
     writer.scalar("recovery/lost_updates", lost, meaning)
@@ -23,11 +24,13 @@ def add_recovery(writer: EventWriter, point: Point) -> None:
 
 
 def add_signal(writer: EventWriter, diagnosis: Diagnosis) -> None:
+    """Add the picture of the linear probes' scores, if there are any."""
     if png := diagnosis.picture:
         writer.image("signal_by_layer", png, f"{markup.TITLE}, from 0 to 1.")
 
 
-def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
+def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis, point: Point) -> None:
+    """Write the findings and the status as text."""
     if diagnosis.examined or diagnosis.findings or diagnosis.hints:
         parts = [f"**{escape(diagnosis.summary)}**"]
         parts += [] if diagnosis.findings else [diagnosis.progress]
@@ -37,4 +40,4 @@ def add_diagnosis(writer: EventWriter, diagnosis: Diagnosis) -> None:
             if each.kind == "non_finite" and each.layers:
                 writer.text("non_finite_gradient", message, "Where it first broke.")
         writer.text("Findings", "\n\n".join(parts), "What is wrong, and what to do.")
-    add_status(writer, diagnosis, diagnosis.layers)
+    add_status(writer, diagnosis, point)

@@ -59,6 +59,7 @@ class ConvergenceMonitor(TermsLogger):
     Attributes:
         diagnosis: The latest `Diagnosis`. With several optimizers it has the findings
             of all, and the gravest status.
+        outlook: Whether to decay the learning rate or train on, as for `TermsLogger`.
         history: The `terms()` that the status rests on: points 2% apart or more.
         recoveries: A `Recovery` for each time that this `fit` went back.
         run_dir: The folder of this run, once it has begun.
@@ -177,6 +178,7 @@ class ConvergenceMonitor(TermsLogger):
             self.diagnosis = dataclasses.replace(
                 observer_of(leading_run).diagnosis,
                 findings=in_order(x for each in diagnoses for x in each.findings),
+                outlook=self.outlook,
                 hints=[hint for each in diagnoses for hint in each.hints],
             )
         for finding in self.diagnosis.findings:

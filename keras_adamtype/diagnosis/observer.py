@@ -14,7 +14,6 @@ from keras_adamtype.diagnosis.measure.inspector import Inspector
 from keras_adamtype.diagnosis.optimizer_facts import OptimizerFacts
 from keras_adamtype.diagnosis.summary import Diagnosis, with_findings
 from keras_adamtype.records.event_log import Fill
-from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.point import Finding, Point, Recovery
 from keras_adamtype.records.updates import Updates
 from keras_adamtype.terms.observer import RunObserver
@@ -156,24 +155,23 @@ class DiagnosingObserver(RunObserver):
             scores=scores,
             first_scores=first_scores,
             is_near_baseline=probes.has_learnt_nothing(training),
-            # That of the checks' last window, which the findings quote.
-            loss=training.recent_loss,
+            # The summary quotes one loss: the outlook's, or else the checks'.
+            loss=point.loss if point.outlook else training.recent_loss,
             baseline_loss=training.setup.baseline_loss,
             checked=training.checked,
             best_by=training.setup.best_by,
         )
 
+    def on_logged(self, point: Point) -> None:
+        if point.scores != self._charted_scores:
+            self._charted_scores, diagnosis = point.scores, self.diagnosis
+            self._run.log.write(
+                point.step, lambda writer: charts.add_signal(writer, diagnosis)
+            )
+
     def texts(self, point: Point, status: Status) -> Fill:
         diagnosis = with_findings(status, point)
-        has_new_scores = diagnosis.scores != self._charted_scores
-        self._charted_scores = diagnosis.scores
-
-        def fill(writer: EventWriter) -> None:
-            charts.add_diagnosis(writer, diagnosis)
-            if has_new_scores:
-                charts.add_signal(writer, diagnosis)
-
-        return fill
+        return lambda writer: charts.add_diagnosis(writer, diagnosis, point)
 
     def go_back(self, snapshot: RunSnapshot, recovery: Recovery) -> None:
         """Take the run back to a snapshot, as the optimizer has been, and log that."""

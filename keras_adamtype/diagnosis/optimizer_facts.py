@@ -45,6 +45,7 @@ class OptimizerFacts:
         self._first_skipped = self._reader.guard_counts().get("skipped", 0)
 
     def optimizer(self) -> Optimizer:
+        """Return the optimizer's settings and variables, as the checks read them."""
         reader, rule = self._reader, self._reader.rule
         if self._described and self._described[0] is rule:
             return self._described[1]
@@ -80,6 +81,7 @@ class OptimizerFacts:
         return described
 
     def skips(self, step: int) -> Skips:
+        """Return what the guard or a loss scale has skipped, up to the count `step`."""
         if not self._outer.built:
             return Skips()
         counts, made = self._reader.guard_counts(), step - self._first_step

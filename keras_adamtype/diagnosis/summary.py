@@ -56,8 +56,9 @@ class Diagnosis(Status, Summary):
     def _repr_html_(self) -> str:
         if not (self.findings or self.examined):
             return f"<p>{as_html(str(self))}</p>"
-        lines = [self.progress] * (not self.findings)
+        lines = [] if self.findings else [self.progress]
         lines += map(str, self.recoveries[-_TOLD_RECOVERIES:])
+        lines += self._outlook_lines
         parts = [f"<p><b>{as_html(self.summary)}</b></p>"]
         parts += [findings_as_html(self.findings + self.hints)]
         parts += [f"<p>{as_html(line)}</p>" for line in lines]
@@ -68,6 +69,7 @@ class Diagnosis(Status, Summary):
 
     @property
     def summary(self) -> str:
+        """The first line: how many problems there are, in how many updates."""
         count = len(self.findings)
         updates = f"in {self.examined:,} update{'s' * (self.examined != 1)}"
         if count:
@@ -90,10 +92,21 @@ class Diagnosis(Status, Summary):
 
     @property
     def _verdict(self) -> tuple[bool, ...]:
-        """What the summary of a run without a problem rests on."""
+        """The facts that the summary of a run without a problem rests on."""
         is_judged = self.examined >= LEAST_PATIENCE
         has_diverged = self.status == "diverged"
         return is_judged, is_judged and self.is_near_baseline, has_diverged
+
+    @property
+    def _outlook_lines(self) -> list[str]:
+        return [str(self.outlook)] if self.outlook else []
+
+    def _outlook_has_changed(self, earlier: "Diagnosis") -> bool:
+        """Whether there is an outlook, and its advice is not the earlier one's."""
+        if not self.outlook:
+            return False
+        was_at_floor = earlier.outlook and earlier.outlook.is_at_noise_floor
+        return self.outlook.is_at_noise_floor != was_at_floor
 
     def news_since(self, earlier: "Diagnosis") -> str:
         """Return the lines that are new since an `earlier` one."""
@@ -104,7 +117,12 @@ class Diagnosis(Status, Summary):
         new = [
             x for x in self.findings + self.hints if (x.kind, x.severity) not in told
         ]
-        lines = [*new, *(x for x in self.recoveries if x not in earlier.recoveries)]
+        lines: list[object] = [
+            *new,
+            *(x for x in self.recoveries if x not in earlier.recoveries),
+        ]
+        if self._outlook_has_changed(earlier):
+            lines.append(self.outlook)
         if not self.findings and self._verdict != earlier._verdict:
             return str(self)
         is_same = not lines and told == now
@@ -114,8 +132,9 @@ class Diagnosis(Status, Summary):
         if self.findings or self.examined or self.recoveries:
             body = [*map(str, self.findings)] or [self.progress]
             body += map(str, self.recoveries[-_TOLD_RECOVERIES:])
-            return "\n".join(filter(None, [self.summary, *body, *map(str, self.hints)]))
-        lines = [f"{self.status}: {self.message}", self.advice]
+            body += map(str, self.hints)
+            return "\n".join(filter(None, [self.summary, *body, *self._outlook_lines]))
+        lines = [*self._outlook_lines, f"{self.status}: {self.message}", self.advice]
         if self.layers:
             shares = (f"{name} ({share:.0%})" for name, share in self.layers.items())
             lines.append(f"{self.layers_heading}: {', '.join(shares)}.")
@@ -150,6 +169,7 @@ def with_findings(status: Status, point: Point) -> Diagnosis:
 
 
 def _progress(point: Point) -> str:
+    """Return the sentences on what was checked, and how far the loss has come."""
     text = f"Checked: {', '.join(point.checked)}." if point.checked else ""
     if math.isfinite(point.loss):
         text += f" The loss went from {point.first_loss:.3g} to {point.loss:.3g}"

@@ -28,6 +28,8 @@ class Rule:
     corrects_denominator = True
     # If True, each gradient in the momentum keeps the rate of its own update.
     keeps_past_rates = False
+    # If True, the stored momentum is the step itself, as in Keras' SGD and RMSprop.
+    stores_steps = False
     # If False, the hooks get whole variables. None finds out by trying them.
     elementwise: bool | None = None
 

@@ -165,6 +165,7 @@ class _SGD(StockRule):
 
     has_stepsize = True
     forgets = False
+    stores_steps = True
     momentum: float
 
     def denominator(self, state: Group, t: Tensor) -> Tensor:
@@ -195,6 +196,7 @@ class _Adagrad(StockRule):
 
 class _RMSprop(KerasRMSprop, StockRule):
     has_stepsize = True
+    stores_steps = True
 
 
 class _Adam(KerasAdam, StockRule):

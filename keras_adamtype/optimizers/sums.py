@@ -85,6 +85,7 @@ class Measured(NamedTuple):
     positions: list[int]  # of each row's variable, among the model's
     sums: Tensor  # a column for each of `SUMMED`
     smallest: Tensor  # each variable's smallest stepsize, or ∞ if it has none
+    noise: Tensor | None = None  # each variable's Σ e·g², if that was asked for
 
     def column(self, term: str) -> Tensor:
         """Return one term's value for each variable."""
@@ -97,6 +98,7 @@ def measure_coordinates(
     store: Store,
     bundles: list[Bundle],
     gradients: list[Gradient],
+    with_noise: bool,
 ) -> Measured:
     """Measure one update of a rule that has a stepsize per coordinate, such as Adam.
 
@@ -109,6 +111,7 @@ def measure_coordinates(
         store: The state before this update.
         bundles: The gradients, with small ones grouped to be measured together.
         gradients: Each bundle's gradient, as one tensor.
+        with_noise: Whether to sum e·g² too.
     """
     dtype = store[0]["rate"].dtype
     sums, minima = [], []
@@ -116,7 +119,7 @@ def measure_coordinates(
         part = bundle.part
         stepsize = now(part)
         state = {name: bundle.state(store, name) for name in stepsize.state_names}
-        measure = _block_measure(stepsize, before(part))
+        measure = _block_measure(stepsize, before(part), with_noise)
         total, least = part.reduce(measure, {**state, "gradient": gradient.value})
         # The step needs the gradients. Tying them to the sums makes it wait, so that it
         # can overwrite the state in place.
@@ -126,13 +129,18 @@ def measure_coordinates(
             member.value = value
         sums.append(ops.cast(total, dtype))
         minima.append(ops.cast(least, dtype))
-    return Measured(
-        positions(gradients), ops.concatenate(sums), ops.concatenate(minima)[:, 0]
-    )
+    table, smallest = ops.concatenate(sums), ops.concatenate(minima)[:, 0]
+    if with_noise:
+        return Measured(positions(gradients), table[:, :-1], smallest, table[:, -1])
+    return Measured(positions(gradients), table, smallest)
 
 
 def measure_norms(
-    now: Stepsizes, before: Stepsizes, norms_sq: Tensor, gradients: list[Gradient]
+    now: Stepsizes,
+    before: Stepsizes,
+    norms_sq: Tensor,
+    gradients: list[Gradient],
+    with_noise: bool,
 ) -> Measured:
     """Measure one update of a rule with one stepsize for all coordinates, such as SGD.
 
@@ -146,10 +154,11 @@ def measure_norms(
     average = Coordinates(e, change, norms_sq / counts)
     sums = [product(summand) * counts for summand in summands(average)]
     smallest = e_or_inf + ops.zeros_like(counts)
-    return Measured(positions(gradients), ops.stack(sums, 1), smallest)
+    noise = e * norms_sq if with_noise else None
+    return Measured(positions(gradients), ops.stack(sums, 1), smallest, noise)
 
 
-def _block_measure(now: Stepsize, before: Stepsize) -> Measure:
+def _block_measure(now: Stepsize, before: Stepsize, with_noise: bool) -> Measure:
     """Return a function from a block's old state and gradient to its terms.
 
     That function returns the values to sum, and the values to take the minimum of.
@@ -161,7 +170,9 @@ def _block_measure(now: Stepsize, before: Stepsize) -> Measure:
         old = {name: ops.cast(block[name], g.dtype) for name in now.state_names}
         new = now.advance(block | old)
         e, change, e_or_inf = _stepsize_and_change(now, before, new, old)
-        return summands(Coordinates(e, change, g * g)), [e_or_inf]
+        coordinates = Coordinates(e, change, g * g)
+        noise: list[Summand] = [(e, coordinates.g_sq)] if with_noise else []
+        return summands(coordinates) + noise, [e_or_inf]
 
     return measure
 

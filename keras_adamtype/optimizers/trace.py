@@ -28,6 +28,9 @@ SAMPLE_SIZE = 128
 _TOTAL_PLANES = ("gradient_sum", "gradient_sq_sum", "nonzero", "moved")
 _WEIGHT_PLANES = ("weight", "first_weight")
 _PLANES = _TOTAL_PLANES + _WEIGHT_PLANES
+# Buffers with a row per update and a column per variable, which only some runs need:
+# ‖g‖² before clipping, and Σ e·g² for a rule without momentum.
+RAW_NORMS, NOISE = "trace_raw_norms", "trace_noise"
 
 
 class Trace:
@@ -36,10 +39,14 @@ class Trace:
     Args:
         length: The updates that it holds. Further ones overwrite the oldest.
         beside: A variable of the optimizer, on whose device the buffers are placed.
+        extras: Which of `RAW_NORMS` and `NOISE` it records too.
     """
 
-    def __init__(self, length: int, beside: Variable) -> None:
+    def __init__(
+        self, length: int, beside: Variable, extras: tuple[str, ...] = ()
+    ) -> None:
         self.length = length
+        self.extras = extras
         self._beside = beside
         # The count of updates since the last reading.
         self._clock = ops.Buffer(np.zeros(1, "float32"), beside)
@@ -57,11 +64,14 @@ class Trace:
                 "trace_rows": ops.Buffer(rows, self._beside),
                 "trace_planes": ops.Buffer(_empty_planes(variable_count), self._beside),
             }
+            for name in self.extras:
+                unknown = np.full((self.length, variable_count), math.nan, "float32")
+                self._group[name] = ops.Buffer(unknown, self._beside)
         return self._group
 
-    def resized(self, length: int) -> "Trace":
-        """Return an empty trace of `length` updates, with the same sampled weights."""
-        trace = Trace(length, self._beside)
+    def rebuilt(self, length: int, extras: tuple[str, ...]) -> "Trace":
+        """Return an empty trace of another form, with the same sampled weights."""
+        trace = Trace(length, self._beside, extras)
         if self._group:
             planes = self._group["trace_planes"].numpy()
             trace.group(planes.shape[1])["trace_planes"].assign(planes.copy())
@@ -103,6 +113,7 @@ class Trace:
         rows = self._group["trace_rows"].numpy()[oldest_first]
         planes = self._group["trace_planes"].numpy()
         losses = self._losses.numpy()
+        extras = {name: self._group[name].numpy()[oldest_first] for name in self.extras}
 
         emptied = planes.copy()
         emptied[: len(_TOTAL_PLANES)] = 0
@@ -120,6 +131,10 @@ class Trace:
                 loss=np.where(np.isfinite(loss_sum), loss_sum / batches, np.inf),
                 gradient=np.where(had_no_gradient, -1, np.sqrt(norms_sq)),
                 step=np.where(had_no_gradient, np.nan, np.sqrt(steps_sq / SAMPLE_SIZE)),
+                raw_gradient=np.sqrt(extras[RAW_NORMS])
+                if RAW_NORMS in extras
+                else None,
+                noise=extras.get(NOISE),
                 **dict(zip(_PLANES, planes, strict=True)),
             )
 
@@ -187,6 +202,19 @@ def add_update(
         "trace_rows": ops.put_row_(shared["trace_rows"], clock, row),
         "trace_planes": ops.stack([new[name] for name in _PLANES]),
     }
+
+
+def add_extra(shared: Group, name: str, values: Tensor, rows: list[int]) -> Group:
+    """Return the buffer `RAW_NORMS` or `NOISE`, with one more update recorded.
+
+    Args:
+        shared: The shared group before the update.
+        name: That of the buffer.
+        values: One for each of some variables. The others get 0.
+        rows: The positions of those variables.
+    """
+    row = spreader(rows, shared[name].shape[1])(ops.cast(values, "float32"))
+    return {name: ops.put_row_(shared[name], shared["trace_clock"], row)}
 
 
 def _empty_planes(variable_count: int) -> np.ndarray:

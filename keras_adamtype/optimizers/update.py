@@ -14,7 +14,7 @@ Nothing here assigns to a variable: the back end writes back the store that is r
 from typing import Any
 
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import Gradient, Part, bundles
+from keras_adamtype.backend.parts import Gradient, Part, bundles, positions
 from keras_adamtype.backend.protocol import Group, Move, Store, Tensor
 from keras_adamtype.optimizers import (
     algorithm,
@@ -173,10 +173,19 @@ class Update:
 
         joined = [bundle.gradient() for bundle in bundled]
         if has_terms:
+            with_noise = trace.NOISE in old
             if rule.coordinate_state:
-                measured = sums.measure_coordinates(now, before, store, bundled, joined)
+                measured = sums.measure_coordinates(
+                    now, before, store, bundled, joined, with_noise
+                )
             else:
-                measured = sums.measure_norms(now, before, norms.each_sq(), joined)
+                measured = sums.measure_norms(
+                    now, before, norms.each_sq(), joined, with_noise
+                )
+            if with_noise:
+                new |= trace.add_extra(
+                    old, trace.NOISE, measured.noise, measured.positions
+                )
             norms_sq = measured.column("grad_norm_sq")
         else:
             norms_sq = norms.each_sq()
@@ -184,12 +193,20 @@ class Update:
             # Clipping by the global norm spreads a NaN to every variable. The norms
             # from before clipping still show which variable it came from.
             norms_sq = ops.where(ops.is_finite(norms_sq), norms_sq, raw_norms.each_sq())
+        if trace.RAW_NORMS in old:
+            new |= self._trace_raw_norms(old, rates, raw_norms, positions(joined))
         if has_terms:
             new |= sums.add_to_sums(old, measured, t)
         if has_trace:
             learning_rate = rates["learning_rate"]
             new |= trace.add_update(old, joined, weights, norms_sq, learning_rate)
         return new, now, before
+
+    def _trace_raw_norms(
+        self, shared: Group, rates: Group, raw_norms: Norms, rows: list[int]
+    ) -> Group:
+        """Return the trace's buffer of squared norms before clipping, with these."""
+        return trace.add_extra(shared, trace.RAW_NORMS, raw_norms.each_sq(), rows)
 
     def _step_parts(
         self,
@@ -340,3 +357,11 @@ class Observation(Update):
         else:
             new = measure()
         return [new, *({} for _ in store[1:])]
+
+    def _trace_raw_norms(
+        self, shared: Group, rates: Group, raw_norms: Norms, rows: list[int]
+    ) -> Group:
+        """Record the norms that come with the rates: the gradients arrive clipped."""
+        squares = rates["raw_norms_sq"]
+        everyone = [*range(squares.shape[0])]
+        return trace.add_extra(shared, trace.RAW_NORMS, squares, everyone)

@@ -19,11 +19,14 @@ THREAD = "keras_adamtype log"
 
 
 class EventLog:
-    """Writes in a thread, to a file opened at first and after each failure.
+    """Writes events in a thread, so that a faulty folder cannot stop the training.
+
+    It opens an event file at the first write, and a new one after each failure.
 
     Args:
         folder: Returns where to write now.
-        opening: What each new file starts with.
+        failsafe: Turns a failure to write into a warning.
+        opening: Writes what each new file starts with.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class EventLog:
         self._done.set()
 
     def write(self, step: int, fill: Fill) -> None:
+        """Have `fill` add the values of one event, and write that at `step`."""
         with self._failsafe("write its log"):
             if self._tasks.qsize() >= _BACKLOG:
                 raise TimeoutError("Writing has stalled, so points are being dropped.")
@@ -50,6 +54,7 @@ class EventLog:
             self._wait(_PATIENCE if is_prompt else 0)
 
     def close(self) -> None:
+        """Wait a while for the last writes, and close the file."""
         if not self._thread:
             return
         with self._failsafe("write its log"):
@@ -60,6 +65,7 @@ class EventLog:
                 raise TimeoutError("The last points have not been written yet.")
 
     def _submit(self, task: Callable[[], None]) -> None:
+        """Queue a task for the writing thread, which is started at the first one."""
         if not self._thread:
             # A daemon, so that a stalled write cannot keep the process alive.
             self._thread = threading.Thread(target=self._work, name=THREAD, daemon=True)
@@ -78,6 +84,7 @@ class EventLog:
         self._tasks.put(run)
 
     def _wait(self, seconds: float) -> bool:
+        """Return whether the last task has ended in time. Raise any task's failure."""
         is_done = self._done.wait(seconds)
         if self._failures:
             raise self._failures.pop()

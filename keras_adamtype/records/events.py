@@ -20,9 +20,12 @@ PLUGIN = "keras_adamtype"
 RECORD_FORMAT = 1
 TERMS_RECORD = "record/terms"
 PROBE_RECORD = "record/probe"
+VARIABLES_RECORD = "record/variables"
 MARK_RECORD = "record/mark"
 # TensorBoard follows only one growing file in a folder, so the probe has its own.
 PROBE_FOLDER = "probe"
+# Of the tags under which Keras' own logs are charted.
+EPOCH_PREFIX = "epoch/"
 _DATA_CLASSES = {
     "scalars": summary_pb2.DATA_CLASS_SCALAR,
     "images": summary_pb2.DATA_CLASS_BLOB_SEQUENCE,
@@ -50,7 +53,7 @@ class EventWriter:
         self._write(file_version="brain.Event:2")
 
     def is_in(self, folder: Folder) -> bool:
-        """False once the file has been deleted or moved."""
+        """Whether the event file is still in the folder, and not deleted or moved."""
         return (folder / self._name).exists()
 
     def scalar(self, tag: str, value: float, description: str) -> None:
@@ -84,6 +87,7 @@ class EventWriter:
         self.blob(tag, "text", markdown.encode(), description)
 
     def record(self, tag: str, content: dict[str, Any]) -> None:
+        """Add JSON for this package to read back. TensorBoard does not show it."""
         self.blob(
             tag, PLUGIN, json.dumps({"format": RECORD_FORMAT, **content}).encode()
         )
@@ -91,10 +95,12 @@ class EventWriter:
     def blob(
         self, tag: str, plugin: str, content: bytes, description: str = ""
     ) -> None:
+        """Add bytes for one of TensorBoard's plugins."""
         tensor = tensor_pb2.TensorProto(dtype=types_pb2.DT_STRING, string_val=[content])
         self._add(tag, plugin, description, tensor=tensor)
 
     def commit(self, step: int) -> None:
+        """Write all values that have been added as one event, at `step`."""
         values, self._values = self._values, []
         self._write(step=step, summary=summary_pb2.Summary(value=values))
 
@@ -102,6 +108,7 @@ class EventWriter:
         self._file.close()
 
     def _add(self, tag: str, plugin: str, description: str, **content: Any) -> None:
+        """Add a value to the next event. A tag's first carries its description."""
         value = summary_pb2.Summary.Value(tag=tag, **content)
         if tag not in self._described:
             self._described.add(tag)
@@ -121,7 +128,10 @@ class EventWriter:
 def read_records(
     files: Iterable[Folder], tag: str, notify: Callable[[str], Any] = lambda _: None
 ) -> Records:
-    """Return the counts and records that can be read, and `notify` of the rest."""
+    """Return the records under `tag`, each with the optimizer's count of updates.
+
+    Records that recovery has undone are left out. `notify` is told of any damage.
+    """
     records: Records = []
     for path in files:
         for step, record in _entries(path, tag, notify):
@@ -165,6 +175,7 @@ def read_scalars(
 
 
 def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each record under `tag` with its step, or None where a session starts."""
     for event in _events(path, (tag,), notify):
         if event.session_log.status == event_pb2.SessionLog.START:
             yield event.step, None
@@ -176,7 +187,7 @@ def _entries(path: Folder, tag: str, notify: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _events(path: Folder, tags: tuple[str, ...], notify: Any) -> Iterator[Any]:
-    """Yield those that may hold one of these tags. Parsing all would be slow."""
+    """Yield the events that may hold one of these tags. Parsing all would be slow."""
     damaged, names = 0, [tag.encode() for tag in tags]
     try:
         with path.open("rb") as file:
@@ -197,6 +208,7 @@ def _events(path: Folder, tags: tuple[str, ...], notify: Any) -> Iterator[Any]:
 
 
 def framed(content: bytes) -> bytes:
+    """Return the bytes as a record of an event file: with a length and checksums."""
     length = struct.pack("<Q", len(content))
     return length + _checksum(length) + content + _checksum(content)
 
@@ -217,5 +229,6 @@ def unframed(file: BinaryIO) -> Iterator[bytes | None]:
 
 
 def _checksum(data: bytes) -> bytes:
+    """Return the masked CRC-32C that TensorFlow's record files use."""
     crc = google_crc32c.value(data)
     return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -30,6 +30,7 @@ class Folder(Protocol):
 
 
 def inside(folder: Folder, part: str) -> Folder:
+    """Return the subfolder `part`, or the folder itself if `part` is empty."""
     return folder / part if part else folder
 
 
@@ -41,14 +42,18 @@ def event_files(folder: Folder) -> list[Folder]:
 
 def run_folders(log_dir: Folder) -> list[Folder]:
     """Return `log_dir`, and its subfolders `run_2`, `run_3`, …"""
-    return [log_dir, *(log_dir / f"run_{n}" for n in _numbers(log_dir))]
+    return [log_dir, *(log_dir / f"run_{n}" for n in _run_numbers(log_dir))]
 
 
 class RunFolder:
     """A run's folder, which no other run can take until it is released.
 
     Args:
-        parts: The subfolders that one run may write to, besides its own.
+        log_dir: The folder that the user has given. Later runs go to its subfolders.
+        parts: The subfolders that one run may write to, besides its own folder.
+
+    Attributes:
+        last: The folder that was taken last, or `log_dir` before any.
     """
 
     def __init__(self, log_dir: Folder, parts: tuple[str, ...]) -> None:
@@ -57,7 +62,7 @@ class RunFolder:
         self._lock: Any = None
 
     def take(self, folder: Folder) -> bool:
-        """Return whether `folder` was free, and is now held."""
+        """Try to lock `folder`. Return whether it was free, and is now held."""
         is_local = isinstance(folder, Path)
         if is_local:
             folder.mkdir(parents=True, exist_ok=True)
@@ -80,10 +85,10 @@ class RunFolder:
         return True
 
     def folder(self) -> Folder:
-        """Return the one that is held. If there is none, take one that is unused."""
+        """Return the folder that is held. If none is, take an unused one."""
         if self._lock and Path(self._lock.lock_file).exists():
             return self.last
-        numbers = _numbers(self._log_dir)
+        numbers = _run_numbers(self._log_dir)
         first = [self.last] if self._lock or not numbers else []
         self.release()
         later = itertools.count(max(numbers, default=1) + 1)
@@ -95,6 +100,7 @@ class RunFolder:
         return self.last
 
     def release(self) -> None:
+        """Unlock the folder, and remove it if it is an empty subfolder."""
         if lock := self._lock:
             self._lock = None
             with contextlib.suppress(OSError):
@@ -106,7 +112,10 @@ class RunFolder:
 
 
 def _has_locks(folder: Path) -> bool:
-    """Some network folders refuse every lock, which looks like one that is taken."""
+    """Return whether files in the folder can be locked at all.
+
+    Some network folders refuse every lock, which looks like a lock that is taken.
+    """
     with tempfile.NamedTemporaryFile(dir=folder, suffix=_LOCK, delete=False) as file:
         lock = filelock.FileLock(file.name, timeout=0)
     try:
@@ -118,7 +127,8 @@ def _has_locks(folder: Path) -> bool:
         Path(file.name).unlink(missing_ok=True)
 
 
-def _numbers(log_dir: Folder) -> list[int]:
+def _run_numbers(log_dir: Folder) -> list[int]:
+    """Return the numbers of the subfolders `run_2`, `run_3`, …, in order."""
     matches = (re.fullmatch(r"run_([1-9]\d*)", x.name) for x in _children(log_dir))
     return sorted(int(match[1]) for match in matches if match)
 

@@ -1,4 +1,4 @@
-"""Which logged run a model in hand is, if that can be shown."""
+"""Finds the logged run that a model and its optimizer continue, if there is one."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,7 +14,7 @@ _ROUNDING = 1e-4
 
 @dataclass(frozen=True)
 class Position:
-    """Where training stands. What is not known is None."""
+    """Where a training run stands, to compare with logged records. None is unknown."""
 
     step: int
     mark: str | None = None  # a digest of the weights
@@ -22,6 +22,7 @@ class Position:
     optimizer: str = ""
 
     def is_at(self, step: int, record: dict[str, Any]) -> bool:
+        """Whether the record, logged at `step`, is of these very weights or sums."""
         if step != self.step:
             return False
         if self.mark and record.get("mark"):
@@ -29,12 +30,22 @@ class Position:
         return self._has_the_sums_of(record)
 
     def ends(self, step: int, record: dict[str, Any]) -> bool:
-        """Logs of release 0.1 have no marks. Of Keras' optimizers they tell no more."""
+        """Whether this position continues a last record that has no mark.
+
+        Logs of release 0.1 have none, and Keras' optimizers store no sums, so only the
+        step and the optimizer's name can be compared.
+        """
         is_old = "mark" not in record and self.terms is None
         return is_old and (step, record.get("optimizer")) == (self.step, self.optimizer)
 
     def follows(self, step: int, record: dict[str, Any], was_here: bool) -> bool:
-        """Whether unwatched updates, or new weights, have come after a sound record."""
+        """Whether unwatched updates, or new weights, have come after a sound record.
+
+        Args:
+            step: That of the record.
+            record: The last one of a log.
+            was_here: Whether this optimizer object wrote that log.
+        """
         terms = record.get("terms")
         if step > self.step or (terms and is_broken(terms)):
             return False
@@ -54,6 +65,8 @@ class Position:
 
 @dataclass(frozen=True)
 class Origin:
+    """The logged run that a new `fit` continues, or branches from."""
+
     folder: Folder
     is_end: bool  # nothing later was logged there, so the log can go on
     is_exact: bool  # the weights are the logged ones, so its findings still hold
@@ -63,7 +76,15 @@ class Origin:
 def find_origin(
     log_dir: Folder, part: str, tag: str, position: Position, known: Folder | None
 ) -> Origin | None:
-    """Search the records `tag` in each run's `part`, first the `known` run's."""
+    """Return the logged run that has come closest to `position`, if any matches.
+
+    Args:
+        log_dir: The folder whose runs are searched, the newest first.
+        part: The subfolder of each run that holds the records.
+        tag: The kind of record to compare.
+        position: Where training stands now.
+        known: The folder that this optimizer object has logged to. It goes first.
+    """
     if not position.step:
         return None
     newest_first = run_folders(log_dir)[::-1]

@@ -22,11 +22,13 @@ def escape(text: str) -> str:
 
 
 def as_html(text: str) -> str:
+    """Return the text escaped for HTML, with what is in backticks as code."""
     parts = html.escape(text).split("`")
     return "".join(f"<code>{x}</code>" if i % 2 else x for i, x in enumerate(parts))
 
 
 def findings_as_html(findings: Iterable[Finding]) -> str:
+    """Return the findings as an HTML list, for a notebook."""
     items = "".join(
         f"<li><b>{html.escape(f.heading)}</b> {as_html(f.message)} "
         f"{as_html(f.advice)}</li>"
@@ -38,6 +40,13 @@ def findings_as_html(findings: Iterable[Finding]) -> str:
 def scores_as_png(
     scores: dict[str, float], first: dict[str, float], at_fault: list[str]
 ) -> bytes:
+    """Draw the linear probes' scores as bars.
+
+    Args:
+        scores: From 0 to 1, by the name of each layer.
+        first: The scores with the first weights, if they were measured.
+        at_fault: The layers to draw in red.
+    """
     font = ImageFont.load_default(_TEXT)
     left = int(max(map(font.getlength, scores))) + 2 * _MARGIN
     size = left + _BAR + 4 * _MARGIN, _LINE * (len(scores) + 2 + bool(first))

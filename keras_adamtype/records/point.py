@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from keras_adamtype.records.format_1 import TERM_COLUMNS
+from keras_adamtype.records.outlook import Outlook
 
 KEYS = TERM_COLUMNS
 Terms = dict[str, float]
@@ -17,6 +18,7 @@ _DIRECTION_WORDS = re.compile(
     r"|loss|errors?|mae|mse|mape|msle|crossentropy|divergence|distance|hinge|logcosh"
     r"|poisson|perplexity|false_positives|false_negatives)(?![a-z])"
 )
+_RECORDED_LAYERS = 3
 # The fields of a `Point` that only the monitor's checks fill in.
 _OF_DIAGNOSIS = (
     "findings",
@@ -31,13 +33,15 @@ _OF_DIAGNOSIS = (
 
 
 def no_terms() -> Terms:
+    """Return the sums of a run that has had no update."""
     return dict.fromkeys(KEYS, 0)
 
 
-def bound(terms: Terms) -> float:
-    """Return Corollary 3.1's s1/s2, up to constants."""
-    s1 = terms["step_energy"] + terms["oscillation"] + terms["oscillation_sq"]
-    return s1 / terms["stepsize_min"] if terms["stepsize_min"] else float("nan")
+def mean_per_update(key: str, now: Terms, before: Terms | None) -> float:
+    """Return a term's mean over the updates between two points, or NaN if none."""
+    before = before or no_terms()
+    steps = now["steps"] - before["steps"]
+    return (now[key] - before[key]) / steps if steps else math.nan
 
 
 def leads_up_to(earlier: Terms, later: Terms) -> bool:
@@ -49,6 +53,7 @@ def leads_up_to(earlier: Terms, later: Terms) -> bool:
 
 
 def is_broken(terms: Terms) -> bool:
+    """Whether the sums show that a gradient or a stepsize was NaN or infinite."""
     # With a tiny ε, (α/ε)² alone overflows in a healthy run.
     may_overflow = ("oscillation_sq", "oscillation_l2")
     return any(
@@ -95,6 +100,7 @@ class Finding:
 
     @property
     def heading(self) -> str:
+        """The title and the first update, as a sentence."""
         since = f", from update {self.step:,}" if self.step else ""
         return f"{'Hint: ' * self.is_hint}{self.title or self.kind}{since}."
 
@@ -103,13 +109,16 @@ class Finding:
 
 
 def not_checked(subjects: list[str]) -> str:
-    """Return a sentence to add to a summary, or nothing."""
+    """Return the sentence that lists what was not checked, or nothing."""
     return f" Not checked: {', '.join(subjects)}." if subjects else ""
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """The names are stored. Updates are numbered by the optimizer, which goes back too.
+    """One time that `recover=True` took a run back to a sound state.
+
+    Updates are numbered by the optimizer's count, which goes back too. Logs store the
+    names of these attributes.
 
     Attributes:
         step: The update at which the trouble began.
@@ -147,7 +156,10 @@ class Summary:
     """What a logged point and a `Diagnosis` both say of a run.
 
     Attributes:
-        layers: The variables most responsible for the status, each with its share.
+        outlook: Whether to decay the learning rate or train on, if that is known.
+        layers: The variables most responsible for the status, by their names in the
+            tags: with their shares of the late oscillation if it is `oscillating`, and
+            otherwise usually of the outlook's noise.
         examined: The number of updates searched for findings.
         guard: The updates that the guard has `skipped`, `clipped` and `floored`.
         recoveries: The latest rollbacks, and each that lowered a rate.
@@ -159,6 +171,7 @@ class Summary:
         unchecked: What the checks could not look at.
     """
 
+    outlook: Outlook | None = None
     layers: dict[str, float] = field(default_factory=dict)
     examined: int = 0
     guard: dict[str, int] = field(default_factory=dict)
@@ -172,7 +185,10 @@ class Summary:
 
 @dataclass(frozen=True)
 class Point(Summary):
-    """The names are stored. A log that lacks one gets its default."""
+    """What a run records at one step.
+
+    Logs store the names of the fields. A log that lacks one gets its default.
+    """
 
     step: int
     optimizer: str
@@ -182,6 +198,7 @@ class Point(Summary):
     mark: str | None = None  # a digest of the weights, by which a resumed run is known
     is_charted: bool = True  # only these count towards the status
     learning_rate: float = math.nan  # the highest so far
+    last_learning_rate: float = math.nan
     weight_decay: float | None = None  # of the last update, where "auto" sets it
     first_loss: float = math.nan
     loss: float = math.nan  # of the latest updates
@@ -189,6 +206,7 @@ class Point(Summary):
     logs: dict[str, float] = field(default_factory=dict)  # of the last epoch
     checked: list[str] = field(default_factory=list)
     is_keras: bool = False  # the optimizer is Keras' own
+    is_guaranteed: bool = False  # Corollary 3.2 or 3.3 covers its rule and its rate
 
     best_by: str = ""  # the metric by which a callback keeps the best epoch's weights
     # Those of `terms/status.py` that are in use or of no use. None in earlier logs.
@@ -228,12 +246,32 @@ class Point(Summary):
             self, **{k: getattr(blank, k) for k in _OF_DIAGNOSIS}
         )
 
+    def as_record(self) -> dict[str, Any]:
+        """Return the point as a log stores it. Only charts have all the noise."""
+        point = self
+        if self.outlook:
+            largest = dict(list(self.outlook.layers.items())[:_RECORDED_LAYERS])
+            outlook = dataclasses.replace(self.outlook, layers=largest)
+            point = dataclasses.replace(self, outlook=outlook)
+        return dataclasses.asdict(point)
+
     @classmethod
     def from_record(cls, step: int, record: dict[str, Any]) -> "Point":
-        findings = [_known(Finding, each) for each in record.get("findings", [])]
-        recoveries = [_known(Recovery, each) for each in record.get("recoveries", [])]
-        parsed = {"step": step, "findings": findings, "recoveries": recoveries}
-        point: Point = _known(cls, record | parsed)
+        """Return the point that a logged record holds, whichever release wrote it."""
+        findings = [
+            _from_known_keys(Finding, each) for each in record.get("findings", [])
+        ]
+        recoveries = [
+            _from_known_keys(Recovery, each) for each in record.get("recoveries", [])
+        ]
+        parsed: dict[str, Any] = {
+            "step": step,
+            "findings": findings,
+            "recoveries": recoveries,
+        }
+        if record.get("outlook"):
+            parsed["outlook"] = _from_known_keys(Outlook, record["outlook"])
+        point: Point = _from_known_keys(cls, record | parsed)
         return point
 
 
@@ -247,7 +285,7 @@ def is_score(metric: str) -> bool:
     return bool(matches and matches[-1]["score"])
 
 
-def _known(cls: Any, values: dict[str, Any]) -> Any:
-    """Later releases may add keys."""
+def _from_known_keys(cls: Any, values: dict[str, Any]) -> Any:
+    """Return the dataclass, from those of the values that it has a field for."""
     names = {each.name for each in dataclasses.fields(cls)}
     return cls(**{name: x for name, x in values.items() if name in names})

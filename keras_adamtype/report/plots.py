@@ -9,16 +9,19 @@ from matplotlib.figure import Figure
 
 from keras_adamtype.report.runs import LoggedRun
 
-_TERMS = {
-    "oscillation_weighted": "weighted oscillation / stepsize",
-    "step_energy": "step energy / stepsize",
+_LOG_LOSS = "0 Overview/1 log10 loss"
+_NEGATIVE_LOSS = "0 Overview/1 loss"
+_NOISE = "noise/total"
+# The tag that each further panel draws.
+_PANELS = {
+    "median effective stepsize": "effective_stepsize/median",
+    "weighted oscillation per update": "per_step/oscillation_weighted",
 }
 
 
-# A run that has stalled or diverged has ratios of 0/0.
-@np.errstate(all="ignore")
 def plot(runs: list[LoggedRun], path: Path) -> None:
-    has_terms = any(run.history for run in runs)
+    """Save a figure of the runs: a row for their terms, and one for any probes."""
+    has_terms = any(run.diagnosis for run in runs)
     has_probe = any(run.measurements for run in runs)
     rows = has_terms + has_probe
     figure = Figure((12, 3.4 * rows + 0.25 * len(runs)), layout="constrained")
@@ -27,7 +30,7 @@ def plot(runs: list[LoggedRun], path: Path) -> None:
     probe_axes = panels[-1].subplots(1, 2) if has_probe else []
     colours = [f"C{k}" for k in range(len(runs))]
     for run, colour in zip(runs, colours, strict=True):
-        if run.history:
+        if run.diagnosis:
             _draw_terms(term_axes, run, colour)
         _draw_probe(probe_axes, run, colour)
     handles = [matplotlib.lines.Line2D([], [], color=colour) for colour in colours]
@@ -38,20 +41,36 @@ def plot(runs: list[LoggedRun], path: Path) -> None:
 
 
 def _draw_terms(axes: Any, run: LoggedRun, colour: str) -> None:
-    def column(key: str) -> np.ndarray:
-        return np.array([terms[key] for terms in run.history])
+    """Draw the loss with its noise, the stepsize and the oscillation."""
+    charted = run.scalars((_LOG_LOSS, _NEGATIVE_LOSS, _NOISE, *_PANELS.values()))
 
-    stepsize = column("stepsize_min")
-    curves = {"summed stepsize": stepsize}
-    for key, title in _TERMS.items():
-        curves[title] = np.diff(column(key), prepend=0) / np.diff(stepsize, prepend=0)
-    for ax, (title, values) in zip(axes, curves.items(), strict=True):
-        positive = np.where(values > 0, values, np.nan)
-        ax.loglog(column("steps"), positive, ".-", color=colour, markersize=3)
-        ax.set(title=title, xlabel="tracked updates")
+    def series(tag: str) -> dict[int, float]:
+        return {step: value for (step, name), value in charted.items() if name == tag}
+
+    losses = {step: 10**value for step, value in series(_LOG_LOSS).items()}
+    losses = dict(sorted((losses | series(_NEGATIVE_LOSS)).items()))
+    noise = {step: x for step, x in series(_NOISE).items() if step in losses}
+    axes[0].plot([*losses], [*losses.values()], color=colour)
+    noisy = np.array([losses[step] for step in noise])
+    # One point's loss may be far below the recent mean, of which the noise is a part.
+    decayed = np.maximum(noisy - [*noise.values()], np.minimum(noisy, noisy / 10))
+    axes[0].fill_between(
+        [*noise], decayed, noisy, color=colour, alpha=0.25, linewidth=0
+    )
+    is_positive = all(line.get_ydata().min(initial=1) > 0 for line in axes[0].lines)
+    axes[0].set(
+        title="loss; shaded: what a decay would remove",
+        xlabel="updates",
+        yscale="log" if is_positive else "linear",
+    )
+    for ax, (title, tag) in zip(axes[1:], _PANELS.items(), strict=True):
+        positive = {step: value for step, value in series(tag).items() if value > 0}
+        ax.plot([*positive], [*positive.values()], color=colour)
+        ax.set(title=title, xlabel="updates", yscale="log")
 
 
 def _draw_probe(axes: Any, run: LoggedRun, colour: str) -> None:
+    """Draw an `AssumptionProbe`'s measurements, with the lines fitted to them."""
     if not (fit := run.estimate):
         return
     norm, smoothness, signal, variance = np.array(

@@ -15,6 +15,7 @@ from keras_adamtype.papers.assumptions import Estimate, Measurement, estimate
 from keras_adamtype.records import events
 from keras_adamtype.records.events import read_records
 from keras_adamtype.records.folders import FILE_SUFFIX, event_files
+from keras_adamtype.records.outlook import Outlook
 from keras_adamtype.records.point import Finding, Point, Terms, is_score
 from keras_adamtype.terms.history import History
 from keras_adamtype.terms.status import status_at
@@ -46,7 +47,17 @@ class LoggedRun:
     @property
     def label(self) -> str:
         """The name on one line, with escapes for its control characters."""
-        return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda x: repr(x[0])[1:-1], self.name)
+        return on_one_line(self.name)
+
+    @property
+    def outlook(self) -> Outlook | None:
+        """That of the last point. It names only the variables with the most noise."""
+        return self.diagnosis.outlook if self.diagnosis else None
+
+    def variable_sizes(self) -> dict[str, int]:
+        """Return each variable's count of coordinates, by its name in the tags."""
+        records = read_records(event_files(self.folder), events.VARIABLES_RECORD)
+        return dict(records[-1][1]["sizes"]) if records else {}
 
     def scalars(
         self, prefixes: tuple[str, ...] = ("",)
@@ -56,6 +67,11 @@ class LoggedRun:
             self.folder / events.PROBE_FOLDER
         )
         return events.read_scalars(files, prefixes)
+
+
+def on_one_line(name: str) -> str:
+    """Return a user's name with escapes for its control characters."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", lambda match: repr(match[0])[1:-1], name)
 
 
 def find_runs(root: Path, notify: Notify) -> list[LoggedRun]:
@@ -101,12 +117,13 @@ def in_order(runs: list[LoggedRun], key: str = "run") -> list[LoggedRun]:
 
 
 def _natural(name: str) -> list[str | float]:
-    """Numbers count as such: run_2 before run_10, and lr_5e-4 before lr_0.001."""
+    """Return a sorting key by which run_2 precedes run_10, and lr_5e-4 lr_0.001."""
     parts = re.split(r"(\d+(?:\.\d+)?(?:e-\d+)?)", name)
     return [float(part) if i % 2 else part for i, part in enumerate(parts)]
 
 
 def _walk(folder: Path, seen: set[str], notify: Notify) -> Iterator[Path]:
+    """Yield all paths under a folder, following each link once."""
     for parent, children, names in os.walk(
         folder, onerror=lambda error: notify(str(error)), followlinks=True
     ):
@@ -124,6 +141,7 @@ def _walk(folder: Path, seen: set[str], notify: Notify) -> Iterator[Path]:
 
 
 def _read(folder: Path, notify: Notify) -> LoggedRun | None:
+    """Return the run that is logged in a folder, or None if it has no record."""
     records = read_records(event_files(folder), events.TERMS_RECORD, notify)
     probe = event_files(folder / events.PROBE_FOLDER)
     probed = dict(read_records(probe, events.PROBE_RECORD, notify))
@@ -168,7 +186,7 @@ def _read(folder: Path, notify: Notify) -> LoggedRun | None:
 
 
 def _problems_of_earlier_stages(points: list[Point]) -> list[Finding]:
-    """Return those with which each earlier optimizer of the run ended."""
+    """Return the problems with which each earlier optimizer of the run ended."""
     *ends, _ = {each.stage: each for each in points}.values()
     return [
         dataclasses.replace(

@@ -39,9 +39,11 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
         self._fit_arguments: dict[str, Any] = {}
 
     def _begin(self) -> None:
+        """Start logging. The model's weights are those that training starts from."""
         raise NotImplementedError
 
     def _after_batch(self) -> None:
+        """Count a batch that has ended, and log if that is due."""
         raise NotImplementedError
 
     def _end(self) -> None:
@@ -57,6 +59,7 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
         self._is_in_batch = True
 
     def _catch_up(self) -> None:
+        """Call `_begin` and `_after_batch`, if they are still owed."""
         # Not at `on_train_begin`: a later callback may yet restore a checkpoint.
         if not self._has_begun:
             self._has_begun = True
@@ -72,6 +75,7 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
             self._end()
 
     def _leader(self) -> "LoggingCallback | None":
+        """Return the callback that chooses this `fit`'s folder in `log_dir`."""
         for each in callbacks_of(self._fit_arguments):
             is_leader = isinstance(each, LoggingCallback) and each._chooses_the_folder
             if is_leader and each.log_dir == self.log_dir:
@@ -79,6 +83,7 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
         return None
 
     def _close_batch(self) -> None:
+        """Call `_after_batch` for the last batch, unless that has been done."""
         if self._is_in_batch:
             self._is_in_batch = False
             self._after_batch()
@@ -103,6 +108,7 @@ class LoggingCallback(FitParticipant, keras.callbacks.Callback):
 
 
 def _as_folder(log_dir: str | os.PathLike[str]) -> Folder:
+    """Return `log_dir` as a local or a remote path."""
     if not isinstance(log_dir, str | os.PathLike):
         raise ValueError(f"`log_dir` must be a folder. Received: log_dir={log_dir!r}")
     if "://" not in str(log_dir):
@@ -114,6 +120,7 @@ def _as_folder(log_dir: str | os.PathLike[str]) -> Folder:
 
 
 def check_frequency(update_freq: int | str) -> int | str:
+    """Return a valid `update_freq`, or raise `ValueError`."""
     if update_freq == "epoch":
         return "epoch"
     try:
@@ -126,7 +133,10 @@ def check_frequency(update_freq: int | str) -> int | str:
 
 
 def choose_folder(place: RunFolder, origin: Origin | None) -> bool:
-    """Take a folder, and return whether it is the origin's, whose log then goes on."""
+    """Take the origin's folder if its log can go on, or else a new one.
+
+    Return whether it took the origin's.
+    """
     if origin and origin.is_end and place.take(origin.folder):
         return True
     place.folder()

@@ -11,12 +11,10 @@ import numpy as np
 from keras_adamtype.records.point import KEYS, Terms
 from keras_adamtype.records.updates import Thinned
 
-# The term by which layers are ranked. Other statuses use the step energy.
-_CAUSES = {"oscillating": "oscillation_weighted", "diverged": "grad_norm_sq"}
-_NAMED_LAYERS = 3
-
 
 class History:
+    """A run's sums at the points that were charted, thinned as the run grows."""
+
     def __init__(self) -> None:
         self._totals = Thinned[Terms](1.02)
         self._layers = Thinned[dict[str, Terms]](1.3)
@@ -35,26 +33,10 @@ class History:
         other._totals, other._layers = copy.copy(self._totals), copy.copy(self._layers)
         return other
 
-    def responsible(self, status: str, faulty: list[str]) -> dict[str, float]:
-        """Return the layers behind a status, each with its share."""
-        if status in ("too_early", "not_applicable") or not self._layers.items:
+    def late_sums(self, key: str) -> dict[str, float]:
+        """Return what each variable added to a sum in about the second half."""
+        if not self._layers.items:
             return {}
-        if status == "diverged" and faulty:
-            weights = dict.fromkeys(faulty, 1.0)
-        elif status == "stalled":
-            # The smallest stepsize is the one that is summed.
-            late = self._late("stepsize_min")
-            weights = {name: 1.0 for name in late if late[name] == min(late.values())}
-        else:
-            weights = self._late(_CAUSES.get(status, "step_energy"))
-        if broken := [name for name, x in weights.items() if not math.isfinite(x)]:
-            weights = dict.fromkeys(broken, 1.0)
-        total = sum(weights.values())
-        ranked = sorted(weights, key=lambda name: -weights[name])[:_NAMED_LAYERS]
-        return {name: weights[name] / total for name in ranked if weights[name] > 0}
-
-    def _late(self, key: str) -> dict[str, float]:
-        """Return what each layer added to a sum in about the second half."""
         *earlier, last = self._layers.items
         middle = min([0, *earlier], key=lambda step: abs(step - last / 2))
         before = self._layers.items.get(middle, {})
@@ -72,13 +54,16 @@ class Span:
     end: Terms
 
     def total(self, key: str) -> float:
+        """Return what the span has added to a sum."""
         # Rounding can make a tiny increment of a large sum negative.
         return max(self.end[key] - self.start[key], 0.0)
 
     def rate(self, key: str) -> float:
+        """Return a term's mean per update."""
         return ratio(self.total(key), self.total("steps"))
 
     def against_stepsize(self, key: str) -> float:
+        """Return the span's sum of a term, over its sum of the smallest stepsize."""
         return ratio(self.total(key), self.total("stepsize_min"))
 
     @property
@@ -109,6 +94,7 @@ class Growth:
         self._steps = np.array([point["steps"] for point in self._points])
 
     def _nearest(self, fraction: float) -> int:
+        """Return the index of the point that is nearest to this fraction of the run."""
         return int(np.abs(self._steps - fraction * self._steps[-1]).argmin())
 
     def spans(self, *fractions: float) -> list[Span]:
@@ -119,6 +105,7 @@ class Growth:
         return self._between(edges)
 
     def _between(self, edges: Sequence[int]) -> list[Span]:
+        """Return the spans between the points with these indices."""
         return [
             Span(self._points[a], self._points[b]) for a, b in itertools.pairwise(edges)
         ]

@@ -1,19 +1,24 @@
 """Measures one of Keras' own optimizers, from the gradients that it is about to use."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.backend.active import ops
+from keras_adamtype.backend.clipping_hook import before_clipping
 from keras_adamtype.backend.parts import arithmetic_type
-from keras_adamtype.backend.protocol import Buffer, Context, Store
+from keras_adamtype.backend.protocol import Buffer, Group, Store, Tensor
 from keras_adamtype.backend.whole_update import by_position
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.optimizers import stock
 from keras_adamtype.optimizers.interface import Rule
 from keras_adamtype.optimizers.programs import Program, without_terms
 from keras_adamtype.optimizers.stock import state_by_variable
+from keras_adamtype.optimizers.trace import RAW_NORMS
 from keras_adamtype.optimizers.update import Observation
 from keras_adamtype.records import format_1
 from keras_adamtype.records.point import Terms, no_terms
@@ -30,9 +35,11 @@ class KerasOptimizerReader(OptimizerReader):
     stores_sums = False
 
     def __init__(self, optimizer: Any, updates_per_call: int) -> None:
-        super().__init__(optimizer, updates_per_call)
         self._rule = stock.rule_of(optimizer)
         self.has_stepsize = self._rule.has_stepsize
+        super().__init__(optimizer, updates_per_call)
+        # The gradients of the update that is being made, before Keras clipped them.
+        self._raw_gradients: list[Any] = []
         self._shared: dict[str, Buffer] = {}
         self._store: Store = []
         self._programs: dict[Any, Program] = {}
@@ -53,10 +60,28 @@ class KerasOptimizerReader(OptimizerReader):
         return self._store
 
     def _group(self, variable: Any, found: dict[str, Any]) -> dict[str, Any]:
+        """Return a model variable, and those of its moments that the rule reads."""
         if getattr(variable, "overwrite_with_gradient", False):
             return {}
         state = (*self.rule.coordinate_state, *["momentum"] * self.rule.bias_correction)
         return {"weight": variable, **{name: found[name] for name in state}}
+
+    def beta_1(self) -> float:
+        return float(self._rule.beta_1 or getattr(self._rule, "momentum", 0))
+
+    @property
+    def has_momentum(self) -> bool:
+        return bool(self.beta_1())
+
+    @property
+    def sees_raw_gradients(self) -> bool:
+        # Keras clips each replica's gradient, before it sums them.
+        return not self.strategy or self.strategy.num_replicas_in_sync == 1
+
+    def _store_with_momentum(self) -> Store:
+        shared, *groups = self.store
+        pairs = zip(groups, state_by_variable(self.optimizer), strict=True)
+        return [shared, *(x and x | {"momentum": y["momentum"]} for x, y in pairs)]
 
     def buffers(self) -> list[Buffer]:
         if self.optimizer.built:
@@ -78,14 +103,36 @@ class KerasOptimizerReader(OptimizerReader):
     def _forget_programs(self) -> None:
         self._programs = {}
 
-    def _hooked(self, failsafe: Failsafe) -> Context:
+    @contextlib.contextmanager
+    def _hooked(self, failsafe: Failsafe) -> Iterator[None]:
         def observe(pairs: list[Any], learning_rate: Any) -> None:
             with failsafe("measure an update"):
-                self._measure(by_position(self.optimizer, pairs), learning_rate)
+                rates = {"learning_rate": learning_rate}
+                if RAW_NORMS in self.trace.extras:
+                    rates["raw_norms_sq"] = self._raw_norms_sq([v for _, v in pairs])
+                self._measure(by_position(self.optimizer, pairs), rates)
 
-        return ops.observing_gradients(self.optimizer, observe)
+        def remember(gradients: list[Any]) -> None:
+            self._raw_gradients = gradients
 
-    def _measure(self, gradients: list[Any], learning_rate: Any) -> None:
+        with contextlib.ExitStack() as undo:
+            undo.enter_context(ops.observing_gradients(self.optimizer, observe))
+            if RAW_NORMS in self.trace.extras:
+                undo.enter_context(before_clipping(self.optimizer, remember))
+            yield
+
+    def _raw_norms_sq(self, variables: list[Any]) -> Tensor:
+        """Return each model variable's ‖g‖² before this update's clipping."""
+        gradients, self._raw_gradients = self._raw_gradients, []
+        pairs = zip(gradients, variables, strict=True)
+        squares = [
+            keras.ops.zeros(()) if gradient is None else _squared_norm(gradient)
+            for gradient in by_position(self.optimizer, pairs)
+        ]
+        return ops.stack(squares)
+
+    def _measure(self, gradients: list[Any], rates: Group) -> None:
+        """Add the optimizer's coming step to the sums and the trace."""
         self.python_calls += 1
         if stock.hyperparameters(self.optimizer) != self._rule.settings:
             self._rule = stock.rule_of(self.optimizer)
@@ -102,19 +149,24 @@ class KerasOptimizerReader(OptimizerReader):
             self._programs[case] = Program(
                 Observation, self._rule, self.optimizer, store, missing
             )
-        rates = {"learning_rate": learning_rate}
         self._programs[case].run(gradients, rates, is_summed=True)
 
     def _make_sums(self) -> None:
+        """Make the buffers for the sums, unless they exist."""
         if not self._shared:
             values = self._starting_values()
             counter = keras_private.batch_counter(self.optimizer)
             self._shared = {k: ops.Buffer(x, counter) for k, x in values.items()}
 
     def _starting_values(self) -> dict[str, np.ndarray]:
+        """Return the first value of each of those buffers."""
         dtype = max(map(arithmetic_type, self.variables), default="float32")
         return {
             slot.name: np.zeros(slot.shape, dtype)
             for slot in format_1.shared_slots(len(self.variables), ())
             if not slot.is_integer
         } | {"rate": np.array(self._first_rate, dtype)}
+
+
+def _squared_norm(gradient: Any) -> Tensor:
+    return ops.squared_norm(ops.cast(ops.dense(gradient), "float32"))

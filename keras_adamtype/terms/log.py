@@ -1,16 +1,17 @@
 """What a run writes, and when: records for `report`, and charts for TensorBoard."""
 
-import dataclasses
 import functools
 from typing import Any
 
 from keras_adamtype.backend import keras_private
 from keras_adamtype.records.event_log import EventLog, Fill
-from keras_adamtype.records.events import TERMS_RECORD, EventWriter
+from keras_adamtype.records.events import TERMS_RECORD, VARIABLES_RECORD, EventWriter
+from keras_adamtype.records.outlook import Outlook
 from keras_adamtype.records.point import Point, Terms, no_terms
-from keras_adamtype.terms import charts
+from keras_adamtype.terms import charts, layer_charts
 from keras_adamtype.terms.means import RunningMeans
-from keras_adamtype.terms.reader import OptimizerReader
+from keras_adamtype.terms.reader import MonitoredOptimizer
+from keras_adamtype.terms.shares import LayerShares
 from keras_adamtype.terms.status import Status
 from keras_adamtype.terms.stepsizes import Spreads
 from keras_adamtype.terms.tags import tag_names
@@ -29,7 +30,7 @@ class RunLog:
     """Writes one run's points to its event file.
 
     Args:
-        reader: Gives the stepsizes. Every process reads them, as sharded state needs.
+        monitored: Its stepsizes are read in every process, as sharded state needs.
         model: Names the layers. A custom loop has none.
         events: Where to write. Only the chief process has one.
         inherited: The points of the run from which this one branches.
@@ -38,13 +39,14 @@ class RunLog:
 
     def __init__(
         self,
-        reader: OptimizerReader,
+        monitored: MonitoredOptimizer,
         model: Any,
         events: EventLog | None,
         inherited: list[Point],
         charts_stepsizes: bool,
     ) -> None:
-        self._reader, self._model, self._events = reader, model, events
+        self._monitored, self._reader = monitored, monitored.reader
+        self._model, self._events = model, events
         self._inherited, self._charts_stepsizes = inherited, charts_stepsizes
         self._step_offset = 0
         self._point_count = 0
@@ -54,10 +56,12 @@ class RunLog:
         self._recorded_state: tuple[Any, ...] | None = None
         self._texts_about: tuple[Any, ...] | None = None
         self._texts_step = -1
+        self._told_outlook: Outlook | None = None
         self.start_from(no_terms(), {})
 
     @functools.cached_property
-    def _tags(self) -> dict[str, str]:
+    def tags(self) -> dict[str, str]:
+        """Each variable's name in the tags, by its path, once it has one."""
         layers = keras_private.all_layers(self._model) if self._model else []
         return tag_names(self._reader.names(), [layer.name for layer in layers])
 
@@ -70,6 +74,7 @@ class RunLog:
         point: Point,
         terms: Terms,
         layer_terms: dict[str, Terms],
+        shares: LayerShares,
         means: RunningMeans,
         is_kept: bool,
         is_last: bool,
@@ -80,6 +85,7 @@ class RunLog:
             point: The run as it is now.
             terms: The sums over all variables, even where the stepsize is unknown.
             layer_terms: The sums over each variable, by its name.
+            shares: Each variable's share of the noise and the oscillation.
             means: The traced updates since the last chart.
             is_kept: Whether to record any change, as at the end of an epoch.
             is_last: Whether the `fit` is ending, so that each variable is charted.
@@ -89,6 +95,9 @@ class RunLog:
         has_new_findings = _findings_of(point) != self._recorded_findings
         if point.is_charted or has_new_findings or (is_kept and has_changed):
             self._record(point)
+        if point.outlook and self._is_news(point.outlook, is_last):
+            outlook = self._told_outlook = point.outlook
+            self.write(point.step, lambda writer: charts.add_outlook(writer, outlook))
         charts_layers = point.is_charted and self._is_the_layers_turn()
         self._point_count += point.is_charted
         charts_layers |= is_last and self._point_count_at_layers != self._point_count
@@ -98,7 +107,14 @@ class RunLog:
         if point.is_charted:
             self._chart_totals(point, terms, means, spreads)
         if charts_layers:
-            self._chart_layers(point, layer_terms, means, spreads)
+            self._chart_layers(point, layer_terms, shares, means, spreads)
+
+    def _is_news(self, outlook: Outlook, is_last: bool) -> bool:
+        """Whether an outlook is worth a text: it is the last, or has new advice."""
+        if not (told := self._told_outlook):
+            return True
+        has_new_advice = outlook.is_at_noise_floor != told.is_at_noise_floor
+        return has_new_advice or (is_last and outlook is not told)
 
     def _is_the_layers_turn(self) -> bool:
         period = points_per_layer_chart(len(self._reader.variables))
@@ -107,26 +123,47 @@ class RunLog:
     def _chart_totals(
         self, point: Point, terms: Terms, means: RunningMeans, spreads: Spreads | None
     ) -> None:
-        figures = point, terms, self._terms, means.take("point"), spreads
-        self.write(point.step, lambda writer: charts.add_point(writer, *figures))
+        figures = charts.Figures(
+            point,
+            terms,
+            self._terms,
+            means.take("point"),
+            spreads,
+            self._monitored.loss_scale(),
+        )
+        self.write(point.step, lambda writer: charts.add_point(writer, figures))
         self._terms = terms
 
     def _chart_layers(
         self,
         point: Point,
         layer_terms: dict[str, Terms],
+        shares: LayerShares,
         means: RunningMeans,
         spreads: Spreads | None,
     ) -> None:
-        figures = (
-            self._tags,
-            means.take("layers"),
-            spreads,
-            layer_terms,
-            self._layer_terms,
+        figures = layer_charts.LayerFigures(
+            tags=self.tags,
+            means=means.take("layers"),
+            spreads=spreads,
+            terms=layer_terms,
+            earlier_terms=self._layer_terms,
+            shares=shares,
+            noise=point.outlook.noise if point.outlook else 0.0,
         )
-        self.write(point.step, lambda writer: charts.add_layers(writer, *figures))
+        if not self._point_count_at_layers:
+            self._record_variables(point.step)
+        self.write(point.step, lambda writer: layer_charts.add_layers(writer, figures))
         self._layer_terms, self._point_count_at_layers = layer_terms, self._point_count
+
+    def _record_variables(self, step: int) -> None:
+        sizes = map(int, self._reader.variable_sizes())
+        record = {"sizes": dict(zip(self.tags.values(), sizes, strict=True))}
+        self.write(step, lambda writer: writer.record(VARIABLES_RECORD, record))
+
+    def add_epoch(self, point: Point) -> None:
+        """Chart Keras' logs of the epoch that ends at this point."""
+        self.write(point.step, lambda writer: charts.add_epoch(writer, point.logs))
 
     def add_restored(self, point: Point) -> None:
         """Record the point that a run has gone back to."""
@@ -137,7 +174,7 @@ class RunLog:
 
     def needs_texts(self, point: Point, status: Status) -> bool:
         """Whether the last texts are out of date. TensorBoard keeps only a few."""
-        has_begun = bool(self._point_count or point.findings or point.scores)
+        has_begun = bool(self._point_count or point.findings)
         return has_begun and _subject_of_texts(point, status) != self._texts_about
 
     def has_texts_before(self, step: int) -> bool:
@@ -165,9 +202,9 @@ class RunLog:
 
         def fill(writer: EventWriter) -> None:
             for earlier in inherited:
-                writer.record(TERMS_RECORD, dataclasses.asdict(earlier))
+                writer.record(TERMS_RECORD, earlier.as_record())
                 writer.commit(earlier.step + earlier.step_offset)
-            writer.record(TERMS_RECORD, dataclasses.asdict(point))
+            writer.record(TERMS_RECORD, point.as_record())
 
         self.write(point.step, fill)
 
@@ -182,4 +219,4 @@ def _state_of(point: Point) -> tuple[Any, ...]:
 
 
 def _subject_of_texts(point: Point, status: Status) -> tuple[Any, ...]:
-    return status.status, _findings_of(point), point.scores
+    return status.status, _findings_of(point)

@@ -12,8 +12,10 @@ from keras_adamtype import ensure
 from keras_adamtype.backend.fit_hook import callbacks_of, prepend_callback
 from keras_adamtype.backend.loss_observer import loss_name
 from keras_adamtype.backend.protocol import Context
+from keras_adamtype.records.outlook import Outlook
 from keras_adamtype.records.point import Terms
 from keras_adamtype.terms.callback import LoggingCallback
+from keras_adamtype.terms.forecast import combined
 from keras_adamtype.terms.observer import RunObserver
 from keras_adamtype.terms.run import Options, Run
 from keras_adamtype.terms.session import Session
@@ -21,10 +23,12 @@ from keras_adamtype.terms.status import STATUSES
 
 
 class TermsLogger(LoggingCallback):
-    """Charts an optimizer's effective stepsize and convergence terms in TensorBoard.
+    """Charts an optimizer's convergence terms, and says when to decay its rate.
 
     ```python
-    model.fit(x, y, callbacks=[TermsLogger("tb_logs/run")])
+    logger = TermsLogger("tb_logs/run")
+    model.fit(x, y, callbacks=[logger])
+    print(logger.outlook)
     ```
 
     It works with any Keras optimizer. It never calls the model, reads no data, and
@@ -37,13 +41,17 @@ class TermsLogger(LoggingCallback):
         update_freq: The number of updates between points, or `"epoch"`. The last
             update is always logged.
         optimizer: The optimizer to log, if not all that the model has.
-        verbose: Whether to print a summary when training ends.
+        verbose: Whether to print the outlook when training ends. At 2, with the
+            convergence status.
         add_to_logs: Whether to add `grad_norm`, `update_to_weight` and
             `effective_stepsize` to each epoch's `logs`, for `History` and trackers.
         loss: Which of a custom `train_step`'s logs is the loss, such as `"g_loss"`.
             By default it is `loss`, or else the first with that word in its name.
 
     Attributes:
+        outlook: How much of the loss a decay of the learning rate would remove, as an
+            `Outlook`. It is None for the first few hundred updates, and where the
+            stepsize or the loss is unknown.
         history: The `terms()` of the run so far: points 2% apart or more. With several
             optimizers, they are those of the one with the gravest status.
         run_dir: The folder of this run, once it has begun.
@@ -74,6 +82,7 @@ class TermsLogger(LoggingCallback):
         self.verbose, self.loss = verbose, loss
         self.add_to_logs = ensure.flag("add_to_logs", add_to_logs)
         self.history: list[Terms] = []
+        self.outlook: Outlook | None = None
         self._optimizer = optimizer
         self._is_new_epoch = False
 
@@ -192,7 +201,7 @@ class TermsLogger(LoggingCallback):
     # In both
 
     def _open_session(self, model: Any) -> None:
-        self.history = []
+        self.history, self.outlook = [], None
         with self._failsafe("start"):
             options = Options(
                 log_dir=self.log_dir,
@@ -257,6 +266,9 @@ class TermsLogger(LoggingCallback):
         if run := self._leading_run(session):
             self.run_dir = session.place.last
             self.history = run.state.history.points if run.state.point.terms else []
+            # An optimizer that takes no steps adds no noise.
+            stepping = [each for each in session.runs.values() if each.has_news]
+            self.outlook = combined([each.state.point.outlook for each in stepping])
 
     def _leading_run(self, session: Session) -> Run | None:
         """Return the run that the attributes describe: that of the gravest status."""
@@ -268,4 +280,7 @@ class TermsLogger(LoggingCallback):
     def _summary(self, session: Session) -> str:
         """Return what to print as the session ends."""
         run = self._leading_run(session)
-        return run.status.note if run else ""
+        lines = [str(self.outlook)] if self.outlook else []
+        if run and self.verbose == 2:
+            lines.append(run.status.note)
+        return "\n".join(lines)

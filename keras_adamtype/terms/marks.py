@@ -19,6 +19,7 @@ class Mark(NamedTuple):
 
 
 def model_mark(model: Any) -> Mark:
+    """Return the mark of the model's trainable weights as they are now."""
     marked = _marked_variables(model.trainable_variables)
     positions = {id(v): i for i, v in enumerate(model.weights)}
     found = [positions[id(v)] for v in marked if id(v) in positions]
@@ -26,6 +27,7 @@ def model_mark(model: Any) -> Mark:
 
 
 def _marked_variables(variables: list[Any]) -> list[Any]:
+    """Return the variables in a digest: the smallest few, and a kernel."""
     by_size = sorted(variables, key=lambda v: math.prod(v.shape))
     # Logs hold the digest, so this choice is part of their format.
     kernels = [v for v in by_size[_MARKED_VARIABLES:] if len(v.shape) > 1][:1]

@@ -47,6 +47,9 @@ class RunObserver:
         # The point before may be from a monitor's log, and its findings out of date.
         return point.without_diagnosis()
 
+    def on_logged(self, point: Point) -> None:
+        """Write anything more about a point, which the run has now logged."""
+
     def texts(self, point: Point, status: Status) -> Fill:
         """Return what writes the run's texts. It is called in the log's thread."""
-        return lambda writer: charts.add_status(writer, status, point.layers)
+        return lambda writer: charts.add_status(writer, status, point)

@@ -29,6 +29,7 @@ class Pacer:
         return self._period != "epoch" and self._calls >= self._calls_to_wait
 
     def is_due(self, count: int) -> bool:
+        """Return whether a multiple lies between the last count read and `count`."""
         period, before = int(self._period), self._count
         if before is None:
             before = max(count - round(self._updates_per_call), 0)

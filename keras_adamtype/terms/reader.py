@@ -8,9 +8,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import keras
 import numpy as np
 
 from keras_adamtype.backend import keras_private
+from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import path_of
 from keras_adamtype.backend.protocol import Buffer, Context, Store
 from keras_adamtype.failsafe import Failsafe
@@ -18,12 +20,15 @@ from keras_adamtype.optimizers import sums
 from keras_adamtype.optimizers.auto_plan import auto_rate_of
 from keras_adamtype.optimizers.clipping import clips
 from keras_adamtype.optimizers.custom_rules import frozen_copy
+from keras_adamtype.optimizers.guarantee import is_guaranteed
 from keras_adamtype.optimizers.interface import Rule
-from keras_adamtype.optimizers.trace import Trace
+from keras_adamtype.optimizers.trace import NOISE, RAW_NORMS, Trace
 from keras_adamtype.records.point import Terms, is_broken, no_terms
 from keras_adamtype.records.updates import LONG_WINDOW, SHORT_WINDOW, Updates
 from keras_adamtype.terms.status import Settings
-from keras_adamtype.terms.stepsizes import Reader, Spreads
+from keras_adamtype.terms.stepsizes import MomentumReader, SpreadReader, Spreads
+
+_SLIGHT_CLIPPING = 0.8
 
 
 def _trace_length(updates_per_call: int) -> int:
@@ -56,13 +61,16 @@ class OptimizerReader:
         self.name, self.is_keras = cls.__name__, cls.__module__.startswith("keras.")
         self.strategy = keras_private.strategy(optimizer)
         counter = keras_private.batch_counter(optimizer)
-        self.trace = Trace(_trace_length(updates_per_call), counter)
+        self.trace = Trace(
+            _trace_length(updates_per_call), counter, self._trace_extras()
+        )
         self.inboxes: dict[int, list[Updates]] = {}
         self.python_calls = 0
         self.may_compile = True
         # For each callback that is measuring: whether it wants the terms.
         self._terms_wanted: list[bool] = []
-        self._reader: Reader | None = None
+        self._spread_reader: SpreadReader | None = None
+        self._momentum_reader: MomentumReader | None = None
 
     @property
     def optimizer(self) -> Any:
@@ -78,21 +86,69 @@ class OptimizerReader:
 
     @property
     def store(self) -> Store:
+        """The optimizer's state: a shared group, then one for each variable."""
         return list(self.optimizer._runtime.store)
 
     @property
     def variables(self) -> list[Any]:
+        """The model's variables that the optimizer updates."""
         return keras_private.model_variables(self.optimizer)
 
     @property
     def sums_terms(self) -> bool:
         return any(self._terms_wanted)
 
-    def make_room_for(self, updates_per_call: int) -> None:
-        """Lengthen the trace if `steps_per_execution` has grown since the last fit."""
-        if (length := _trace_length(updates_per_call)) > self.trace.length:
+    def beta_1(self) -> float:
+        """Return the decay of the momentum at the latest update; 0 if it has none."""
+        beta_1 = self.optimizer.beta_1
+        if isinstance(beta_1, keras.optimizers.schedules.LearningRateSchedule):
+            beta_1 = beta_1(self.optimizer.iterations)
+        elif callable(beta_1):
+            beta_1 = beta_1()
+        return float(ops.to_host(beta_1) if keras.ops.is_tensor(beta_1) else beta_1)
+
+    @property
+    def has_momentum(self) -> bool:
+        return bool(self.optimizer.beta_1)
+
+    @property
+    def sees_raw_gradients(self) -> bool:
+        """Whether the gradients' norms before clipping can be traced."""
+        return True
+
+    @property
+    def reads_noise_from_state(self) -> bool:
+        """Whether `momentum_sums` gives the noise. Without momentum, the trace does."""
+        return self.has_stepsize and NOISE not in self.trace.extras
+
+    def _trace_extras(self) -> tuple[str, ...]:
+        """Return what the trace must record of this optimizer, beyond the usual."""
+        is_needed = {
+            RAW_NORMS: clips(self.optimizer) and self.sees_raw_gradients,
+            NOISE: self.has_stepsize and not self.has_momentum,
+        }
+        return tuple(name for name, is_so in is_needed.items() if is_so)
+
+    def allows_forecast(self, clipping_factors: np.ndarray) -> bool:
+        """Whether the formula for the noise holds under the optimizer's settings."""
+        optimizer = self.optimizer
+        if optimizer.use_ema and optimizer.ema_overwrite_frequency:
+            # Each overwriting removes noise, which is then not settled.
+            return False
+        if clips(optimizer) and RAW_NORMS not in self.trace.extras:
+            return False
+        # Clipping by value is no scaling of the gradient, unless it is slight.
+        return not optimizer.clipvalue or bool(
+            clipping_factors.min() > _SLIGHT_CLIPPING
+        )
+
+    def prepare_trace(self, updates_per_call: int) -> None:
+        """Rebuild the trace if a new `compile` or setting has made it too small."""
+        length = max(_trace_length(updates_per_call), self.trace.length)
+        extras = self._trace_extras()
+        if (length, extras) != (self.trace.length, self.trace.extras):
             self.drain(self.update_count())
-            self.trace = self.trace.resized(length)
+            self.trace = self.trace.rebuilt(length, extras)
             self._forget_programs()
 
     def _forget_programs(self) -> None:
@@ -110,6 +166,8 @@ class OptimizerReader:
             yield
 
     def _hooked(self, failsafe: Failsafe) -> Context:
+        """Return the context in which the optimizer's updates are measured."""
+
         def source() -> tuple[dict[str, Buffer], bool]:
             self.python_calls += 1
             return self.trace.group(len(self.variables)), self.sums_terms
@@ -118,6 +176,7 @@ class OptimizerReader:
         return hooked
 
     def buffers(self) -> list[Buffer]:
+        """Return all buffers that a measured update writes to."""
         if self.optimizer.built:
             self.trace.group(len(self.variables))
         return self.trace.buffers
@@ -157,6 +216,7 @@ class OptimizerReader:
             is_auto=auto_rate_of(self.optimizer) is not None,
             is_clipped=clips(self.optimizer),
             has_sqrt_decay=self.rule.sqrt_decay,
+            is_guaranteed=is_guaranteed(self.optimizer),
         )
 
     def drain(self, step: int) -> None:
@@ -176,7 +236,10 @@ class OptimizerReader:
         }
 
     def go_on_from(self, terms: Terms, rate: float, is_late: bool) -> None:
-        """Take up a run's sums, and the α·c of its last update."""
+        """Take up a resumed run's sums, and the α·c of its last update.
+
+        Our optimizers store both, so here that only clears sums that a NaN has spoilt.
+        """
         if self.optimizer.built and not is_late:
             limbs = self.store[0]["term_sums"]
             # NaN from weights that have since been replaced would stay for good.
@@ -193,17 +256,30 @@ class OptimizerReader:
         return auto.weight_decay if auto and self.rule.weight_decay is None else None
 
     def guard_counts(self) -> dict[str, int]:
+        """Return the guard's counts, or {} if it is off."""
         return dict(self.optimizer.guard_counts()) if self.rule.guard else {}
 
     def stepsizes(self) -> Spreads | None:
-        """Return those of the last update, in the variables that it has reached."""
+        """Return each variable's current stepsizes, or None if they are unknown."""
         if not (self.has_stepsize and self.optimizer.built):
             return None
-        if not (self._reader and self._reader.rule is self.rule):
-            self._reader = Reader(
+        if not (self._spread_reader and self._spread_reader.rule is self.rule):
+            self._spread_reader = SpreadReader(
                 self.rule, self.store, self.variables, self.strategy, self.may_compile
             )
-        return self._reader.read(self.names())
+        return self._spread_reader.read(self.names())
+
+    def momentum_sums(self) -> np.ndarray:
+        """Return each variable's Σ e·m², for an optimizer that has momentum."""
+        if not (self._momentum_reader and self._momentum_reader.rule is self.rule):
+            store = self._store_with_momentum()
+            self._momentum_reader = MomentumReader(
+                self.rule, store, self.variables, self.strategy, self.may_compile
+            )
+        return self._momentum_reader.read()
+
+    def _store_with_momentum(self) -> Store:
+        return self.store
 
     def _loaded(self) -> list[np.ndarray]:
         """Return the state that waits for the first update to build the optimizer."""
@@ -226,3 +302,10 @@ class MonitoredOptimizer:
     outer: Any
     subfolder: str
     gets_loss: bool
+
+    def loss_scale(self) -> float | None:
+        """Return the factor on the loss under mixed precision, if there is one."""
+        if isinstance(self.outer, keras.optimizers.LossScaleOptimizer):
+            return float(self.outer.dynamic_scale.numpy()) if self.outer.built else None
+        factor = self.outer.loss_scale_factor
+        return float(factor) if factor else None

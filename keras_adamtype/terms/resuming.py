@@ -14,6 +14,7 @@ from keras_adamtype.records.lineage import Origin, Position, find_origin, last_r
 from keras_adamtype.records.point import Point, Terms, no_terms
 from keras_adamtype.terms.history import History
 from keras_adamtype.terms.marks import weights_digest
+from keras_adamtype.terms.noise import NoiseMeter
 from keras_adamtype.terms.observer import ObserverState
 from keras_adamtype.terms.progress import Progress
 from keras_adamtype.terms.reader import MonitoredOptimizer, OptimizerReader
@@ -31,15 +32,23 @@ class RunState:
     point: Point
     progress: Progress = field(default_factory=Progress)
     history: History = field(default_factory=History)
+    noise: NoiseMeter = field(default_factory=NoiseMeter)
     observed: ObserverState | None = None
 
     @property
     def terms(self) -> Terms:
+        """The latest sums that are known."""
         return self.point.terms or (self.history.points or [no_terms()])[-1]
 
     def copy(self) -> "RunState":
         observed = self.observed.copy() if self.observed else None
-        return RunState(self.point, self.progress.copy(), self.history.copy(), observed)
+        return RunState(
+            self.point,
+            self.progress.copy(),
+            self.history.copy(),
+            self.noise.copy(),
+            observed,
+        )
 
 
 # Of each optimizer in this process: its last run, and its folder in each log.
@@ -52,6 +61,7 @@ _PASTS = weakref.WeakKeyDictionary()
 def remember(
     reader: OptimizerReader, state: RunState, log_dir: Folder, folder: Folder
 ) -> None:
+    """Keep a run's state, for a later `fit` with this optimizer in this process."""
     folders = _PASTS[reader][1] if reader in _PASTS else {}
     _PASTS[reader] = state, folders | {log_dir: folder}
 
@@ -59,6 +69,14 @@ def remember(
 def origin_of(
     lead: MonitoredOptimizer, log_dir: Folder, at: Position, is_late: bool
 ) -> Origin | None:
+    """Return the logged run that an optimizer continues, if there is one.
+
+    Args:
+        lead: Of the session's optimizers, the one with the most updates.
+        log_dir: The folder to search.
+        at: The optimizer's count, and the mark of the weights.
+        is_late: Whether the optimizer's sums already hold updates beyond `at`.
+    """
     reader = lead.reader
     terms = reader.terms()[0] if reader.stores_sums and not is_late else None
     known = _PASTS[reader][1].get(log_dir) if reader in _PASTS else None
@@ -99,7 +117,15 @@ def resume(
     is_same_log: bool,
     terms: bool,
 ) -> tuple[RunState, list[Point]]:
-    """Return the first state, and the points that a new branch's log inherits."""
+    """Return a new run's first state, and the points that a new branch's log inherits.
+
+    Args:
+        monitored: The run's optimizer.
+        at: Its count, and the mark of the weights.
+        origin: The logged run that it continues or branches from, if any.
+        is_same_log: Whether the run goes on writing to that log.
+        terms: Whether the run sums the terms.
+    """
     reader, logged = monitored.reader, []
     known = _PASTS[reader][0] if reader in _PASTS else None
     if known and (
@@ -128,10 +154,12 @@ def resume(
         if point.is_charted and point.terms:
             state.history.add(point.terms)
         state.point = point
+    state.progress.add_logged(points)
     last = state.point
     state.point = dataclasses.replace(
         last,
         step=at.step,
+        outlook=None,
         terms=state.terms if terms and reader.has_stepsize else None,
         findings=last.findings if origin and origin.is_exact else [],
         rate=last.rate if last.step == at.step else -1.0,

@@ -13,8 +13,10 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.protocol import Buffer
 from keras_adamtype.failsafe import Failsafe
 from keras_adamtype.records.folders import Folder
+from keras_adamtype.records.outlook import Outlook
 from keras_adamtype.records.point import Point, Terms, no_terms
 from keras_adamtype.records.updates import Updates
+from keras_adamtype.terms.forecast import outlook_of
 from keras_adamtype.terms.kept_epoch import kept_epoch_logs
 from keras_adamtype.terms.log import RunLog
 from keras_adamtype.terms.marks import Mark
@@ -23,6 +25,7 @@ from keras_adamtype.terms.observer import RunObserver
 from keras_adamtype.terms.pacer import Pacer
 from keras_adamtype.terms.reader import MonitoredOptimizer
 from keras_adamtype.terms.resuming import RunState
+from keras_adamtype.terms.shares import LayerShares, layers_behind
 from keras_adamtype.terms.status import advice_to_suppress, status_at
 
 _UNTRACKED = (
@@ -83,6 +86,7 @@ class Run:
         first_step: That count when this `fit` began.
         last_update: The count at which `fit` will end, if that is known.
         status: What the trend of the sums says, as of the last charted point.
+        may_forecast: Whether the run's loss and gradients allow an outlook.
         pending_losses: Those that a custom loop has passed, still on the device.
     """
 
@@ -100,13 +104,16 @@ class Run:
         self.first_step = self.step = self._charted_step = state.point.step
         self.last_update: int | None = None
         self.status = status_at(state.point, state.history.points)
+        self.may_forecast = False
         self.pending_losses: list[Any] = []
+        self._shares = LayerShares()
         self._means = RunningMeans()
         self._inbox = self.reader.inboxes.setdefault(id(self), [])
         self.observer = options.new_observer(self)
         per_call = options.updates_per_call
         self._point_pacer = Pacer(options.update_freq, per_call)
         self._reading_pacer = Pacer(self.observer.reading_interval, per_call)
+        self._noise_pacer = Pacer(state.noise.interval(self.step), per_call)
         self._restart_pacers()
 
     @property
@@ -127,15 +134,31 @@ class Run:
         """
         may_chart = self._point_pacer.may_be_due()
         may_read = self._reading_pacer.may_be_due()
+        may_read_noise = self._reads_momentum and self._noise_pacer.may_be_due()
 
         def advance_if_due() -> None:
             step = self.reader.update_count()
+            if may_read_noise and self._noise_pacer.is_due(step):
+                self._read_noise(step)
             is_charted = may_chart and self._point_pacer.is_due(step)
             is_read = may_read and self._reading_pacer.is_due(step)
-            if is_charted or is_read or self.observer.wants_a_reading(step):
+            is_urgent = (may_chart or may_read) and self.observer.wants_a_reading(step)
+            if is_charted or is_read or is_urgent:
                 self.advance(is_charted)
 
-        return advance_if_due if may_chart or may_read else None
+        return advance_if_due if may_chart or may_read or may_read_noise else None
+
+    @property
+    def _reads_momentum(self) -> bool:
+        """Whether the noise is read off the optimizer's state, and not the trace."""
+        return self.may_forecast and self.reader.reads_noise_from_state
+
+    def _read_noise(self, step: int) -> None:
+        meter, reader = self.state.noise, self.reader
+        if meter.wants_a_reading(step):
+            with self.options.failsafe("measure the noise"):
+                meter.add_state(step, reader.momentum_sums(), reader.beta_1())
+        self._noise_pacer.set_period(meter.interval(step))
 
     def advance(
         self,
@@ -166,7 +189,12 @@ class Run:
         self._make_point(terms, is_charted, judges=is_charted)
         if self.has_news:
             point, is_kept = self.state.point, is_last or epoch_logs is not None
-            self.log.add_point(point, terms, layer_terms, self._means, is_kept, is_last)
+            self.log.add_point(
+                point, terms, layer_terms, self._shares, self._means, is_kept, is_last
+            )
+            if epoch_logs is not None:
+                self.log.add_epoch(point)
+            self.observer.on_logged(point)
             if self.log.needs_texts(point, self.status):
                 self._write_texts()
 
@@ -194,6 +222,7 @@ class Run:
             losses = [float(np.mean(ops.to_host(x))) for x in self.pending_losses]
             updates, self.pending_losses = updates.with_losses(losses), []
         self.state.progress.add(updates)
+        self.state.noise.add_updates(updates)
         self._means.add(updates, self.reader.variable_sizes())
         self.observer.on_updates(updates, missed)
 
@@ -229,24 +258,51 @@ class Run:
                 self.options.callbacks, state.progress.epochs, self.first_step, before
             ),
         )
-        point = self.observer.annotate(self._with_progress(point))
+        point = self._with_progress(point)
+        if judges:
+            point = dataclasses.replace(point, outlook=self._outlook())
+        point = self.observer.annotate(point)
         if judges or point.problem_kinds != before.problem_kinds:
             self.status = status_at(point, state.history.points)
-            layers = state.history.responsible(self.status.status, point.broken_layers)
-            point = dataclasses.replace(point, layers=layers)
+            point = dataclasses.replace(point, layers=self._rank_layers(point))
         state.point = point
+
+    def _outlook(self) -> Outlook | None:
+        """Return the outlook now, or None if the noise is not known well enough."""
+        meter, progress, reader = self.state.noise, self.state.progress, self.reader
+        if not (self.may_forecast and reader.has_stepsize):
+            return None
+        noise = meter.noise(self.step, progress.last_rate)
+        if noise is None or not reader.allows_forecast(meter.clipping_factors()):
+            return None
+        by_name = dict(zip(self.log.tags.values(), noise.tolist(), strict=True))
+        return outlook_of(by_name, progress)
+
+    def _rank_layers(self, point: Point) -> dict[str, float]:
+        """Work out the variables' shares, and return those behind the status."""
+        if not self.reader.optimizer.built or point.terms is None:
+            return {}
+        history, tags = self.state.history, self.log.tags
+        self._shares = LayerShares.of(history, point.outlook, tags)
+        status = self.status.status
+        return layers_behind(status, self._shares, history, point.broken_layers, tags)
 
     def _with_progress(self, point: Point) -> Point:
         progress = self.state.progress
         if not progress.count:
             return point
-        is_first = math.isnan(point.first_loss)
+        is_first, settings = math.isnan(point.first_loss), self.reader.settings()
+        is_steady = (
+            progress.last_rate == progress.peak_rate and not progress.rate_swings
+        )
         return dataclasses.replace(
             point,
             learning_rate=float(np.fmax(point.learning_rate, progress.peak_rate)),
             first_loss=progress.first_loss if is_first else point.first_loss,
             loss=progress.recent_loss,
-            remedies=advice_to_suppress(self.reader.settings(), progress, self.step),
+            last_learning_rate=progress.last_rate,
+            is_guaranteed=settings.is_guaranteed and is_steady,
+            remedies=advice_to_suppress(settings, progress, self.step),
         )
 
     def _write_texts(self) -> None:
@@ -303,6 +359,7 @@ class Run:
     def _restart_pacers(self) -> None:
         self._point_pacer.restart(self.step)
         self._reading_pacer.restart(self.step)
+        self._noise_pacer.restart(self.step)
 
     def close(self) -> None:
         del self.reader.inboxes[id(self)]

@@ -11,7 +11,11 @@ import numpy as np
 
 from keras_adamtype.backend import keras_private, patches, train_function
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.fit_hook import inner_optimizers, optimizers_of
+from keras_adamtype.backend.fit_hook import (
+    has_own_step,
+    inner_optimizers,
+    optimizers_of,
+)
 from keras_adamtype.backend.loss_observer import LossObserver
 from keras_adamtype.backend.protocol import Context
 from keras_adamtype.failsafe import Failsafe
@@ -100,7 +104,7 @@ class Session:
             kind = OptimizerReader if is_ours else KerasOptimizerReader
             _READERS[optimizer] = kind(optimizer, per_call)
         reader = _READERS[optimizer]
-        reader.make_room_for(per_call)
+        reader.prepare_trace(per_call)
         reader.may_compile = ops.may_compile(self.model)
         self.undo.enter_context(reader.measuring(self.failsafe, sums_terms))
         return reader
@@ -177,14 +181,24 @@ class Session:
             if not state.progress.count:
                 reader.trace.forget_weights()
         events = self._event_log(monitored.subfolder) if self.is_chief else None
-        log = RunLog(reader, self.model, events, inherited, sums_terms)
+        log = RunLog(monitored, self.model, events, inherited, sums_terms)
         run = Run(monitored, state, log, self._read_mark, self.options)
         self.runs[monitored] = run
+        run.may_forecast = sums_terms and self._logs_the_minimized_loss(reader)
         if self.batches_left:
             period = reader.optimizer.gradient_accumulation_steps or 1
             run.last_update = start.step + self.batches_left // period
         reader.go_on_from(state.terms, state.point.rate, is_late)
         log.start_from(*((state.terms, {}) if is_late else reader.terms()))
+
+    def _logs_the_minimized_loss(self, reader: OptimizerReader) -> bool:
+        """Whether the gradients can be taken for those of the loss that is logged."""
+        if self.model is not None and len({*optimizers_of(self.model).values()}) > 1:
+            # As in a GAN, where no one loss is minimized.
+            return False
+        has_replicas = reader.strategy and reader.strategy.num_replicas_in_sync > 1
+        # Only Keras' own step is known to divide the loss among the replicas.
+        return not (has_replicas and (self.model is None or has_own_step(self.model)))
 
     def _event_log(self, subfolder: str) -> EventLog:
         place = self.place

@@ -1,7 +1,8 @@
 """`Status`: what the trend of a run's sums says about the convergence guarantee."""
 
+import dataclasses
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keras_adamtype.records.point import (
     KEYS,
@@ -35,7 +36,7 @@ _ADVICE = {
         "If the loss has stopped improving, lower the learning rate.": "auto",
         "`sqrt_decay=True` lowers it as the theorem asks.": "sqrt_decay",
     },
-    "converging": {"Nothing needs to change.": ""},
+    "converging": {"The trend calls for no change.": ""},
     "not_applicable": {"Go by the findings.": ""},
 }
 
@@ -45,17 +46,15 @@ _LONG_MEMORY = ("AMSGrad", "Padam", "AdaGrad", "AdaGradMomentum", "AdaGradNorm")
 
 
 _NOTES = {
-    "diverged": "none, as the gradients have grown manyfold.",
-    "too_early": "too few points to say.",
-    "stalled": "none, as the stepsize has died away. Fine, if the run ends here.",
-    "oscillating": "none, as the stepsize goes up and down. Many good runs have none.",
-    "needs_decay": "none at a constant rate. Many good runs have none.",
-    "converging": "its conditions hold.",
-    "failing": "none, as the run has a problem.",
-    "not_applicable": "unknown, as no terms were summed.",
+    "diverged": "the gradients have grown manyfold.",
+    "too_early": "there are too few points to tell a trend.",
+    "stalled": "the stepsize has died away. That is fine if the run ends here.",
+    "oscillating": "so far the stepsize goes up and down, as in many good runs.",
+    "needs_decay": "so far the step energy keeps pace with the stepsize, as is usual.",
+    "converging": "so far the terms are falling behind the summed stepsize.",
+    "failing": "the run has a problem.",
+    "not_applicable": "no terms were summed.",
 }
-
-
 # The gravest first.
 STATUSES = tuple(_NOTES)
 
@@ -69,38 +68,46 @@ class Settings:
     is_auto: bool
     is_clipped: bool
     has_sqrt_decay: bool
+    is_guaranteed: bool = False  # Corollary 3.2 or 3.3 covers its rule and its rate
 
 
 @dataclass(frozen=True)
 class Status:
-    """Which of Chen et al.'s conditions a run breaks, going by its sums.
+    """The trend of a run's sums so far, held against Chen et al.'s conditions.
 
     Attributes:
         status: One of `STATUSES`.
         message: The status, in plain words.
-        advice: What would restore the guarantee.
+        advice: What would bring the terms in line with those conditions.
         figures: The numbers behind it. Each `…_trend` is a factor per doubling of
             the run's length: 1 means that a term keeps pace with the stepsize.
+        is_guaranteed: Whether Corollary 3.2 or 3.3 covers the rule and its rate.
     """
 
     status: str
     message: str
     advice: str
     figures: dict[str, float]
+    is_guaranteed: bool = field(default=False, kw_only=True)
 
     @property
     def note(self) -> str:
-        """The status in one line, as a remark on the guarantee."""
-        return f"Convergence guarantee ({self.status}): {_NOTES[self.status]}"
+        """The status in one line, and whether the papers prove convergence."""
+        proof = "No theorem of Chen et al. covers this rule at this rate."
+        if self.is_guaranteed:
+            proof = "Chen et al. prove convergence for this rule at this rate."
+        return f"Convergence ({self.status}): {_NOTES[self.status]} {proof}"
 
     @property
     def layers_heading(self) -> str:
         """What the variables that are listed with this status are ranked by."""
-        return "Most step energy" if self.status == "converging" else "Most responsible"
+        if self.status in ("diverged", "stalled"):
+            return "Most responsible"
+        return "Most oscillation" if self.status == "oscillating" else "Most noise"
 
 
 def status_at(point: Point, history: list[Terms]) -> Status:
-    """Return the status alone, of a run whose sums up to `point` are `history`."""
+    """Return the status of a run whose sums up to `point` are `history`."""
     if point.terms is None:
         message = "There are no terms to judge: `terms=False`, or an unknown stepsize."
         return Status("not_applicable", message, _advice("not_applicable", []), {})
@@ -109,7 +116,17 @@ def status_at(point: Point, history: list[Terms]) -> Status:
     remedies = point.remedies
     if remedies is None:
         remedies = ["steady_rate", *["long_memory"] * (point.optimizer in _LONG_MEMORY)]
-    return _status(_checked(history), not is_gaining, remedies)
+    status = _status(_checked(history), not is_gaining, remedies)
+    message = status.message
+    if (
+        status.status == "needs_decay"
+        and point.outlook
+        and point.outlook.is_at_noise_floor
+    ):
+        message += " The outlook has measured a noise floor."
+    return dataclasses.replace(
+        status, message=message, is_guaranteed=point.is_guaranteed
+    )
 
 
 def status_of(history: Iterable[Terms]) -> Status:
@@ -134,12 +151,14 @@ def advice_to_suppress(optimizer: Settings, progress: Progress, step: int) -> li
 
 
 def _advice(status: str, remedies: list[str]) -> str:
+    """Return the advice for a status, without that for the suppressed `remedies`."""
     return " ".join(
         x for x, unless in _ADVICE[status].items() if unless not in remedies
     )
 
 
 def _status(points: list[Terms], may_explode: bool, remedies: list[str]) -> Status:
+    """Judge the sums, and word the result."""
     figures: dict[str, float] = {"steps": points[-1]["steps"] if points else 0}
     # Chen et al. bound the oscillation of a stepsize that only falls.
     may_oscillate = not {"long_memory", "steady_rate"} <= set(remedies)
@@ -148,6 +167,7 @@ def _status(points: list[Terms], may_explode: bool, remedies: list[str]) -> Stat
 
 
 def _checked(history: Iterable[Terms]) -> list[Terms]:
+    """Return the history without repeated points, or raise if it is not of one run."""
     points: list[Terms] = []
     for position, terms in enumerate(history):
         if not hasattr(terms, "keys") or not set(KEYS) <= terms.keys():

@@ -1,4 +1,7 @@
-"""Which of Corollary 3.1's conditions a run breaks."""
+"""Holds the trend of a run's sums against the conditions of Corollary 3.1.
+
+A finite run proves nothing about a limit, so each message says what has held so far.
+"""
 
 import itertools
 import math
@@ -10,9 +13,12 @@ MIN_STEPS = 50
 MIN_POINTS = 4
 # Squares of float32 numbers this far below their early size are rounding.
 _NEGLIGIBLE = 1e-10
-# Trends, as factors per doubling of the run: of a term that keeps pace with the
-# stepsize; of a stepsize with a finite sum (at 1/t it is 0.5); of an oscillation.
-_KEEPS_PACE, _SUMMABLE, _SWINGING, _CYCLING, _STEADY = 0.85, 0.47, 0.6, 0.7, 0.8
+# These are trends: factors per doubling of the run's length.
+_KEEPS_PACE = 0.85  # above it, a term keeps pace with the stepsize
+_SUMMABLE = 0.47  # below it, the stepsize has a finite sum; at 1/t its trend is 0.5
+_SWINGING = 0.6  # of the oscillation, where the smallest stepsize goes up and down
+_CYCLING = 0.7  # of the oscillation, where it does not
+_STEADY = 0.8  # above it, a term is not falling
 # Shares of the summed stepsize that the second half added.
 _LITTLE_ADDED, _NOTHING_ADDED = 0.1, 0.01
 _SUDDEN, _SUSTAINED = 1e3, 30  # growths of ‖g‖²
@@ -27,7 +33,14 @@ def judge(
     may_explode: bool,
     may_oscillate: bool,
 ) -> tuple[str, str]:
-    """Return the status and its message, and add to `figures` what decided it."""
+    """Return a run's status and its message.
+
+    Args:
+        points: The sums so far, in order.
+        figures: Holds `steps`. The numbers that decide the status are added to it.
+        may_explode: False if the loss is falling, so that larger gradients are no harm.
+        may_oscillate: False if the stepsize can only fall, as AMSGrad's does.
+    """
     if broken := next(filter(is_broken, points), None):
         return "diverged", f"The terms are NaN or infinite by update {broken['steps']}."
     run = Growth(points)
@@ -45,7 +58,7 @@ def judge(
     earlier, later = run.spans(1 / 4, 1 / 2, 1)
     figures.update(_figures(run, earlier, later))
     if _is_at_rest(run, figures):
-        return "converging", "The gradient has vanished: the run is at a minimum."
+        return "converging", "The gradient has vanished, so the run is at rest."
     if _has_stalled(run, figures):
         return "stalled", (
             "The summed stepsize has all but stopped growing: the second half of the "
@@ -54,29 +67,29 @@ def judge(
         )
     if may_oscillate and _oscillates(run, figures["oscillation_trend"]):
         return "oscillating", (
-            "The effective stepsize keeps going up and down: its oscillation grows as "
-            "fast as its sum, so convergence is not guaranteed. The condition is only "
-            "sufficient, and such a run may still train well."
+            "So far, the effective stepsize keeps going up and down: its oscillation "
+            "grows as fast as its sum. That breaks a sufficient condition for "
+            "convergence, but such a run may still train well."
         )
     keeps_pace = figures["energy_trend"] >= _KEEPS_PACE or _has_levelled(run)
     if keeps_pace and not _falls_steadily(run):
         return "needs_decay", (
-            "The step energy grows as fast as the summed stepsize: the run is at a "
-            "noise floor or in a cycle, and at this rate is unlikely to get closer."
+            "So far, the step energy grows as fast as the summed stepsize, as it does "
+            "at any steady rate until the gradients shrink."
         )
     if keeps_pace:
         return "converging", (
-            "The gradient is falling steadily, though so slowly that the step energy "
-            "still keeps pace with the summed stepsize."
+            "So far, the gradient is falling steadily, though so slowly that the step "
+            "energy still keeps pace with the summed stepsize."
         )
     if figures["oscillation_trend"] >= _KEEPS_PACE:
         return "converging", (
-            "The step energy is falling behind the summed stepsize. The oscillation "
-            "has not of late, but the stepsize shows no lasting swing up and down."
+            "So far, the step energy is falling behind the summed stepsize. The "
+            "oscillation has not of late, but the stepsize shows no lasting swing."
         )
     return "converging", (
-        "The oscillation and the step energy are falling behind the summed stepsize, "
-        "as Corollary 3.1 asks."
+        "So far, the oscillation and the step energy are falling behind the summed "
+        "stepsize, as Corollary 3.1 asks."
     )
 
 
@@ -100,6 +113,7 @@ def _gradient_change(run: Growth, earlier: Span, later: Span) -> tuple[float, bo
 
 
 def _change(key: str, earlier: Span, later: Span) -> float:
+    """Return the factor by which a term, over the stepsize, changed between spans."""
     return ratio(later.against_stepsize(key), earlier.against_stepsize(key))
 
 
@@ -113,6 +127,7 @@ def _trend(run: Growth, key: str, earlier: Span, later: Span) -> float:
 
 
 def _figures(run: Growth, earlier: Span, later: Span) -> dict[str, float]:
+    """Return the trends and ratios of the run's second half, for `Status.figures`."""
     return {
         "oscillation_trend": _trend(run, "oscillation_weighted", earlier, later),
         "energy_trend": _trend(run, "step_energy", earlier, later),
@@ -126,10 +141,12 @@ def _figures(run: Growth, earlier: Span, later: Span) -> dict[str, float]:
 
 
 def _rate_trend(key: str, earlier: Span, later: Span) -> float:
+    """Return the factor by which a term per update changes as the run doubles."""
     return per_doubling(ratio(later.rate(key), earlier.rate(key)), earlier, later)
 
 
 def _is_at_rest(run: Growth, figures: dict[str, float]) -> bool:
+    """Whether the gradient and the steps have vanished, down to rounding."""
     (first,), (last,) = run.spans(0, 1 / 8), run.spans(3 / 4, 1)
     # Beside a spike that has frozen the stepsize, any later gradient looks small.
     is_frozen = (
@@ -144,6 +161,7 @@ def _is_at_rest(run: Growth, figures: dict[str, float]) -> bool:
 
 
 def _has_stalled(run: Growth, figures: dict[str, float]) -> bool:
+    """Whether the stepsize has fallen so far, or so fast, that its sum is finite."""
     share = figures["late_stepsize_share"]
     is_summable = _rate_trend(_STEPSIZE, *run.spans(1 / 2, 3 / 4, 1)) < _SUMMABLE
     has_collapsed = share < _NOTHING_ADDED and figures["gradient_trend"] > _STEADY
@@ -151,6 +169,7 @@ def _has_stalled(run: Growth, figures: dict[str, float]) -> bool:
 
 
 def _oscillates(run: Growth, trend: float) -> bool:
+    """Whether the stepsize keeps going up and down. `trend` is the oscillation's."""
     # In both quarters, since one drop of the learning rate is no oscillation.
     if any(w.turnover < _TURNOVER for w in run.spans(1 / 2, 3 / 4, 1)):
         return False
@@ -166,7 +185,7 @@ def _oscillates(run: Growth, trend: float) -> bool:
 
 
 def _falls_steadily(run: Growth) -> bool:
-    """Tell slow progress, which goes on, from the approach to a floor, which fades."""
+    """Whether the gradient's fall goes on, unlike the fading approach to a floor."""
     first, second, third = run.spans(1 / 4, 1 / 2, 3 / 4, 1)
     change, is_noise = _gradient_change(run, second, third)
     before = _rate_trend(_GRADIENT, first, second)

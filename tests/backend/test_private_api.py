@@ -56,7 +56,7 @@ PRIVATE = [
         "_accumulated_gradients _backend_apply_gradients _exclude_from_weight_decay "
         "_exclude_from_weight_decay_pattern _get_variable_index _iterations "
         "_learning_rate _model_variables_moving_average _trainable_variables "
-        "_backend_update_step _use_weight_decay _var_key",
+        "_backend_update_step _clip_gradients _use_weight_decay _var_key",
     ),
     (
         None,

@@ -31,9 +31,7 @@ def test_tags_match_the_reference(rule, tmp_path):
             monitor.step()
     logs, terms = Logs(tmp_path), reference.terms
     assert logs.steps() == [3, 6, 8]
-    s1 = terms["step_energy"] + terms["oscillation"] + terms["oscillation_sq"]
     expected = {
-        "bound/total": s1 / terms["stepsize_min"],
         "effective_stepsize/min": reference.e.min(),
         "effective_stepsize/median": np.median(reference.e),
         "effective_stepsize/max": reference.e.max(),
@@ -221,7 +219,7 @@ def test_logging_resumes_after_a_full_disk(tmp_path, monkeypatch):
 
 @pytest.mark.fault("ZeroDivisionError")
 def test_any_fault_warns_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(stepsizes.Reader, "read", lambda *_: 1 / 0)
+    monkeypatch.setattr(stepsizes.SpreadReader, "read", lambda *_: 1 / 0)
     model = h.small_model(AMSGrad())
     with pytest.warns(RuntimeWarning, match="ZeroDivisionError") as caught:
         h.fit(model, ConvergenceMonitor(tmp_path, 2))

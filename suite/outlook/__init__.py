@@ -1,0 +1,1 @@
+"""Judges the outlook by what happens: each run is forked, and one branch decayed."""
