@@ -32,7 +32,7 @@ def main():
         return _ratios(times, "Keras")
 
     def cnn_step():
-        names = "Keras", "ours", "ours, monitored"
+        names = "Keras", "ours", "TermsLogger", "monitor"
         times = fit.compare(models.cnn, 100, 4 * args.seconds, names)
         return _ratios(times, "Keras", 100)
 

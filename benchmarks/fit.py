@@ -2,7 +2,6 @@
 
 import tempfile
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -12,24 +11,33 @@ import keras
 
 from benchmarks import models
 from benchmarks.running import print_table
-from keras_adamtype import Adam, ConvergenceMonitor
-from keras_adamtype.backend.active import ops
+from keras_adamtype import AMSGrad, ConvergenceMonitor, TermsLogger
 from keras_adamtype.selftest.timing import Timing, interleave, margin
 
-# The optimizer, and the monitor's options if there is one.
+_KERAS = partial(keras.optimizers.Adam, amsgrad=True)
+# The optimizer, and the callback if there is one.
 CONTENDERS = {
-    "Keras": (keras.optimizers.Adam, None),
-    "Keras, watched": (keras.optimizers.Adam, {}),
-    "ours": (Adam, None),
-    "ours, monitored": (Adam, {}),
-    "terms=False": (Adam, {"terms": False}),
-    "recover=True": (Adam, {"recover": True}),
+    "Keras": (_KERAS, None),
+    "ours": (AMSGrad, None),
+    "TermsLogger": (AMSGrad, TermsLogger),
+    "monitor": (AMSGrad, ConvergenceMonitor),
+    "Keras, monitor": (_KERAS, ConvergenceMonitor),
+    "terms=False": (AMSGrad, partial(ConvergenceMonitor, terms=False)),
+    "recover=True": (AMSGrad, partial(ConvergenceMonitor, recover=True)),
+}
+_MAIN = ("Keras", "ours", "TermsLogger", "monitor")
+# Each model, with the steps of one turn. By default, a point is logged every 100.
+_CASES = {
+    models.cnn: 100,
+    models.transformer: 100,
+    models.lstm: 100,
+    models.large_embedding: 25,
+    models.small_variables: 100,
+    models.wide_cnn: 25,
 }
 # Low enough that no run blows up, which recovery would be busy with.
 _RATE = 1e-4
 _PRECISION = 0.03
-# What an option costs, over the same run without it.
-OPTIONS = {"terms=False": "ours", "recover=True": "ours, monitored"}
 
 
 class Turns(keras.callbacks.Callback):
@@ -68,18 +76,15 @@ def compare(build, steps: int, seconds: float, names=CONTENDERS) -> dict[str, Ti
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         pool, epochs = stack.enter_context(ThreadPoolExecutor(len(CONTENDERS))), {}
         for index, name in enumerate(names):
-            optimizer, options = CONTENDERS[name]
+            optimizer, callback = CONTENDERS[name]
             model, data, batch_size = build(optimizer(_RATE), steps)
-            fit, monitors = partial(model.fit, *data, batch_size, verbose=0), []
-            if options is not None:
-                log_dir = f"{folder}/{index}"
-                monitors = [ConvergenceMonitor(log_dir, verbose=False, **options)]
-            turns = stack.enter_context(closing(Turns(pool, fit, *monitors)))
+            fit = partial(model.fit, *data, batch_size, verbose=0)
+            log_dir = f"{folder}/{index}"
+            callbacks = [callback(log_dir, verbose=False)] if callback else []
+            turns = stack.enter_context(closing(Turns(pool, fit, *callbacks)))
             epochs[name] = turns.train_an_epoch
-        # On a CPU, stalls of a shared machine would hide a few percent.
-        is_on_cpu = ops.is_on_cpu(model.weights[0].value)
-        clock = time.process_time if is_on_cpu else time.perf_counter
-        return interleave(epochs, seconds, precision=_PRECISION, clock=clock)
+        # Two turns more, for what is compiled at the first points and readings.
+        return interleave(epochs, seconds, precision=_PRECISION, warm_up_calls=2)
 
 
 def _with_margin(timing: Timing, peer: Timing) -> str:
@@ -87,15 +92,13 @@ def _with_margin(timing: Timing, peer: Timing) -> str:
 
 
 def main(seconds: float) -> None:
-    # At its defaults the monitor logs a point every 100 steps.
-    cases = {models.cnn: 100, models.transformer: 100, models.tiny_mlp: 500}
-    peers = {k: OPTIONS.get(k, "Keras") for k in CONTENDERS if k != "Keras"}
-    ratios, starts = [], []
-    for build, steps in cases.items():
-        times, name = compare(build, steps, 40 * seconds), build.__name__
-        row = [_with_margin(times[k], times[peer]) for k, peer in peers.items()]
-        ratios.append([name, times["Keras"].milliseconds(steps), *row])
-        starts.append([name, *(f"{x.first_call:.1f}" for x in times.values())])
-    header = ["", "Keras, ms a step", *(f"{k}, over {x}" for k, x in peers.items())]
-    print_table("model.fit with Adam", header, ratios)
-    print_table("The first epoch, in seconds", ["", *CONTENDERS], starts)
+    for build, steps in _CASES.items():
+        names = CONTENDERS if build is models.cnn else _MAIN
+        times = compare(build, steps, 8 * seconds, names)
+        peer = times["Keras"]
+        rows = [
+            [name, _with_margin(timing, peer), f"{timing.first_call:.1f}"]
+            for name, timing in times.items()
+        ]
+        title = f"{build.__name__}: Keras' step takes {peer.milliseconds(steps)} ms"
+        print_table(title, ["AMSGrad", "Over Keras", "First epoch, s"], rows)

@@ -20,8 +20,10 @@ from keras_adamtype.records.updates import Updates
 from keras_adamtype.report.runs import find_runs
 from keras_adamtype.terms import charts
 from keras_adamtype.terms.history import History
+from keras_adamtype.terms.layer_charts import LayerFigures, add_layers
 from keras_adamtype.terms.log import points_per_layer_chart
 from keras_adamtype.terms.means import RunningMeans
+from keras_adamtype.terms.shares import LayerShares
 from keras_adamtype.terms.stepsizes import Spread, Spreads
 
 VARIABLES, PERIOD, MEASURED = 2000, 100, (10**4, 10**5, 10**6)
@@ -41,7 +43,8 @@ def some_updates() -> Updates:
 def main(seconds: float) -> None:
     ones, updates = np.ones(VARIABLES), some_updates()
     optimizer = Optimizer(NAMES, 4096 * ones, ones > 0, ones < 0)
-    journal, history, tally = Journal(0), History(), RunningMeans("layers")
+    journal, history, tally = Journal(0), History(), RunningMeans()
+    tags = dict(zip(NAMES, NAMES, strict=True))
     window, rows = summarize(updates, optimizer.sizes), []
     spread = Spread(4096, 0.5, 1.0, 0, updates.weight[0], 1.0, 1e-3)
     with tempfile.TemporaryDirectory() as name:
@@ -58,7 +61,7 @@ def main(seconds: float) -> None:
                 )
                 Engine().examine([], training=Training(journal, optimizer, Setup()))
                 history.add(terms, layers)
-                history.responsible(diagnose(history.points).status, [])
+                diagnose(history.points)
                 rows.append([f"{step:,}", f"{1e3 * (time.perf_counter() - start):.0f}"])
                 rows[-1] += [len(journal.windows), len(history.points)]
             else:
@@ -68,15 +71,16 @@ def main(seconds: float) -> None:
                 Point(step, "Adam", terms),
                 dict.fromkeys(KEYS, step - PERIOD),
             )
-            charts.add_point(writer, logged, terms, before, None, None)
+            charts.add_point(writer, charts.Figures(logged, terms, before))
             writer.record(TERMS_RECORD, dataclasses.asdict(logged))
             writer.commit(step)
             if is_charted:
                 tally.add(updates, optimizer.sizes)
                 spreads = Spreads.fromkeys(NAMES, spread)
-                charts.add_layers(
-                    writer, NAMES, tally.take("layers"), spreads, layers, {}
-                )
+                means = tally.take("layers")
+                shares = LayerShares.of(history, None, tags)
+                figures = LayerFigures(tags, means, spreads, layers, {}, shares, 0.0)
+                add_layers(writer, figures)
                 writer.commit(step)
             if step in MEASURED:
                 start = time.perf_counter()

@@ -19,9 +19,55 @@ def cnn(optimizer: keras.Optimizer, steps: int):
     return mnist.build_model(optimizer), (x[rows], y[rows]), mnist.BATCH_SIZE
 
 
+def wide_cnn(optimizer: keras.Optimizer, steps: int):
+    """Its step takes over 50 ms on two cores."""
+    layers, shape = keras.layers, (32, 32, 3)
+    stack = [layers.Conv2D(64, 3, stride, activation="relu") for stride in (1, 1, 2, 1)]
+    last = [layers.GlobalAveragePooling2D(), layers.Dense(2)]
+    model = keras.Sequential([keras.Input(shape), *stack, *last])
+    x = np.random.default_rng(0).random((32 * steps, *shape), "float32")
+    return _as_classifier(model, optimizer), (x, _labels(x)), 32
+
+
+def lstm(optimizer: keras.Optimizer, steps: int):
+    return _text_model(_VOCABULARY, keras.layers.LSTM(_WIDTH), optimizer, steps)
+
+
+def large_embedding(optimizer: keras.Optimizer, steps: int):
+    """It has 6.4M parameters, of which a batch uses under one in a hundred."""
+    pooling = keras.layers.GlobalAveragePooling1D()
+    return _text_model(100_000, pooling, optimizer, steps)
+
+
+def _text_model(words: int, layer: keras.Layer, optimizer: keras.Optimizer, steps: int):
+    stack = [keras.layers.Embedding(words, _WIDTH), layer, keras.layers.Dense(2)]
+    model = keras.Sequential([keras.Input((_LENGTH,), dtype="int32"), *stack])
+    random = np.random.default_rng(0)
+    ids = random.integers(words, size=(16 * steps, _LENGTH), dtype="int32")
+    return _as_classifier(model, optimizer), (ids, _labels(ids)), 16
+
+
+def _as_classifier(model: keras.Model, optimizer: keras.Optimizer) -> keras.Model:
+    model.compile(optimizer, keras.losses.SparseCategoricalCrossentropy(True))
+    return model
+
+
+def _labels(x: np.ndarray) -> np.ndarray:
+    return np.random.default_rng(1).integers(2, size=len(x))
+
+
+def small_variables(optimizer: keras.Optimizer, steps: int):
+    """It has 200 variables, of at most 1,024 coordinates."""
+    return _mlp(99, optimizer, steps)
+
+
 def tiny_mlp(optimizer: keras.Optimizer, steps: int):
-    layers = [keras.layers.Dense(32, "relu"), keras.layers.Dense(1)]
-    model = keras.Sequential([keras.Input((8,)), *layers])
+    return _mlp(1, optimizer, steps)
+
+
+def _mlp(depth: int, optimizer: keras.Optimizer, steps: int):
+    hidden = [keras.layers.Dense(32, "selu") for _ in range(depth)]
+    model = keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1)])
     model.compile(optimizer, "mse")
     x = np.random.default_rng(0).normal(size=(32 * steps, 8)).astype("float32")
     return model, (x, x[:, :1] * x[:, 1:2]), 32

@@ -81,7 +81,8 @@ def load(args: argparse.Namespace) -> tuple[mnist_data.Split, mnist_data.Split]:
 
 def print_tensorboard_command(log_dir: Path) -> None:
     tensorboard = Path(sys.executable).with_name("tensorboard")
-    command = shlex.join([str(tensorboard), "--logdir", str(log_dir)])
+    every_text = "--samples_per_plugin=text=0"
+    command = shlex.join([str(tensorboard), every_text, "--logdir", str(log_dir)])
     print(f"\nTo see the charts, run:\n  {command}")
 
 

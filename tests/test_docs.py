@@ -55,7 +55,7 @@ def test_its_code_runs(page, tmp_path, monkeypatch):
             arguments, _, file = command.partition(" > ")
             with open(file or "out", "w") as out, contextlib.redirect_stdout(out):
                 assert cli.main(shlex.split(arguments, comments=True)) == 0
-    if page.stem == "monitor":
+    if page.stem == "terms":
         assert len(names["layer"]) == 1
     if page.stem == "optimizers":
         assert names["v_hat"].shape == (4, 2)

@@ -57,7 +57,7 @@ def interleave(
     seconds: float,
     wait: Step = lambda: None,
     precision: float = 0.0,
-    clock: Callable[[], float] = time.perf_counter,
+    warm_up_calls: int = 0,
 ) -> dict[str, Timing]:
     """Time several functions by turns, in a new order in each round.
 
@@ -67,18 +67,20 @@ def interleave(
         wait: Blocks until the device has finished. It is called at the end of a turn.
         precision: Stop early once each function's ratio to the first has a `margin`
             below this.
-        clock: Returns the time in seconds.
+        warm_up_calls: Untimed calls of each function, after its first.
     """
 
     def seconds_per_call(name: str, calls: int = 1) -> float:
-        start = clock()
+        start = time.perf_counter()
         for _ in range(calls):
             steps[name]()
         wait()
-        return (clock() - start) / calls
+        return (time.perf_counter() - start) / calls
 
     names = list(steps)
     first_calls = {name: seconds_per_call(name) for name in names}
+    for name in names * warm_up_calls:
+        steps[name]()
     calls_per_turn = {
         name: max(1, round(TURN_SECONDS / seconds_per_call(name))) for name in names
     }

@@ -206,5 +206,7 @@ def test_weights_load_whole_under_the_new_default_of_bias_correction():
 def test_a_documented_program_gets_all_that_it_got(tmp_path):
     got = documented_program.run(tmp_path)
     stored = json.loads((runs.RELEASES / "0.1.0/program.json").read_text())
+    # The changelog has an upgrade step for each of these.
+    dropped = ["bound/total"]
     for key, wanted in stored.items():
-        assert [x for x in wanted if x not in got[key]] == [], key
+        assert [x for x in wanted if x not in [*got[key], *dropped]] == [], key

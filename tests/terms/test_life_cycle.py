@@ -238,7 +238,7 @@ def test_further_fits_compile_nothing_and_keep_no_model_alive(make, tmp_path):
     traces = CountsTraces.traces
     h.fit(model, ConvergenceMonitor(tmp_path))
     assert CountsTraces.traces == traces or h.BACKEND == "torch"
-    assert not vars(model.train_function)
+    assert not model.train_function.__module__.startswith("keras_adamtype")
     references = weakref.ref(model), weakref.ref(model.optimizer)
     del model
     for _ in range(4):

@@ -47,6 +47,7 @@ class Blame(enum.IntEnum):
     """How soon recovery should take the learning rate for the cause of a blow-up.
 
     The value is the number of times that it must happen first. `DATA` means never.
+    The vote between processes takes the highest value.
     """
 
     DATA = 0
