@@ -33,8 +33,8 @@ def main():
 
     def cnn_step():
         names = "Keras", "ours", "TermsLogger", "monitor"
-        times = fit.compare(models.cnn, 100, 4 * args.seconds, names)
-        return _ratios(times, "Keras", 100)
+        times = fit.compare(models.cnn, 4 * args.seconds, names)
+        return _ratios(times, "Keras", fit.STEPS)
 
     checks = {"a step of the MNIST CNN": cnn_step}
     sizes = {"the CNN": shapes.CNN, "200 variables": shapes.SMALL, "25M": shapes.LARGE}

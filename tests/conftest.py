@@ -62,7 +62,7 @@ def _xla_as_on_a_large_model(request, monkeypatch):
     """TensorFlow leaves a small model uncompiled, and the tests' models are tiny."""
     is_marked = any(map(request.node.get_closest_marker, ("default_xla", "whole_xla")))
     if is_marked and BACKEND == "tensorflow":
-        for name in ("XLA_STEPS_FROM", "XLA_MEASURES_FROM"):
+        for name in ("XLA_PAYS_FROM", "XLA_MEASURES_FROM"):
             monkeypatch.setattr(f"keras_adamtype.backend.tensorflow.running.{name}", 0)
 
 

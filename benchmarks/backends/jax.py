@@ -14,6 +14,10 @@ def wait():
     jax.block_until_ready(_latest[0])
 
 
+def wait_for(model):
+    jax.block_until_ready(keras.tree.flatten(getattr(model, "_jax_state", None)))
+
+
 def _tensors(shapes, seed):
     return [jnp.array(x) for x in arrays(shapes, seed)]
 

@@ -7,6 +7,10 @@ from benchmarks.shapes import EMBEDDING_IDS, arrays
 wait = tf.test.experimental.sync_devices
 
 
+def wait_for(model):
+    wait()
+
+
 def _variables(shapes, seed):
     # Variables, so that no graph folds the gradients as constants.
     return [tf.Variable(x) for x in arrays(shapes, seed)]

@@ -10,6 +10,10 @@ def wait():
         torch.cuda.synchronize()
 
 
+def wait_for(model):
+    wait()
+
+
 def _tensors(shapes, seed):
     return [keras.ops.convert_to_tensor(x) for x in arrays(shapes, seed)]
 

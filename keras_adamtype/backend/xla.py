@@ -14,6 +14,7 @@ from typing import Any
 from keras_adamtype.backend.protocol import Group, Measure, Summand, Tensor
 
 BLOCK = 2**19  # coordinates that a CPU measures at a time
+_ALIGNMENT = 64
 
 
 def product(x: Summand) -> Tensor:
@@ -66,7 +67,8 @@ def _reduce_in_loop(ops: Any, measure: Measure, group: Group) -> tuple[Tensor, T
     flat = {name: ops.reshape(x, [-1]) for name, x in group.items()}
     # XLA unrolls a loop of one turn, so take at least two.
     turns = max(2, size // BLOCK)
-    length = size // turns
+    # XLA takes three times as long over a block of odd length.
+    length = size // turns // _ALIGNMENT * _ALIGNMENT or size // turns
 
     def reduce(start: Tensor, length: int) -> tuple[Tensor, Tensor]:
         block = {name: ops.window(x, start, length) for name, x in flat.items()}

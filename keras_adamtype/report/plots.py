@@ -33,6 +33,8 @@ def plot(runs: list[LoggedRun], path: Path) -> None:
         if run.diagnosis:
             _draw_terms(term_axes, run, colour)
         _draw_probe(probe_axes, run, colour)
+    for ax in term_axes:
+        _use_log_scale_if_positive(ax)
     handles = [matplotlib.lines.Line2D([], [], color=colour) for colour in colours]
     legend = figure.legend(handles, ["run"] * len(runs), loc="outside lower center")
     for text, run in zip(legend.get_texts(), runs, strict=True):
@@ -57,16 +59,17 @@ def _draw_terms(axes: Any, run: LoggedRun, colour: str) -> None:
     axes[0].fill_between(
         [*noise], decayed, noisy, color=colour, alpha=0.25, linewidth=0
     )
-    is_positive = all(line.get_ydata().min(initial=1) > 0 for line in axes[0].lines)
-    axes[0].set(
-        title="loss; shaded: what a decay would remove",
-        xlabel="updates",
-        yscale="log" if is_positive else "linear",
-    )
+    axes[0].set(title="loss; shaded: what a decay would remove", xlabel="updates")
     for ax, (title, tag) in zip(axes[1:], _PANELS.items(), strict=True):
         positive = {step: value for step, value in series(tag).items() if value > 0}
         ax.plot([*positive], [*positive.values()], color=colour)
-        ax.set(title=title, xlabel="updates", yscale="log")
+        ax.set(title=title, xlabel="updates")
+
+
+def _use_log_scale_if_positive(ax: Any) -> None:
+    values = np.concatenate([line.get_ydata() for line in ax.lines])
+    if values.size and values.min() > 0:
+        ax.set_yscale("log")
 
 
 def _draw_probe(axes: Any, run: LoggedRun, colour: str) -> None:

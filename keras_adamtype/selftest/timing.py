@@ -45,19 +45,10 @@ def with_quartiles(values: np.ndarray, form: str) -> str:
     return f"{median:{form}} ({low:{form}}–{high:{form}})"
 
 
-def margin(values: np.ndarray) -> np.ndarray:
-    """Return half the 95% interval of each column's median, from its quartiles."""
-    # The notch of a box plot: 1.57 interquartile ranges over the root of the count.
-    spread = np.subtract(*np.quantile(values, [0.75, 0.25], 0))
-    return np.asarray(1.57 * spread / len(values) ** 0.5)
-
-
 def interleave(
     steps: dict[str, Step],
     seconds: float,
     wait: Step = lambda: None,
-    precision: float = 0.0,
-    warm_up_calls: int = 0,
 ) -> dict[str, Timing]:
     """Time several functions by turns, in a new order in each round.
 
@@ -65,9 +56,6 @@ def interleave(
         steps: The functions to time, by name.
         seconds: About how long to spend on each.
         wait: Blocks until the device has finished. It is called at the end of a turn.
-        precision: Stop early once each function's ratio to the first has a `margin`
-            below this.
-        warm_up_calls: Untimed calls of each function, after its first.
     """
 
     def seconds_per_call(name: str, calls: int = 1) -> float:
@@ -79,8 +67,6 @@ def interleave(
 
     names = list(steps)
     first_calls = {name: seconds_per_call(name) for name in names}
-    for name in names * warm_up_calls:
-        steps[name]()
     calls_per_turn = {
         name: max(1, round(TURN_SECONDS / seconds_per_call(name))) for name in names
     }
@@ -93,9 +79,5 @@ def interleave(
             for name in random.permutation(names)
         }
         rounds.append([this_round[name] for name in names])
-        times = np.array(rounds)
-        ratios = times / times[:, :1]
-        if len(rounds) > 2 * MIN_ROUNDS and margin(ratios).max() < precision:
-            break
     columns = zip(names, np.array(rounds).T, strict=True)
     return {name: Timing(first_calls[name], column) for name, column in columns}

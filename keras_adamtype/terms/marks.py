@@ -39,7 +39,7 @@ def weights_digest(variables: list[Any]) -> str | None:
     """Return a digest of the smallest variables, which are quick to read."""
     digest = hashlib.sha256()
     for variable in _marked_variables(variables):
-        values = np.asarray(ops.to_host(variable), "float32")
+        values = np.ascontiguousarray(ops.to_host(variable), "float32")
         # Back ends differ in the bits of a NaN.
-        digest.update(np.nan_to_num(values).tobytes())
+        digest.update(values if np.isfinite(values).all() else np.nan_to_num(values))
     return digest.hexdigest()[:16] if variables else None

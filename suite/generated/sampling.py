@@ -36,9 +36,11 @@ def programs(backend, seed):
     options, conflicts = choices.options_on(backend), choices.conflicts_on(backend)
     pairs = allowed_pairs(backend)
     while True:
-        uncovered = set(pairs)
-        for pair in rng.sample(pairs, len(pairs)):
-            if pair not in uncovered:
+        uncovered, used = set(pairs), set()
+        shuffled = rng.sample(pairs, len(pairs))
+        # The first pass takes each option once, so that a small sample has them all.
+        for is_first_pass, pair in itertools.product((True, False), shuffled):
+            if pair not in uncovered or (is_first_pass and pair <= used):
                 continue
             attempts = (
                 _complete(pair, options, conflicts, uncovered, rng)
@@ -47,6 +49,7 @@ def programs(backend, seed):
             # Two options may exclude each other through a third choice.
             if chosen := next(filter(None, attempts), None):
                 uncovered -= pairs_of(chosen)
+                used.update(chosen.values())
                 yield chosen
 
 

@@ -49,7 +49,7 @@ def test_all_variables_and_terms_are_one_xla_call(rule):
 )
 def test_on_a_cpu_xla_takes_what_is_large_enough(least, calls, reduces, monkeypatch):
     """The three variables hold 18 numbers."""
-    monkeypatch.setattr(running, "XLA_STEPS_FROM", least[0])
+    monkeypatch.setattr(running, "XLA_PAYS_FROM", least[0])
     monkeypatch.setattr(running, "XLA_MEASURES_FROM", least[1])
     weights, optimizer = h.variables(), h.make("AMSGrad")
     reference = h.reference_for("AMSGrad", weights)

@@ -259,7 +259,7 @@ def test_a_finding_warns_once_and_is_the_same_in_summary_log_and_report(
     assert reader.seen == [[], *[["rate_too_low"]] * 3]
     (finding,) = monitor.diagnosis.findings
     printed = f"ConvergenceMonitor: 1 problem in 400 updates.\n{finding}\n"
-    assert capsys.readouterr().out == printed
+    assert capsys.readouterr().out == f"{printed}{monitor.outlook}\n"
     logs = Logs(tmp_path)
     assert finding.heading in logs.last("Findings").decode()
     assert logs.steps("Findings").count(400) == 1

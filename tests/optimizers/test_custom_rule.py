@@ -23,7 +23,7 @@ def yogi():
 
 
 class YogiReference(Reference):
-    def denominator(self, g, t):
+    def _next_denominator(self, g, t):
         self.v = self.v + np.where(g**2 > self.v, 0.2, -0.2) * g**2
         return np.sqrt(self.v) + 1e-3
 

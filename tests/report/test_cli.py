@@ -78,7 +78,7 @@ assert not {"keras", "tensorflow", "jax", "torch"} & set(sys.modules)
 """
     h.run_python("-c", code, "report", trained[0], "--plot", tmp_path / "plot.svg")
     drawn = (tmp_path / "plot.svg").read_text()
-    assert all(x in drawn for x in ("smoothness", "summed stepsize", trained[0].name))
+    assert all(x in drawn for x in ("smoothness", "a decay would", trained[0].name))
 
 
 def test_probe_alone_is_a_run(trained, tmp_path, capsys):
@@ -185,7 +185,13 @@ def test_a_sweep_is_in_natural_order_or_with_the_best_first(tmp_path, capsys):
 
     def order(*options):
         header, *rows = report(capsys, tmp_path, *options).out.splitlines()[:5]
-        assert header.split()[4:8] == ["rate", "loss", "val_loss", "val_accuracy"]
+        assert header.split()[4:9] == [
+            "rate",
+            "loss",
+            "noise",
+            "val_loss",
+            "val_accuracy",
+        ]
         return [int(row.split()[0].rpartition("_")[2]) for row in rows]
 
     assert order() == [1, 2, 9, 10]

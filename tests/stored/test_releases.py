@@ -14,6 +14,8 @@ from tests.stored import documented_program, runs
 from tests.stored.runs import RUNS, folder_of
 
 pytestmark = pytest.mark.filterwarnings("error:.*(starts afresh|Skipping variable)")
+# The changelog has an upgrade step for each of these.
+DROPPED_TAGS = {"bound/total"}
 TERM_TAGS = ("sum/", "per_step/", "bound/", "effective_", "layer_")
 NEEDS_NEW_KERAS = pytest.mark.skipif(
     h.IS_OLD_KERAS, reason="it lacks the layers' newer arguments"
@@ -123,7 +125,7 @@ def test_a_resumed_run_continues_its_steps_and_its_log(name, file, tmp_path):
     assert monitor.run_dir == tmp_path
     assert logs.steps()[: len(earlier.steps())] == earlier.steps()
     assert logs.steps() == sorted({*logs.steps()})
-    for tag in earlier.tags:
+    for tag in {*earlier.tags} - DROPPED_TAGS:
         # A histogram of NaN cannot be drawn.
         is_drawn = "log10" not in tag or np.isfinite(wanted["resumed_weights"]).all()
         if tag.startswith(TERM_TAGS) and is_drawn:
@@ -143,7 +145,10 @@ def test_a_resumed_run_continues_its_steps_and_its_log(name, file, tmp_path):
 @pytest.mark.parametrize("name", RUNS)
 def test_report_shows_what_was_logged(name):
     (report,) = json.loads(runs.report(name, "--json"))
-    assert_holds(report, expected(name)["report"])
+    wanted = expected(name)["report"]
+    # The status' words are not stored: each release makes its own of the stored sums.
+    stored = {k: x for k, x in wanted["diagnosis"].items() if k != "message"}
+    assert_holds(report, wanted | {"diagnosis": stored})
     assert all(finding["place"] for finding in report["diagnosis"]["findings"])
 
 
@@ -206,7 +211,5 @@ def test_weights_load_whole_under_the_new_default_of_bias_correction():
 def test_a_documented_program_gets_all_that_it_got(tmp_path):
     got = documented_program.run(tmp_path)
     stored = json.loads((runs.RELEASES / "0.1.0/program.json").read_text())
-    # The changelog has an upgrade step for each of these.
-    dropped = ["bound/total"]
     for key, wanted in stored.items():
-        assert [x for x in wanted if x not in [*got[key], *dropped]] == [], key
+        assert [x for x in wanted if x not in [*got[key], *DROPPED_TAGS]] == [], key

@@ -7,7 +7,7 @@ import pytest
 from tensorboard.plugin_util import markdown_to_safe_html
 from tensorboard.plugins.custom_scalar import layout_pb2
 
-from keras_adamtype import AMSGrad, ConvergenceMonitor
+from keras_adamtype import AMSGrad, ConvergenceMonitor, TermsLogger, cyclic_batches
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.markup import escape
 from keras_adamtype.terms import stepsizes
@@ -144,11 +144,13 @@ def test_the_overview_comes_first_and_holds_the_terms(tmp_path):
     ]
     assert [10 ** logs.last(tag) for tag in first[:5]] == pytest.approx(expected, 1e-4)
     assert -3 < logs.last(first[5]) < -1
-    assert all("should" in logs.description(tag) for tag in first[:6])
+    assert all(re.search("should|bound", logs.description(tag)) for tag in first[:6])
 
 
 def test_layout_sets_oscillation_against_stepsize(tmp_path):
-    h.fit(h.small_model(AMSGrad()), ConvergenceMonitor(tmp_path))
+    # Long enough for the noise to be charted.
+    data = cyclic_batches(*h.regression_data(300), 1)
+    h.small_model(AMSGrad()).fit(data, verbose=0, callbacks=[TermsLogger(tmp_path)])
     logs = Logs(tmp_path)
     layout = layout_pb2.Layout.FromString(
         logs.events.Tensors("custom_scalars__config__")[0].tensor_proto.string_val[0]

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import strategies
 
 from keras_adamtype import Adam, ConvergenceMonitor
+from keras_adamtype.diagnosis import charts
 from keras_adamtype.records.events import EventWriter
 from keras_adamtype.records.point import Point, Recovery
-from keras_adamtype.terms import charts
 from keras_adamtype.terms.tags import tag_names
 from tests import helpers as h
 from tests.logs import Logs

@@ -50,8 +50,8 @@ def test_a_step_between_looks_transfers_nothing(make, tmp_path, monkeypatch):
     # On TensorFlow, Keras itself reads the logs at every batch.
     model.fit(data, verbose=0, callbacks=[counter])
     added = (watched - counter.batches).keys()
-    # A dataset's first batches are inspected as they pass.
-    assert added - {*range(PASSING_BATCHES), 309} == {100, 125, 200, 300}
+    # A dataset's first batches are inspected as they pass. Later, the noise is read.
+    assert added - {*range(PASSING_BATCHES), 309} == {*range(100, 301, 25)}
 
 
 @pytest.mark.skipif(

@@ -1,6 +1,7 @@
 """Operations on TensorFlow tensors, as `backend/protocol.py` describes them."""
 
 import contextvars
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -14,6 +15,9 @@ from keras_adamtype.backend.protocol import Group, Measure, Move, Tensor
 
 # This module, for the functions of `xla` to compute with.
 _ops = sys.modules[__name__]
+# On a CPU, XLA takes time to compile, and TensorFlow never frees the result. It pays
+# for the step of a model, or the sums of a variable, from this many coordinates.
+XLA_PAYS_FROM = 2**16
 
 
 class Target(NamedTuple):
@@ -111,7 +115,9 @@ def take_from_rows(
 
 def put_row_(x: Tensor, position: Tensor, row: Tensor) -> Tensor:
     # Without XLA, a GPU leaves arithmetic on int32 to the host.
-    return tf.where(row_mask(position, x), row, x)
+    is_the_row = row_mask(position, x)[:, 0]
+    # This picks whole rows. `tf.where` would broadcast, at 25 ns for each value.
+    return tf.compat.v1.where(is_the_row, tf.broadcast_to(row, x.shape), x)
 
 
 def row_mask(position: Tensor, ring: Tensor) -> Tensor:
@@ -141,10 +147,10 @@ def fused(step: Callable[[], Any]) -> Any:
         return step()
 
     # Graphs and profiles show this function's name.
-    def adamtype_step() -> Any:
+    def adamtype_fused() -> Any:
         return step()
 
-    return tf.function(adamtype_step, jit_compile=True, autograph=False)()
+    return tf.function(adamtype_fused, jit_compile=True, autograph=False)()
 
 
 def map_rows(move: Move, group: Group, gradient: Tensor, rows: Tensor) -> Group:
@@ -182,9 +188,14 @@ def barrier(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def reduce_blocks(measure: Measure, group: Group) -> tuple[Tensor, Tensor]:
-    if not target.get().is_xla:
-        return xla.reduce_whole(_ops, measure, group)
-    return xla.reduce_blocks(_ops, measure, group, may_slice=True)
+    if target.get().is_xla:
+        return xla.reduce_blocks(_ops, measure, group, may_slice=True)
+    measure_whole = functools.partial(xla.reduce_whole, _ops, measure, group)
+    if next(iter(group.values())).shape.num_elements() < XLA_PAYS_FROM:
+        return measure_whole()
+    # As a function of its own, it runs beside the rest of the backward pass.
+    sums, minima = fused(measure_whole)
+    return sums, minima
 
 
 def in_order(first: Tensor, later: list[Tensor], may_fuse: bool = False) -> Any:

@@ -27,6 +27,7 @@ from keras_adamtype.backend.protocol import (
     Variable,
 )
 from keras_adamtype.backend.tensorflow.arithmetic import (
+    XLA_PAYS_FROM,
     Target,
     dense,
     row_mask,
@@ -35,9 +36,8 @@ from keras_adamtype.backend.tensorflow.arithmetic import (
 )
 
 outside_trace = tf.init_scope
-# On a CPU, XLA takes seconds to compile, and TensorFlow never frees the result. These
-# are the parameter counts from which it pays, for the step and for the measuring.
-XLA_STEPS_FROM = 2**16
+# On a CPU, XLA takes seconds to compile all of a measured update. That pays only from
+# this many parameters.
 XLA_MEASURES_FROM = 2**20
 _LARGEST_BUNDLED = 2**13  # coordinates of one variable
 # Summing a sparse gradient's repeated rows and moving them takes several passes. That
@@ -332,7 +332,7 @@ class Runner:
         size = sum(math.prod(g["weight"].shape) for g in groups if "weight" in g)
         is_inside_xla = tf.__internal__.get_enclosing_xla_context() is not None
         pays_at_any_size = is_inside_xla or not is_cpu
-        step_pays = pays_at_any_size or size >= XLA_STEPS_FROM
+        step_pays = pays_at_any_size or size >= XLA_PAYS_FROM
         measuring_pays = pays_at_any_size or size >= XLA_MEASURES_FROM
         if not step_pays or self._is_shared_by_workers or not _xla_can_take(groups):
             return Target(is_cpu)
