@@ -25,6 +25,7 @@ from .optimizers.rules import NosAdam as NosAdam
 from .optimizers.rules import Padam as Padam
 from .optimizers.rules import RMSProp as RMSProp
 from .optimizers.rules import RMSprop as RMSprop
+from .optimizers.soap import SOAP as SOAP
 from .papers.assumption_probe import AssumptionProbe as AssumptionProbe
 from .records.outlook import Outlook as Outlook
 from .records.point import Finding as Finding

@@ -23,7 +23,7 @@ import math
 import re
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -46,6 +46,20 @@ _LARGEST_LIST = 2**25
 _NO_KERNEL = re.compile(r"(bias|beta|gamma)(:\d+)?$")
 
 
+class Treatment(NamedTuple):
+    """How an update treats a variable. Only variables that agree in it are stacked.
+
+    Attributes:
+        decays: Whether weight decay applies.
+        multiplier: The factor on its learning rate.
+        keeps_shape: Whether the update needs it as a tensor of its own, in no stack.
+    """
+
+    decays: bool = False
+    multiplier: float = 1.0
+    keeps_shape: bool = False
+
+
 @dataclass(frozen=True)
 class Part:
     """One variable, or a stack of variables, that an update treats as one tensor.
@@ -55,6 +69,7 @@ class Part:
         sizes: Each member's count of coordinates. Equal sizes are side by side.
         dtype: The type in which the update computes.
         decays: Whether weight decay applies.
+        multiplier: The factor on its learning rate.
         is_divisible: Whether the rule is elementwise, and so may be given any block of
             coordinates. Otherwise it sees the variable whole, in its own shape.
         is_bundled: Whether the part may be measured in a bundle with its neighbours.
@@ -65,6 +80,7 @@ class Part:
     sizes: tuple[int, ...]
     dtype: str
     decays: bool = False
+    multiplier: float = 1.0
     is_divisible: bool = True
     is_bundled: bool = False
     is_list: bool = False
@@ -188,7 +204,8 @@ class Bundle:
         if len(members) > 1:
             positions = tuple(i for g in members for i in g.part.positions)
             sizes = tuple(g.part.size for g in members)
-            self.part = Part(positions, sizes, self.part.dtype)
+            dtype, multiplier = self.part.dtype, self.part.multiplier
+            self.part = Part(positions, sizes, dtype, multiplier=multiplier)
 
     def gradient(self) -> Gradient:
         """Return the members' gradients, end to end."""
@@ -211,30 +228,43 @@ def bundles(gradients: list[Gradient]) -> list[Bundle]:
     """Put each gradient in a bundle, with its neighbours where they can be joined."""
     # By hand, as `torch.compile` cannot trace `itertools.groupby`.
     runs: list[list[Gradient]] = []
-    open_dtype = None  # that of the last bundle, if it can take more members
+    open_kind = None  # that of the last bundle, if it can take more members
     for gradient in gradients:
         can_join = gradient.part.is_bundled and gradient.rows is None
-        if not (can_join and gradient.part.dtype == open_dtype):
+        kind = gradient.part.dtype, gradient.part.multiplier
+        if not (can_join and kind == open_kind):
             runs.append([])
         runs[-1].append(gradient)
-        open_dtype = gradient.part.dtype if can_join else None
+        open_kind = kind if can_join else None
     return [Bundle(members) for members in runs]
 
 
 def part_of(
-    variables: list[Variable], positions: list[int], decays: bool, is_divisible: bool
+    variables: list[Variable],
+    positions: list[int],
+    treatment: Treatment,
+    is_divisible: bool,
 ) -> Part:
     """Return the part that consists of the `variables` at `positions`."""
     first = variables[positions[0]]
     is_bundled = is_divisible and len(positions) == 1 and ops.is_worth_bundling(first)
     sizes = tuple(math.prod(variables[i].shape) for i in positions)
     dtype = arithmetic_type(first)
-    return Part(tuple(positions), sizes, dtype, decays, is_divisible, is_bundled)
+    decays, multiplier = treatment.decays, treatment.multiplier
+    return Part(
+        tuple(positions), sizes, dtype, decays, multiplier, is_divisible, is_bundled
+    )
 
 
 def in_bundling_order(parts: list[Part]) -> list[Part]:
     """Sort parts: unbundled variables, then bundled ones by size, then stacks."""
-    return sorted(parts, key=lambda p: (p.is_stack, p.size if p.is_bundled else 0))
+
+    def place(part: Part) -> tuple[bool, bool, float, int]:
+        if not part.is_bundled:
+            return part.is_stack, False, 0, 0
+        return False, True, part.multiplier, part.size
+
+    return sorted(parts, key=place)
 
 
 def is_kernel(variable: Variable) -> bool:
@@ -250,7 +280,7 @@ def arithmetic_type(variable: Variable) -> str:
 
 def divide(
     variables: list[Variable],
-    decays: list[bool],
+    treatments: list[Treatment],
     missing: tuple[bool, ...],
     is_divisible: bool,
     as_lists: bool,
@@ -259,16 +289,18 @@ def divide(
 
     Args:
         variables: All that the optimizer trains.
-        decays: For each variable, whether weight decay applies.
+        treatments: One for each variable.
         missing: For each variable, whether its gradient is None.
         is_divisible: Whether the rule is elementwise. If not, nothing is stacked.
         as_lists: Whether the stacks are to be lists.
     """
-    stacks = _find_stacks(variables, decays, missing, as_lists) if is_divisible else []
+    stacks = []
+    if is_divisible:
+        stacks = _find_stacks(variables, treatments, missing, as_lists)
     stacked = {i for stack in stacks for i in stack}
     singles = [[i] for i in range(len(variables)) if i not in stacked]
     parts = [
-        part_of(variables, members, decays[members[0]], is_divisible)
+        part_of(variables, members, treatments[members[0]], is_divisible)
         for members in singles + stacks
     ]
     return in_bundling_order(
@@ -278,7 +310,7 @@ def divide(
 
 def _find_stacks(
     variables: list[Variable],
-    decays: list[bool],
+    treatments: list[Treatment],
     missing: tuple[bool, ...],
     as_lists: bool,
 ) -> list[list[int]]:
@@ -289,10 +321,10 @@ def _find_stacks(
     candidates: dict[Hashable, list[int]] = collections.defaultdict(list)
     size_so_far = collections.Counter[Hashable]()
     for i in sorted(range(len(variables)), key=lambda i: sizes[i]):
-        if sizes[i] == 0 or missing[i]:
+        if sizes[i] == 0 or missing[i] or treatments[i].keeps_shape:
             continue
         if (key := key_of(variables[i])) is not None:
-            kind = key, str(variables[i].dtype), decays[i]
+            kind = key, str(variables[i].dtype), treatments[i]
             size_so_far[kind] += sizes[i]
             # Each `largest` coordinates of one kind begin a new stack.
             candidates[kind, size_so_far[kind] // largest].append(i)

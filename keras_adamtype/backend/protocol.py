@@ -148,6 +148,9 @@ class Required(Protocol):
         The back end may call `measure` block by block, to keep temporaries in cache.
         """
 
+    def orthonormalized(self, matrices: Tensor, priorities: Tensor, /) -> Tensor:
+        """Return the Q of a QR of each matrix, with its columns in falling priority."""
+
     # Control flow
     def cond(
         self, predicate: Tensor, if_true: Callable[[], T], if_false: Callable[[], T], /
@@ -221,7 +224,7 @@ class Required(Protocol):
         strategy: Any,
         stacks: Stacks = (),
         are_lists: bool = False,
-        measures: bool = True,
+        is_slow_to_compile: bool = True,
         added_to: Collection[str] = (),
     ) -> Runner:
         """Create a runner.
@@ -233,8 +236,8 @@ class Required(Protocol):
             strategy: TensorFlow's distribution strategy. None on other back ends.
             stacks: For each stack, the groups of its members.
             are_lists: Whether the stacks are lists. See `Backend.listing_key`.
-            measures: Whether the program reduces over the variables, as for the
-                convergence terms. Such a program takes longer to compile.
+            is_slow_to_compile: Whether the program does more than step, such as sum
+                the terms or multiply matrices.
             added_to: Names of the state that accumulates. Where workers write at the
                 same time, each adds its change to these, so that none is lost.
         """
@@ -250,6 +253,11 @@ class Backend(Required):
                 setattr(self, name, value)
 
     # Arithmetic
+    def matmul(self, a: Tensor, b: Tensor, transposes: str | None = None) -> Tensor:
+        """Return a·b, after transposing the `"first"` or the `"second"` if asked."""
+        a = self.transpose(a) if transposes == "first" else a
+        return a @ (self.transpose(b) if transposes == "second" else b)
+
     def move_towards(self, x: Tensor, target: Tensor, share: Any) -> Tensor:
         """Interpolate from `x`, at a `share` of 0, to `target`, at 1."""
         return x + (target - x) * share

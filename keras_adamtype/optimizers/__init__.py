@@ -25,6 +25,7 @@ Keras' own optimizers take their own step. For them `stock.py` supplies a rule, 
 
 The other modules:
 
+    soap, bases        SOAP, which takes Adam's step in rotated coordinates
     interface          `Rule`, which lists what a rule may define
     custom_rules       how a user's rule is called safely
     conformance        `check_rule`, which tests a user's rule
@@ -34,6 +35,7 @@ The other modules:
     conversion         `from_keras`
     saving             restoring state by position, also from earlier releases
     exclusions         saving what is excluded from weight decay
+    multipliers        `rate_multipliers`, the learning rates by layer
     rounding           state in bfloat16
     guarded_fit        what the guard does around `fit`
     auto_*             `learning_rate="auto"`
@@ -45,4 +47,4 @@ The other modules:
 # imports this package, which must then not be halfway through a module.
 import keras  # noqa: F401
 
-from keras_adamtype.optimizers import rules, schedules  # noqa: F401
+from keras_adamtype.optimizers import rules, schedules, soap  # noqa: F401

@@ -77,6 +77,7 @@ class Stepsize:
         t: The number of that update.
         floor: The least D that the guard allows, or None.
         dtype: The floating-point type to compute in.
+        multiplier: The block's factor on the learning rate.
 
     Attributes:
         count: `t` as an integer, where the attribute `t` is a float.
@@ -85,12 +86,18 @@ class Stepsize:
     """
 
     def __init__(
-        self, rule: Rule, scalars: Group, t: Tensor, floor: Tensor | None, dtype: Any
+        self,
+        rule: Rule,
+        scalars: Group,
+        t: Tensor,
+        floor: Tensor | None,
+        dtype: Any,
+        multiplier: float = 1.0,
     ) -> None:
         self.rule = rule
         self.count = t
         self.t = ops.cast(t, dtype)
-        self.rate = ops.cast(scalars["rate"], dtype)
+        self.rate = times(ops.cast(scalars["rate"], dtype), multiplier)
         self.shared = {k: ops.cast(scalars[k], dtype) for k in rule.shared_state}
         self.state_names = rule.coordinate_state
         self.may_be_undefined = rule.epsilon < _SAFE_EPSILON
@@ -130,7 +137,7 @@ class Stepsize:
 
 
 class Stepsizes:
-    """Called with a part, gives one update's `Stepsize` in that part's type.
+    """Called with a part, gives one update's `Stepsize` for its type and multiplier.
 
     Args:
         scalars: The shared group, as it was after update `t - ago`.
@@ -142,15 +149,30 @@ class Stepsizes:
         self._scalars = scalars
         self._t = t
         self._ago = ago
-        self._by_dtype: dict[str, Stepsize] = {}
+        self._known: dict[tuple[str, float], Stepsize] = {}
 
     def __call__(self, part: Part) -> Stepsize:
-        if part.dtype not in self._by_dtype:
+        return self.of(part.dtype, part.multiplier)
+
+    def of(self, dtype: str, multiplier: float = 1.0) -> Stepsize:
+        """Return the stepsize in a type, for a multiple of the learning rate."""
+        if (key := (dtype, multiplier)) not in self._known:
             rule, scalars = self._rule, self._scalars
             t = self._t - self._ago if self._ago else self._t
             floor = guard.denominator_floor(rule, scalars)
-            self._by_dtype[part.dtype] = Stepsize(rule, scalars, t, floor, part.dtype)
-        return self._by_dtype[part.dtype]
+            self._known[key] = Stepsize(rule, scalars, t, floor, dtype, multiplier)
+        return self._known[key]
+
+
+def times(x: Tensor, multiplier: float) -> Tensor:
+    """Return `x * multiplier`, with no operation for the usual multiplier of 1."""
+    return x if multiplier == 1 else x * multiplier
+
+
+def decayed_share(rule: Rule, rates: Group, dtype: Any) -> Tensor:
+    """Return the share of a weight that one update's weight decay takes away."""
+    strength = rule.weight_decay or ops.cast(rates["weight_decay"], dtype)
+    return ops.cast(rates["learning_rate"], dtype) * strength
 
 
 def step_function(
@@ -181,10 +203,7 @@ def step_function(
         bias = ops.cast(-ops.expm1(now.log_beta_1_product), dtype)
         nesterov_share = beta_1 * bias / (gradient_share + beta_1 * bias)
 
-    decay = None
-    if decays:
-        strength = rule.weight_decay or ops.cast(rates["weight_decay"], dtype)
-        decay = ops.cast(rates["learning_rate"], dtype) * strength
+    decay = decayed_share(rule, rates, dtype) if decays else None
 
     # Converts momentum that is stored over the previous rate to the present one.
     rate_ratio = None

@@ -9,6 +9,7 @@ import textwrap
 from typing import Any
 
 from keras_adamtype import ensure
+from keras_adamtype.optimizers import multipliers
 
 _HELP = {
     "learning_rate": "A number, a `LearningRateSchedule`, or a callable without "
@@ -16,6 +17,8 @@ _HELP = {
     "gradient chooses the rate and its decay.",
     "total_steps": 'The batches in the whole run, for `"auto"` where `fit` cannot say.',
     "rate_scale": 'A factor for the rate that `"auto"` chooses.',
+    "rate_multipliers": 'Factors on the rate, such as `{"backbone/": 0.1}`. A variable '
+    "gets that of the first regular expression that is found in its path.",
     "beta_1": "The decay of the momentum m, in [0, 1): a number, a schedule or a "
     "callable. At 0, no m is stored.",
     "beta_2": "The decay of the average v of g², in [0, 1).",
@@ -33,6 +36,9 @@ _HELP = {
     "power": "Half the exponent of D, in [0, 0.5].",
     "gamma": "The γ of the formula above, at least 0.",
     "b0": "D before the first gradient.",
+    "precondition_frequency": "The updates between two renewals of Q_L and Q_R.",
+    "max_precondition_dim": "The longest side of a kernel that is rotated. A side of "
+    "length n takes 2n² floats.",
     "sqrt_decay": "Whether α is `learning_rate`/√t instead of `learning_rate`.",
     "jit_compile": 'Whether to compile the update. `"auto"` uses XLA on TensorFlow, '
     "where it can, and on JAX. Only `True` compiles on PyTorch.",
@@ -102,6 +108,8 @@ def checked(name: str, value: Any) -> Any:
             return ensure.number(name, value)
         case "learning_rate" if isinstance(value, numbers.Real):
             return ensure.number(name, value)
+        case "rate_multipliers":
+            return multipliers.checked(name, value)
         case "ema_momentum":
             return ensure.number(name, value, at_most=1)
         case "sqrt_decay" | "bias_correction" | "track_terms" | "nesterov" | "guard":

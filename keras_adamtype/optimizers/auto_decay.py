@@ -83,11 +83,16 @@ def with_decay_where_used(move: Move, state_name: str, shrink: Tensor) -> Move:
     """
 
     def decay_and_move(block: Group) -> Group:
-        state = ops.abs(ops.cast(block[state_name], shrink.dtype))
-        # Not `where`, which PyTorch would run variable by variable.
-        is_used = state / (state + _TINY)
+        is_used = one_where_used(ops.cast(block[state_name], shrink.dtype))
         weight = ops.cast(block["weight"], shrink.dtype)
         weight = weight - weight * is_used * shrink
         return move({**block, "weight": ops.cast(weight, block["weight"].dtype)})
 
     return decay_and_move
+
+
+def one_where_used(state: Tensor) -> Tensor:
+    """Return 1 where a rule's state shows that there has been a gradient, else 0."""
+    size = ops.abs(state)
+    # Not `where`, which PyTorch would run variable by variable.
+    return size / (size + _TINY)

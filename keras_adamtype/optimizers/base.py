@@ -5,7 +5,7 @@ This is the side that Keras sees: the constructor, `build`, saving and the confi
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, Unpack
 
 import keras
@@ -22,6 +22,7 @@ from keras_adamtype.optimizers import (
     arguments,
     auto_plan,
     foreign_arguments,
+    multipliers,
     saving,
     sums,
 )
@@ -37,6 +38,7 @@ from keras_adamtype.optimizers.signatures import (
     LearningRate,
     StateDtype,
 )
+from keras_adamtype.optimizers.update import Update
 from keras_adamtype.records import format_1
 from keras_adamtype.records.point import Terms, no_terms
 
@@ -53,6 +55,7 @@ _STATE_OF_SETTING = {
     "use_ema": "average",
     "gradient_accumulation_steps": "accumulator",
 }
+_FIXED_ONCE_BUILT = "state_dtype", "rate_multipliers"
 
 # Returns the buffers that an update is to write to, and whether to sum the terms.
 TraceSource = Callable[[], tuple[Group, bool]]
@@ -67,6 +70,8 @@ class Runtime:
         programs: The compiled updates.
         pending: State that was loaded before `build`, and waits for it.
         exclusions: What is excluded from weight decay, for the config.
+        multipliers: Each model variable's factor from `rate_multipliers`. Before
+            `build`, those of the config, if it had any.
         skip_warning: Warns if the guard skips every update.
         trace_sources: One for each callback that is logging. The last one counts.
     """
@@ -76,6 +81,7 @@ class Runtime:
         self.programs = Programs()
         self.pending: saving.SavedState | None = None
         self.exclusions = Exclusions()
+        self.multipliers: list[float] = []
         self.skip_warning = SkipWarning()
         self.trace_sources: list[TraceSource] = []
 
@@ -98,6 +104,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
     # A subclass's settings that decide which variables it has.
     _fixed_once_built: ClassVar[tuple[str, ...]] = ()
 
+    # What carries out an update.
+    _update_class: ClassVar[type[Update]] = Update
+
     # An editor or a type checker might take this for the constructor's signature.
     if not TYPE_CHECKING:
 
@@ -117,6 +126,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         state_dtype: StateDtype = "float32",
         total_steps: int | None = None,
         rate_scale: float = 1.0,
+        rate_multipliers: Mapping[str, float] | None = None,
         **kwargs: Unpack[KerasOptions],
     ) -> None:
         has_auto_options = total_steps is not None or rate_scale != 1
@@ -136,6 +146,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         self.state_dtype = state_dtype
         self.total_steps = total_steps
         self.rate_scale = rate_scale
+        self.rate_multipliers = rate_multipliers
 
     def terms(self, optimizer_variables: list[Tensor] | None = None) -> Terms:
         """Return the convergence terms by name, each summed over the tracked updates.
@@ -165,6 +176,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             return dict.fromkeys(format_1.GUARD_COUNTS, 0)
         counts = self._read_shared("guard_counts", optimizer_variables).tolist()
         return dict(zip(format_1.GUARD_COUNTS, counts, strict=True))
+
+    def rate_multiplier_at(self, position: int) -> float:
+        factors = self._runtime.multipliers
+        return factors[position] if factors else 1.0
 
     @property
     def has_guard_state(self) -> bool:
@@ -244,6 +259,8 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
         super().__setattr__(name, value)
         if is_change:
             self._runtime.programs.forget(name)
+        if is_change and name == "rate_multipliers":
+            self._runtime.multipliers = []
         if is_change and name == "guard" and self.built:
             with keras_private.strategy_scope(self):
                 self._add_guard_state()
@@ -271,7 +288,7 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 f"optimizer. Received: {name}={value!r}"
             )
         auto_plan.check_change(self, name, value)
-        if name in ("state_dtype", *self._fixed_once_built) and store:
+        if name in (*_FIXED_ONCE_BUILT, *self._fixed_once_built) and store:
             raise ValueError(
                 f"`{name}` is fixed once the optimizer is built. Create a new "
                 f"optimizer, and load the weights into it. Received: {name}={value!r}"
@@ -319,6 +336,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                     "Only real floating-point variables can be trained. "
                     f"Received: {variable.name} with dtype={variable.dtype}"
                 )
+        # Loading may change the variables' paths, so a config's factors go by position.
+        if self.rate_multipliers and len(runtime.multipliers) != len(var_list):
+            paths = [path_of(variable) for variable in var_list]
+            runtime.multipliers = multipliers.by_variable(self.rate_multipliers, paths)
         exclusions = runtime.exclusions
         if exclusions.are_loaded:
             super().exclude_from_weight_decay(
@@ -416,6 +437,9 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
             config["learning_rate"] = "auto"
         if callable(config.get("beta_1")):
             config["beta_1"] = keras.saving.serialize_keras_object(self.beta_1)
+        if self.rate_multipliers:
+            config["rate_multipliers"] = dict(self.rate_multipliers)
+            config["multiplier_by_variable"] = [*self._runtime.multipliers]
         return config | self._runtime.exclusions.as_config()
 
     @classmethod
@@ -426,7 +450,10 @@ class GeneralizedAdam(Rule, FitParticipant, WholeUpdateOptimizer):
                 config["beta_1"], custom_objects
             )
         exclusions = config.pop("weight_decay_exclusions", None)
+        factors = config.pop("multiplier_by_variable", [])
         optimizer = super().from_config(config, custom_objects)
+        if optimizer.rate_multipliers:
+            optimizer._runtime.multipliers = factors
         if exclusions:
             optimizer._runtime.exclusions = Exclusions(**exclusions, are_loaded=True)
         return optimizer

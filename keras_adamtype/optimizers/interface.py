@@ -95,6 +95,10 @@ class Rule:
         """
         raise NotImplementedError
 
+    def rate_multiplier_at(self, position: int) -> float:
+        """Return the factor on the learning rate of the variable at `position`."""
+        return 1.0
+
     @property
     def normalizes_first(self) -> bool:
         """Whether the update is to use `normalized_gradient`."""

@@ -8,7 +8,7 @@ from typing import Any
 
 from keras_adamtype.backend import keras_private, train_function
 from keras_adamtype.backend.active import ops
-from keras_adamtype.backend.parts import divide, is_kernel
+from keras_adamtype.backend.parts import Treatment, divide, is_kernel
 from keras_adamtype.backend.protocol import Group, Sparse, Store
 from keras_adamtype.optimizers import auto_rate, clipping, trace
 from keras_adamtype.optimizers.custom_rules import frozen_copy, has_our_hooks
@@ -42,7 +42,10 @@ class Program:
     ) -> None:
         variables = keras_private.model_variables(optimizer)
         shared, *groups = store
-        decays = _which_decay(rule, optimizer, shared)
+        treatments = [
+            Treatment(decays, rule.rate_multiplier_at(i), kind.needs_shape(groups[i]))
+            for i, decays in enumerate(_which_decay(rule, optimizer, shared))
+        ]
         # A list has only the operations that our own rules use on float32 state.
         as_lists = (
             has_our_hooks(rule)
@@ -50,7 +53,7 @@ class Program:
             and rule.jit_compile is not True
             and any(ops.listing_key(v) is not None for v in variables)
         )
-        parts = divide(variables, decays, missing, rule.elementwise, as_lists)
+        parts = divide(variables, treatments, missing, rule.elementwise, as_lists)
         self._parts = parts
         sparse = _sparse_form(rule, shared)
         # Weight decay changes every row, with a gradient or without.
@@ -62,7 +65,8 @@ class Program:
             keras_private.strategy(optimizer),
             stacks=[part.pick(groups) for part in parts if part.is_stack],
             are_lists=as_lists,
-            measures=_measures(shared),
+            is_slow_to_compile=_measures(shared)
+            or any(treatment.keeps_shape for treatment in treatments),
             added_to=_ACCUMULATING_STATE,
         )
 
@@ -162,8 +166,9 @@ class Programs:
         key = sums_terms, bool(buffers), missing
         if key not in self._programs:
             shared = store[0] if sums_terms else without_terms(store[0])
+            store = [shared | buffers, *store[1:]]
             self._programs[key] = Program(
-                Update, self.rule, optimizer, [shared | buffers, *store[1:]], missing
+                optimizer._update_class, self.rule, optimizer, store, missing
             )
         return self._programs[key]
 

@@ -5,7 +5,7 @@ A rule names its own arguments, and takes all others as `**kwargs: Unpack[Option
 two that some rules name. `arguments.py` has each argument's help and its range.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Protocol, SupportsFloat, TypedDict
 
 
@@ -52,6 +52,7 @@ class _OwnOptionsButSqrtDecay(TypedDict, total=False):
     state_dtype: StateDtype
     total_steps: int | None
     rate_scale: float
+    rate_multipliers: Mapping[str, float] | None
 
 
 class OptionsButSqrtDecay(_OwnOptionsButSqrtDecay, KerasOptions):

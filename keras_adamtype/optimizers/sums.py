@@ -147,9 +147,13 @@ def measure_norms(
     Each variable's squared gradient norm, in `norms_sq`, is then enough: a variable of
     n coordinates adds n times what its average coordinate does.
     """
-    part_by_dtype = {gradient.part.dtype: gradient.part for gradient in gradients}
-    widest = part_by_dtype.get("float64", gradients[0].part)
-    e, change, e_or_inf = _stepsize_and_change(now(widest), before(widest), {}, {})
+    parts = [gradient.part for gradient in gradients]
+    dtype = "float64" if any(part.dtype == "float64" for part in parts) else "float32"
+    e, change, e_or_inf = _stepsize_and_change(now.of(dtype), before.of(dtype), {}, {})
+    if any(part.multiplier != 1 for part in parts):
+        each = [part.multiplier for part in parts for _ in part.sizes]
+        factors = ops.constant_like(each, norms_sq)
+        e, change, e_or_inf = e * factors, change * factors, e_or_inf * factors
     counts = ops.constant_like(sizes(gradients), norms_sq)
     average = Coordinates(e, change, norms_sq / counts)
     sums = [product(summand) * counts for summand in summands(average)]

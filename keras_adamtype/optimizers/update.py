@@ -11,6 +11,7 @@ A *part* is one model variable, or a stack of small ones that are updated as one
 Nothing here assigns to a variable: the back end writes back the store that is returned.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 from keras_adamtype.backend.active import ops
@@ -54,6 +55,11 @@ class Update:
         self.rule = rule
         self.parts = parts
         self.layout = layout
+
+    @staticmethod
+    def needs_shape(group: Group) -> bool:
+        """Whether the variable with this state must stay out of every stack."""
+        return False
 
     def __call__(self, store: Store, inputs: Inputs) -> tuple[Store, None]:
         """Return the store after one call of `apply`, and no other outputs."""
@@ -106,15 +112,17 @@ class Update:
             shared_changes = shared_changes | auto_state
 
         # 4. Measure the terms, while the state of the previous update is still there.
+        rotated = self._rotate(store, gradients)
         shared, now, before = self._advance_and_measure(
-            store, gradients, rates, t, raw_norms, norms, shared_changes
+            store, gradients, rotated, rates, t, raw_norms, norms, shared_changes
         )
 
         # 5. Step: advance the rule's state and the momentum, and move the weights.
         new_store = [shared, *store[1:]]
-        changes = self._step_parts(store, gradients, rates, now, before, skips)
+        changes = self._step_parts(store, rotated, rates, now, before, skips)
         for gradient, change in zip(gradients, changes, strict=True):
             new_store[gradient.index] = store[gradient.index] | change
+        new_store = self._adapt_rotation(new_store, gradients, t, skips)
 
         # 6. Average the weights.
         if rule.use_ema:
@@ -126,6 +134,16 @@ class Update:
             if_skipped = guard.after_skip(rule, old_shared, t)
             new_store[0] = guard.select(skips, if_skipped, shared)
         return new_store
+
+    def _rotate(self, store: Store, gradients: list[Gradient]) -> list[Gradient]:
+        """Return the gradients in the rule's coordinates. Only SOAP's are rotated."""
+        return gradients
+
+    def _adapt_rotation(
+        self, store: Store, gradients: list[Gradient], t: Tensor, skips: Tensor | None
+    ) -> Store:
+        """Return the store once SOAP's coordinates have taken in these gradients."""
+        return store
 
     def _clip(self, gradients: list[Gradient], dtype: Any) -> tuple[Norms, Norms]:
         """Clip `gradients` in place. Return their norms before and after clipping."""
@@ -139,6 +157,7 @@ class Update:
         self,
         store: Store,
         gradients: list[Gradient],
+        rotated: list[Gradient],
         rates: Group,
         t: Tensor,
         raw_norms: Norms,
@@ -150,6 +169,8 @@ class Update:
         This must come before the step, which may overwrite the state that it reads.
 
         Args:
+            gradients: As they are, for the trace.
+            rotated: The same in the rule's coordinates, for the terms.
             raw_norms: The norms of the gradients before clipping.
             norms: Their norms after clipping.
             shared_changes: The new state of the guard and of "auto".
@@ -161,7 +182,7 @@ class Update:
         new = algorithm.advance_scalars(rule, old, rates, norms, t) | shared_changes
         has_terms = "term_sums" in old
         has_trace = trace.is_on(old)
-        bundled = bundles(gradients) if has_terms or has_trace else []
+        bundled = bundles(rotated) if has_terms or has_trace else []
         if has_trace:
             weights = trace.sample_weights(store, bundled)
             # Every step needs the rate, so none overwrites a weight before its sample.
@@ -198,6 +219,8 @@ class Update:
         if has_terms:
             new |= sums.add_to_sums(old, measured, t)
         if has_trace:
+            if rotated is not gradients:
+                joined = [bundle.gradient() for bundle in bundles(gradients)]
             learning_rate = rates["learning_rate"]
             new |= trace.add_update(old, joined, weights, norms_sq, learning_rate)
         return new, now, before
@@ -218,7 +241,7 @@ class Update:
         skips: Tensor | None,
     ) -> list[Group]:
         """Return the new weight, momentum and rule state of each gradient's part."""
-        step_functions: dict[tuple[str, bool, bool], Move] = {}
+        step_functions: dict[Hashable, Move] = {}
         for gradient in gradients:
             kind = self._kind_of_step(gradient.part)
             if kind not in step_functions:
@@ -234,9 +257,10 @@ class Update:
 
         return ops.fused(lambda: [step_part(gradient) for gradient in gradients])
 
-    def _kind_of_step(self, part: Part) -> tuple[str, bool, bool]:
+    def _kind_of_step(self, part: Part) -> Hashable:
         """Return a key that is equal for parts that can share a step function."""
-        return part.dtype, part.decays, self._decays_only_used_rows(part)
+        only_used_rows = self._decays_only_used_rows(part)
+        return part.dtype, part.multiplier, part.decays, only_used_rows
 
     def _decays_only_used_rows(self, part: Part) -> bool:
         """Return whether `part` holds an embedding under the weight decay of "auto"."""
@@ -252,21 +276,19 @@ class Update:
         skips: Tensor | None,
     ) -> Move:
         """Return the step of Algorithm 1 for `part`, with the right weight decay."""
-        rule = self.rule
+        rule, rates = self.rule, rates_for(part, rates)
         previous = before(part) if rule.normalizes_first else None
         if not self._decays_only_used_rows(part):
             return algorithm.step_function(
                 now(part), previous, rates, decays=part.decays, skips=skips
             )
-        shrink = rates["learning_rate"] * rates["weight_decay"]
+        shrink = algorithm.decayed_share(rule, rates, part.dtype)
         if skips is not None:
             shrink = ops.where(skips, 0.0, shrink)
         step = algorithm.step_function(
             now(part), previous, rates, decays=False, skips=skips
         )
-        return auto_decay.with_decay_where_used(
-            step, rule.coordinate_state[0], ops.cast(shrink, part.dtype)
-        )
+        return auto_decay.with_decay_where_used(step, rule.coordinate_state[0], shrink)
 
     def _accumulate(
         self, store: Store, gradients: list[Gradient], rates: Group, calls: Tensor
@@ -328,6 +350,12 @@ class Update:
         return ops.where(is_at_end, _LARGEST_INT32 - cycle, calls)
 
 
+def rates_for(part: Part, rates: Group) -> Group:
+    """Return the update's rates, with the learning rate times the part's multiplier."""
+    rate = algorithm.times(rates["learning_rate"], part.multiplier)
+    return rates | {"learning_rate": rate}
+
+
 class Observation(Update):
     """Measures the step that one of Keras' own optimizers is about to take.
 
@@ -345,7 +373,7 @@ class Observation(Update):
             t = calls // period if period else calls
             raw_norms, norms = self._clip(gradients, old["rate"].dtype)
             shared, _, _ = self._advance_and_measure(
-                [old, *store[1:]], gradients, rates, t, raw_norms, norms, {}
+                [old, *store[1:]], gradients, gradients, rates, t, raw_norms, norms, {}
             )
             return shared
 

@@ -16,9 +16,11 @@ from keras_adamtype.backend import keras_private, xla
 from keras_adamtype.backend.active import ops, require_training
 from keras_adamtype.diagnosis.monitor import ConvergenceMonitor
 from keras_adamtype.optimizers import rules
+from keras_adamtype.optimizers.soap import SOAP
 from keras_adamtype.selftest.installation import package_version
 from keras_adamtype.selftest.reference import ALL_RULES as RULES
 from keras_adamtype.selftest.reference import AutoReference, Reference
+from keras_adamtype.selftest.soap_reference import SOAP_SETTINGS, SoapReference
 from keras_adamtype.selftest.timing import Step, interleave
 
 __all__ = ["RULES", "run"]
@@ -31,6 +33,7 @@ _MAX_ERROR_TEXT = 300  # characters of an exception that fit into the table
 # The variables take each path of an update: one is large enough to be cut into blocks,
 # three are alike and so are stacked, and one is a scalar.
 _SHAPES = [(xla.BLOCK // 500, 501), (7, 3), (7, 3), (7, 3), ()]
+_SOAP_SHAPE = 5, 4
 _TIMED_SHAPES = [(1024, 1024)] * 8
 _UPDATES = 8
 _AUTO_UPDATES = 30
@@ -42,8 +45,9 @@ _STEP_TOLERANCE = 1e-4
 _BFLOAT16_STEP_TOLERANCE = 2e-2
 # The relative error allowed in each convergence term.
 _TERM_TOLERANCE = 1e-3
-# This one is loose, because an accelerator multiplies matrices with fewer digits.
+# These are loose, because an accelerator multiplies matrices with fewer digits.
 _FIT_TOLERANCE = 1e-2
+_MATRIX_PRODUCT_TOLERANCE = 5e-2
 # The tolerances grow with the error of the device's exp and pow, up to this relative
 # error, to which JAX's own tests hold a TPU.
 _MAX_FUNCTION_ERROR = 2e-4
@@ -71,6 +75,7 @@ def run(rules: list[str], timings: dict[str, Callable[[], str]] | None = None) -
     require_training()
     checks: dict[str, Callable[[], Outcome | str]] = {
         **{rule: functools.partial(rule_against_reference, rule) for rule in rules},
+        "SOAP": soap_against_reference,
         "the guard": guard_against_reference,
         "bfloat16 state": small_state_against_reference,
         'the rate "auto"': auto_against_reference,
@@ -116,6 +121,21 @@ def rule_against_reference(rule: str) -> Outcome:
         step_error <= _step_tolerance() and term_error <= term_tolerance,
         f"error of the steps {step_error:.0e}, of the terms {term_error:.0e}",
     )
+
+
+def soap_against_reference() -> Outcome:
+    """Compare SOAP's weights with the reference's, over three renewals of its bases."""
+    optimizer = SOAP(0.05, jit_compile=_jit_compile(), **SOAP_SETTINGS)
+    weights = [keras.Variable(np.zeros(_SOAP_SHAPE, "float32"))]
+    matrices = [(*_SOAP_SHAPE, True, True)]
+    reference = SoapReference(_flatten(weights), matrices, 0.05, **SOAP_SETTINGS)
+    for g in np.random.default_rng(0).normal(size=(_UPDATES, *_SOAP_SHAPE)):
+        optimizer.apply([keras.ops.convert_to_tensor(g, "float32")], weights)
+        reference.step(g.ravel())
+    error = np.abs(_flatten(weights) - reference.x).max() / np.abs(reference.x).max()
+    is_on_cpu = ops.is_on_cpu(_tensor_on_default_device())
+    tolerance = _step_tolerance() if is_on_cpu else _MATRIX_PRODUCT_TOLERANCE
+    return Outcome(error <= tolerance, f"error of the steps {error:.0e}")
 
 
 def guard_against_reference() -> Outcome:

@@ -11,6 +11,7 @@ from keras_adamtype.backend.active import ops
 from keras_adamtype.backend.parts import (
     Gradient,
     Part,
+    Treatment,
     bundles,
     in_bundling_order,
     part_of,
@@ -86,7 +87,12 @@ class _StateReader:
     ) -> None:
         self.rule, self._store = rule, store
         parts = [
-            part_of(variables, [position], False, bool(rule.elementwise))
+            part_of(
+                variables,
+                [position],
+                Treatment(multiplier=rule.rate_multiplier_at(position)),
+                bool(rule.elementwise),
+            )
             for position, group in enumerate(store[1:])
             if group
         ]

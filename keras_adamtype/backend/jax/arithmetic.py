@@ -51,6 +51,11 @@ def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     return jnp.where(condition, jnp.asarray(x, y.dtype), y)
 
 
+def orthonormalized(matrices: Tensor, priorities: Tensor) -> Tensor:
+    order = jnp.argsort(priorities, descending=True, stable=True)
+    return jnp.linalg.qr(jnp.take_along_axis(matrices, order[:, None], 2)).Q
+
+
 def zero_if_nan(x: Tensor) -> Tensor:
     return where(jnp.isnan(x), 0.0, x)
 

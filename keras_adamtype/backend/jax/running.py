@@ -191,7 +191,7 @@ class Runner:
         strategy: None,
         stacks: Stacks = (),
         are_lists: bool = False,
-        measures: bool = True,
+        is_slow_to_compile: bool = True,
         added_to: Collection[str] = (),
     ) -> None:
         self._program = jax.jit(program) if jit_compile else program

@@ -66,6 +66,16 @@ def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     return tf.where(condition, tf.convert_to_tensor(x, y.dtype), y)
 
 
+def matmul(a: Tensor, b: Tensor, transposes: str | None = None) -> Tensor:
+    # Outside XLA, `tf.transpose` would make a copy.
+    return tf.matmul(a, b, transposes == "first", transposes == "second")
+
+
+def orthonormalized(matrices: Tensor, priorities: Tensor) -> Tensor:
+    order = tf.argsort(priorities, direction="DESCENDING", stable=True)
+    return tf.linalg.qr(tf.gather(matrices, order, axis=2, batch_dims=1))[0]
+
+
 def zero_if_nan(x: Tensor) -> Tensor:
     return where(tf.math.is_nan(x), 0.0, x)
 

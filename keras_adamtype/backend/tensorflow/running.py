@@ -274,10 +274,10 @@ class Runner:
         strategy: tf.distribute.Strategy,
         stacks: Stacks = (),
         are_lists: bool = False,
-        measures: bool = True,
+        is_slow_to_compile: bool = True,
         added_to: Collection[str] = (),
     ) -> None:
-        self._measures = measures
+        self._is_slow_to_compile = is_slow_to_compile
         self._program = program
         self._jit_compile = jit_compile
         self._strategy = strategy
@@ -336,7 +336,7 @@ class Runner:
         measuring_pays = pays_at_any_size or size >= XLA_MEASURES_FROM
         if not step_pays or self._is_shared_by_workers or not _xla_can_take(groups):
             return Target(is_cpu)
-        if self._measures and not measuring_pays:
+        if self._is_slow_to_compile and not measuring_pays:
             return Target(is_cpu, has_xla_step=True)
         return Target(is_cpu, is_xla=True)
 

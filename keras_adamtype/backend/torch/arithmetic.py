@@ -97,6 +97,11 @@ def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
     return map_members(torch.where, condition, x, y)
 
 
+def orthonormalized(matrices: Tensor, priorities: Tensor) -> Tensor:
+    order = priorities.argsort(dim=1, descending=True, stable=True)
+    return torch.linalg.qr(matrices.take_along_dim(order[:, None], 2)).Q
+
+
 def zero_if_nan(x: Tensor) -> Tensor:
     return x.nan_to_num(0.0, math.inf, -math.inf)
 

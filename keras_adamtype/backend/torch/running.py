@@ -135,7 +135,7 @@ class Runner:
         strategy: None,
         stacks: Stacks = (),
         are_lists: bool = False,
-        measures: bool = True,
+        is_slow_to_compile: bool = True,
         added_to: Collection[str] = (),
     ) -> None:
         def run(values: Store, inputs: Any) -> Any:
