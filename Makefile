@@ -19,7 +19,7 @@ OLD_KERAS := 3.13.2
 STUDIES := seeded reports reports-by-domain fresh-reports guard recovery auto finder state frozen
 
 .PHONY: papers docs bench suite reports pretrained programs recipes demo lint gpu-compile
-.PHONY: generated outlook-study
+.PHONY: generated outlook-study soap-study
 .PHONY: reports-by-domain fresh-reports frozen test test-backends test-all test-floors test-old-keras
 
 # With FULL=1, the paper's four runs on all of MNIST.
@@ -62,8 +62,9 @@ generated-%: $(VENV)/.installed-dev
 pretrained: .venv-hub/.installed
 	.venv-hub/bin/python -m suite pretrained $(ARGS)
 
-outlook-study: .venv-hub/.installed
-	.venv-hub/bin/python -m suite outlook $(ARGS)
+# Each has a pretrained model.
+outlook-study soap-study: %-study: .venv-hub/.installed
+	.venv-hub/bin/python -m suite $* $(ARGS)
 
 programs: .venv-hub/.installed
 	KERAS_BACKEND=tensorflow .venv-hub/bin/python -m suite programs $(ARGS)

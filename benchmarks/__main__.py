@@ -15,6 +15,7 @@ SUITES = (
     "scaling",
     "first_call",
     "fit",
+    "soap",
     "watching",
     "probe",
     "monitor",

@@ -88,13 +88,13 @@ def _time_an_epoch(fits: list[Turns], random: np.random.Generator) -> np.ndarray
     return seconds
 
 
-def compare(build, seconds: float, names=CONTENDERS) -> dict[str, Timing]:
+def compare(build, seconds: float, names, table=CONTENDERS) -> dict[str, Timing]:
     """Time epochs of `STEPS` steps, for about so many seconds for each contender."""
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         pool, fits = stack.enter_context(ThreadPoolExecutor(len(names))), []
         for index, name in enumerate(names):
-            optimizer, callback = CONTENDERS[name]
+            optimizer, callback = table[name]
             model, data, batch_size = build(optimizer(_RATE), STEPS)
             fit = partial(model.fit, *data, batch_size, verbose=0)
             log_dir = f"{folder}/{index}"

@@ -21,7 +21,7 @@ from keras_adamtype.report.runs import find_runs
 from keras_adamtype.terms import charts
 from keras_adamtype.terms.history import History
 from keras_adamtype.terms.layer_charts import LayerFigures, add_layers
-from keras_adamtype.terms.log import points_per_layer_chart
+from keras_adamtype.terms.log import layer_chart_interval
 from keras_adamtype.terms.means import RunningMeans
 from keras_adamtype.terms.shares import LayerShares
 from keras_adamtype.terms.stepsizes import Spread, Spreads
@@ -52,7 +52,7 @@ def main(seconds: float) -> None:
         writer = EventWriter(folder)
         for point, step in enumerate(range(PERIOD, MEASURED[-1] + 1, PERIOD)):
             terms = dict.fromkeys(KEYS, step)
-            is_charted = point % points_per_layer_chart(VARIABLES) == 0
+            is_charted = point % layer_chart_interval(VARIABLES) == 0
             layers = dict.fromkeys(NAMES, terms)
             if step in MEASURED:
                 start = time.perf_counter()

@@ -58,7 +58,7 @@ class _FitCall:
         self, model: keras.Model, arguments: dict[str, Any], start_epoch: int
     ) -> None:
         self._model = model
-        self._initial_epoch = arguments.get("initial_epoch", 0)
+        self._first_epoch_of_fit = arguments.get("initial_epoch", 0)
         self.steps_per_epoch: int | None = arguments.get("steps_per_epoch")
         self.start_epoch = start_epoch
 
@@ -67,7 +67,9 @@ class _FitCall:
 
         A backup's epoch is known only once `BackupAndRestore` has run.
         """
-        return int(keras_private.restored_epoch(self._model) or self._initial_epoch)
+        return int(
+            keras_private.restored_epoch(self._model) or self._first_epoch_of_fit
+        )
 
 
 class _IndependentBatches(_CyclicBatches):

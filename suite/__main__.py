@@ -17,6 +17,7 @@ STUDIES = {
     "auto": "rates.auto",
     "finder": "rates.finder",
     "outlook": "outlook.study",
+    "soap": "soap.study",
     "state": "small_state",
     "frozen": "frozen",
     "generated": "generated.study",
@@ -27,6 +28,7 @@ FLAGS = {
     "replay": "seeded: train nothing, and judge the runs in .suite",
     "errors": "seeded: list each wrong answer",
     "auto": 'programs, pretrained: use the learning rate "auto"',
+    "soap": "auto: judge SOAP, and not AMSGrad",
     "record": "frozen: first take the runs that the studies have left in .suite",
 }
 

@@ -57,6 +57,9 @@ def test_its_code_runs(page, tmp_path, monkeypatch):
                 assert cli.main(shlex.split(arguments, comments=True)) == 0
     if page.stem == "terms":
         assert len(names["layer"]) == 1
+    if page.stem == "learning-rate":
+        factors = [*map(names["optimizer"].rate_multiplier_at, range(4))]
+        assert factors == [0.1, 0.1, 1, 1]
     if page.stem == "optimizers":
         assert names["v_hat"].shape == (4, 2)
 

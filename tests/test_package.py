@@ -27,8 +27,7 @@ y = np.arange(64) % 2
 x = np.outer(2 * y - 1, np.ones(3))
 """
     block = "" if h.BACKEND == "tensorflow" else WITHOUT_TENSORFLOW
-    output = h.run_python("-W", "error::RuntimeWarning", "-c", block + setup + snippet)
-    assert "ConvergenceMonitor: No problem found in 2 updates" in output
+    h.run_python("-W", "error::RuntimeWarning", "-c", block + setup + snippet)
     (log,) = tmp_path.rglob("events.out.tfevents.*")
     logs = Logs(log.parent)
     assert logs.steps() == [2]

@@ -164,4 +164,4 @@ def test_the_commands_need_no_tensorflow(arguments, tmp_path):
     backend = "" if h.BACKEND == "jax" else h.BACKEND
     environment = {"KERAS_BACKEND": backend, "KERAS_HOME": str(tmp_path)}
     output = h.run_python("-c", script, *arguments, "--rules", "SGD", **environment)
-    assert output.count("| ok ") == 5
+    assert output.count("| ok ") == 6

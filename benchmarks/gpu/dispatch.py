@@ -68,7 +68,9 @@ def table(rules):
             counts[name + suffix] = dispatched(
                 getattr(keras_adamtype, name)(), bool(suffix)
             )
-            bounds[name + suffix] = most * len(peer)
+            # SOAP multiplies each kernel by its own bases.
+            if name != "SOAP":
+                bounds[name + suffix] = most * len(peer)
     return [
         {
             "Step": name,

@@ -7,7 +7,7 @@ from keras import layers
 from benchmarks import models
 from keras_adamtype.selftest import reference
 
-RULES = [*reference.ALL_RULES]
+RULES = [*reference.ALL_RULES, "SOAP"]
 KERNEL = 2048, 2048
 
 

@@ -82,6 +82,9 @@ def table(rules):
 def _excess(row, copied_by_keras):
     if row["Device"] != "H100" or row["Step"].startswith(("Keras", "Optax")):
         return ""
+    if row["Step"].startswith("SOAP"):
+        # Its matrix products are its purpose, and its one conditional is the renewal.
+        return "conditionals" * (row["Conditionals, loops"] > 1)
     is_past = {
         "passes": row["Step"] == "AMSGrad, monitored"
         and round(row["Passes"] or 0) > MOST_PASSES,

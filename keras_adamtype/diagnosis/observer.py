@@ -174,7 +174,10 @@ class DiagnosingObserver(RunObserver):
         return lambda writer: charts.add_diagnosis(writer, diagnosis, point)
 
     def go_back(self, snapshot: RunSnapshot, recovery: Recovery) -> None:
-        """Take the run back to a snapshot, as the optimizer has been, and log that."""
+        """Restore the run's snapshot after the optimizer has gone back, and log that.
+
+        The list of recoveries is kept, and so are the findings if training stops here.
+        """
         run, failed_findings = self._run, self.state.findings
         earlier = [x for x in run.state.point.recoveries if x is not recovery]
         # A resumed run needs each one that lowered the rate, however old.

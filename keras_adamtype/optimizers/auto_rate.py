@@ -21,7 +21,7 @@ from keras_adamtype.backend.parts import (
 )
 from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.optimizers import auto_memory, trace
-from keras_adamtype.optimizers.interface import Rule
+from keras_adamtype.optimizers.interface import AutoFitting, Rule
 from keras_adamtype.records.format_1 import AUTO_FEEDBACK, AUTO_SCALARS, AUTO_WIDTH
 
 # The relative changes of all kernels in one full step add up to this: for new weights,
@@ -32,8 +32,6 @@ _TRAINED_STEP = 0.15
 _LEAST_TRAINED_DEPTH = 20.0
 # With no gates, a recurrent kernel compounds over the steps like so many layers.
 _UNGATED_DEPTH = 5.0
-# Decaying from this peak, AMSGrad gets as far as Keras' Adam at its default of 0.001.
-_SAFE_RATE = 2.2e-3
 # A model is trained if over this share of its vectors, or of its kernels, look so.
 _TRAINED_SHARE = 1 / 3
 # The kurtosis of a trained kernel. Initializers give 1.8, if uniform, to 3, if normal.
@@ -113,7 +111,7 @@ def advance(
     Returns:
         The `learning_rate` and the `weight_decay`, and the new state of "auto".
     """
-    shared = store[0]
+    shared, fitting = store[0], rule.auto_fitting
     bundled = bundles(gradients)
     dtype = shared["rate"].dtype
     # Samples of the weights (x) and of their gradients (g): a row for each variable.
@@ -135,7 +133,7 @@ def advance(
     # The first update judges the weights, and later ones keep its verdict.
     stored_initial = ops.stack([old["start"], old["is_new"]])
     initial = ops.cond_rarely(
-        updates == 1, lambda: _initial_rate(layout, x), stored_initial
+        updates == 1, lambda: _initial_rate(fitting, layout, x), stored_initial
     )
     start, is_new = ops.unstack(initial)
     # The gradients' squared size: its moving average, and the peak of that.
@@ -153,7 +151,7 @@ def advance(
     cut, ceiling = ops.unstack(shared["auto_limits"])
 
     bold = ops.maximum(start * boost, old["distance"])
-    safe = ops.minimum(start, ops.constant_like(_SAFE_RATE, start)) * boost
+    safe = ops.minimum(start, ops.constant_like(fitting.safe_rate, start)) * boost
     schedule = cut * _schedule_factor(rule, shared["auto_course"], t, updates)
     rate = ops.maximum(trust * health * bold, safe) * schedule
     rate = ops.minimum(rate * (rule.rate_scale / rule.step_per_rate), ceiling)
@@ -197,7 +195,7 @@ def _unit_health(
     return [alive, most, ops.where(is_healthy, 1.0, (alive / (_HEALTHY * most)) ** 3)]
 
 
-def _initial_rate(layout: Layout, x: Tensor) -> Tensor:
+def _initial_rate(fitting: AutoFitting, layout: Layout, x: Tensor) -> Tensor:
     """Return the bold rate for the first weights, and 1 if they are new or else 0.
 
     The rate is a share of the kernels' typical size, the geometric mean of their RMS,
@@ -213,12 +211,13 @@ def _initial_rate(layout: Layout, x: Tensor) -> Tensor:
     kurtosis = ops.sum((x / size[:, None]) ** 4, 1) / AUTO_WIDTH
     heavy = ops.sum(ops.cast(kurtosis > _HEAVY_TAILS, x.dtype) * counts)
     is_trained = _has_trained_vectors(layout, x) | (heavy > _TRAINED_SHARE * depth)
+    trained_depth = ops.maximum(depth, _LEAST_TRAINED_DEPTH)
     rate = ops.where(
         is_trained,
-        _TRAINED_STEP * typical / ops.maximum(depth, _LEAST_TRAINED_DEPTH),
-        _FRESH_STEP * typical / depth,
+        _TRAINED_STEP * typical / trained_depth**fitting.depth_power,
+        _FRESH_STEP * typical / depth**fitting.depth_power,
     )
-    rate = ops.where(depth == 0, _SAFE_RATE, rate)
+    rate = ops.where(depth == 0, fitting.safe_rate, rate)
     return ops.stack([rate, ops.cast(~is_trained, x.dtype)])
 
 

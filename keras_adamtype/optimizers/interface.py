@@ -1,11 +1,24 @@
 """`Rule`: what sets one Adam-type optimizer apart from the others."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_adamtype.backend.protocol import Group, Tensor
 
 # The methods by which a rule defines its arithmetic.
 HOOKS = ("update_state", "update_shared_state", "denominator", "normalized_gradient")
+
+
+class AutoFitting(NamedTuple):
+    """The constants of `learning_rate="auto"` that depend on the rule.
+
+    Attributes:
+        depth_power: The first rate falls as this power of the depth.
+        safe_rate: Decaying from this peak, the rule gets as far as Keras' Adam at its
+            default of 0.001.
+    """
+
+    depth_power: float = 1
+    safe_rate: float = 2.2e-3
 
 
 class Rule:
@@ -30,6 +43,8 @@ class Rule:
     keeps_past_rates = False
     # If True, the stored momentum is the step itself, as in Keras' SGD and RMSprop.
     stores_steps = False
+    # How "auto" fits its rate to the rule.
+    auto_fitting = AutoFitting()
     # If False, the hooks get whole variables. None finds out by trying them.
     elementwise: bool | None = None
 

@@ -31,7 +31,7 @@ def checked(name: str, value: Any) -> dict[str, float] | None:
     }
 
 
-def by_variable(multipliers: dict[str, float], paths: list[str]) -> list[float]:
+def by_variable(multipliers: Mapping[str, float], paths: list[str]) -> list[float]:
     """Return each variable's factor: that of the first key in its path, or else 1."""
     for key in multipliers:
         if not any(re.search(key, path) for path in paths):

@@ -83,3 +83,9 @@ class RMSPropOptions(Options, total=False):
     """The keyword arguments that a subclass of `RMSProp`, such as `Adam`, passes on."""
 
     root_epsilon: float
+
+
+class SOAPOptions(RMSPropOptions, total=False):
+    """The keyword arguments that `SOAP` passes on to `Adam`."""
+
+    bias_correction: bool

@@ -16,8 +16,9 @@ from keras_adamtype.backend.protocol import Group, Store, Tensor, Variable
 from keras_adamtype.optimizers import algorithm, auto_decay, bases, guard
 from keras_adamtype.optimizers.algorithm import Stepsizes
 from keras_adamtype.optimizers.bases import bases_of
+from keras_adamtype.optimizers.interface import AutoFitting
 from keras_adamtype.optimizers.rules import Adam, register
-from keras_adamtype.optimizers.signatures import Beta1, LearningRate, Options
+from keras_adamtype.optimizers.signatures import Beta1, LearningRate, SOAPOptions
 from keras_adamtype.optimizers.update import Update, rates_for
 
 # The bases start as the identity, so they are also renewed after these early updates.
@@ -153,6 +154,9 @@ class SOAP(Adam):
         "state_dtype": _only_float32,
     }
     _fixed_once_built = ("max_precondition_dim",)
+    # Whitened steps line up less than Adam's, within a kernel and between layers. So at
+    # one rate they change the outputs less.
+    auto_fitting = AutoFitting(depth_power=0.5, safe_rate=5e-3)
     _update_class = RotatedUpdate
 
     def __init__(
@@ -164,7 +168,7 @@ class SOAP(Adam):
         *,
         precondition_frequency: int = 10,
         max_precondition_dim: int = 1024,
-        **kwargs: Unpack[Options],
+        **kwargs: Unpack[SOAPOptions],
     ) -> None:
         super().__init__(learning_rate, beta_1, beta_2, epsilon, **kwargs)
         self.precondition_frequency = precondition_frequency

@@ -132,7 +132,10 @@ class KerasOptimizerReader(OptimizerReader):
         return ops.stack(squares)
 
     def _measure(self, gradients: list[Any], rates: Group) -> None:
-        """Add the optimizer's coming step to the sums and the trace."""
+        """Record the optimizer's coming step in the trace, and any sums of terms.
+
+        The program that does so is cached until a hyperparameter changes.
+        """
         self.python_calls += 1
         if stock.hyperparameters(self.optimizer) != self._rule.settings:
             self._rule = stock.rule_of(self.optimizer)

@@ -20,7 +20,7 @@ from keras_adamtype.terms.tags import tag_names
 _ALWAYS_CHARTED, _CHARTED_PER_POINT = 50, 8
 
 
-def points_per_layer_chart(variable_count: int) -> int:
+def layer_chart_interval(variable_count: int) -> int:
     """Return how many points pass between two that chart each variable."""
     is_small = variable_count <= _ALWAYS_CHARTED
     return 1 if is_small else variable_count // _CHARTED_PER_POINT
@@ -117,7 +117,7 @@ class RunLog:
         return has_new_advice or (is_last and outlook is not told)
 
     def _is_the_layers_turn(self) -> bool:
-        period = points_per_layer_chart(len(self._reader.variables))
+        period = layer_chart_interval(len(self._reader.variables))
         return self._point_count % period == 0
 
     def _chart_totals(

@@ -41,5 +41,6 @@ def weights_digest(variables: list[Any]) -> str | None:
     for variable in _marked_variables(variables):
         values = np.ascontiguousarray(ops.to_host(variable), "float32")
         # Back ends differ in the bits of a NaN.
-        digest.update(values if np.isfinite(values).all() else np.nan_to_num(values))
+        values = values if np.isfinite(values).all() else np.nan_to_num(values)
+        digest.update(values.data)
     return digest.hexdigest()[:16] if variables else None

@@ -9,8 +9,9 @@ import keras
 import numpy as np
 from tabulate import tabulate
 
-from keras_adamtype import AMSGrad
+from keras_adamtype import SOAP, AMSGrad
 from suite.rates import everyday, misleading, problems
+from suite.rates.scheduled import with_warm_up_and_decay
 from suite.reports.healthy import HEALTHY
 from suite.training import BATCH
 from suite.workers import in_processes
@@ -106,24 +107,13 @@ class Runs:
         return np.nan_to_num(loss, nan=np.inf)
 
 
-class _Scheduled(keras.optimizers.Adam):
-    """Its rate is the peak of a warm-up for a tenth of the run, and a linear decay."""
-
-    length = 0
-
-    def update_step(self, gradient, variable, learning_rate):
-        done = (keras.ops.cast(self.iterations, "float32") + 0.5) / self.length
-        share = keras.ops.minimum(10 * done, (1 - done) / 0.9)
-        super().update_step(gradient, variable, share * learning_rate)
-
-
 def rivals(name):
     """Return, for each use, the loss under Keras' default and the best tuned loss."""
     path = RIVALS / f"{name}.json"
     if path.exists():
         return json.loads(path.read_text())
-    scheduled = _Scheduled()
-    scheduled.length = epochs_of(name) * len(split(name, 0)[0][0]) // BATCH
+    updates = epochs_of(name) * len(split(name, 0)[0][0]) // BATCH
+    scheduled = with_warm_up_and_decay(keras.optimizers.Adam, updates)
     default, tuned = Runs(name, keras.optimizers.Adam()), Runs(name, scheduled)
 
     @functools.cache
@@ -138,14 +128,14 @@ def rivals(name):
     return found
 
 
-def automatic_optimizer(name):
+def automatic_optimizer(name, rule=AMSGrad):
     is_misleading = name in misleading.FAMILIES
-    return (FAMILIES[name].rule if is_misleading else AMSGrad)("auto")
+    return (FAMILIES[name].rule if is_misleading else rule)("auto")
 
 
-def judge(name):
+def judge(name, rule=AMSGrad):
     """Return, for each use, the losses of "auto", the default and the tuned run."""
-    auto, rows = Runs(name, automatic_optimizer(name)), {}
+    auto, rows = Runs(name, automatic_optimizer(name, rule)), {}
     with warnings.catch_warnings(action="ignore"):
         for use, (usual, best) in rivals(name).items():
             ours = auto.loss(use)
@@ -154,10 +144,10 @@ def judge(name):
     return rows
 
 
-def _of_a_program(build):
+def _of_a_program(build, rule):
     """Return its last loss over that under Keras' default: on validation, if any."""
     found = []
-    for make in functools.partial(AMSGrad, "auto"), keras.optimizers.Adam:
+    for make in functools.partial(rule, "auto"), keras.optimizers.Adam:
         keras.utils.set_random_seed(0)
         if not (program := build()):
             return None
@@ -170,16 +160,22 @@ def _of_a_program(build):
 
 
 def main(args):
+    rule = SOAP if args.soap else AMSGrad
     if args.healthy:
-        ratios = np.array([*filter(None, in_processes(_of_a_program, HEALTHY, args))])
+        of_a_program = functools.partial(_of_a_program, rule=rule)
+        ratios = np.array([*filter(None, in_processes(of_a_program, HEALTHY, args))])
         within = f"{sum(ratios <= BEHIND)} of {len(ratios)} within {BEHIND}"
         print(f"{within}; median {np.median(ratios):.2f}, worst {ratios.max():.2f}")
         return
     names = args.only or (
         TUNING if args.tuning else everyday.HELD_OUT | misleading.FAMILIES
     )
+    if args.soap:
+        names = [name for name in names if name not in misleading.FAMILIES]
+    judge_rule = functools.partial(judge, rule=rule)
     print("The loss over that of Keras' default, and over the yardstick")
-    runs = {k: x for rows in in_processes(judge, names, args) for k, x in rows.items()}
+    judged = in_processes(judge_rule, names, args)
+    runs = {key: losses for rows in judged for key, losses in rows.items()}
     groups = {}
     for name, use in runs:
         if name in misleading.FAMILIES:

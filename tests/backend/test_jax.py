@@ -8,6 +8,7 @@ if h.BACKEND != "jax":
     pytest.skip("for jax only", allow_module_level=True)
 
 import re
+from typing import ClassVar
 
 import jax
 import keras
@@ -70,20 +71,21 @@ def test_jax_arrays_cause_no_more_compilations_than_numpy_arrays(tmp_path, caplo
 
 
 def test_a_healthy_run_compiles_its_forward_pass_once_more(tmp_path):
-    shapes = []
-
     class Noting(keras.layers.Layer):
+        # The monitor calls a copy of the layer, which shares only its class.
+        shapes: ClassVar = []
+
         def call(self, x):
-            shapes.append(x.shape)
+            self.shapes.append(x.shape)
             return x
 
     def traces(*callbacks):
         layers = [keras.Input((3,)), Noting(), keras.layers.Dense(2, "tanh")]
         model = keras.Sequential(layers)
         model.compile(h.make("AMSGrad"), "mse")
-        shapes.clear()
+        Noting.shapes.clear()
         h.fit(model, *callbacks, epochs=20)
-        return len(shapes)
+        return len(Noting.shapes)
 
     assert traces(ConvergenceMonitor(tmp_path, verbose=False)) == traces() + 1
 

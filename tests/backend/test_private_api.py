@@ -253,6 +253,6 @@ def test_only_the_back_end_folder_patches_a_users_object():
         path.name: [*patches_in(tree)]
         for path, tree in SOURCES.items()
         if "backend" not in path.parts[len(h.ROOT.parts) :]
-        and path.stem not in ("interface", "engine")
+        and path.stem not in ("custom_rules", "engine")
     }
     assert {name: found for name, found in outside.items() if found} == {}

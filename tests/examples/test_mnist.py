@@ -46,20 +46,23 @@ def test_the_demo_shows_the_terms_and_a_finding(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["demo.py", *options])
     demo.main()
     healthy, broken = capsys.readouterr().out.split("The broken run")
-    assert healthy.count("No problem found") == 2
+    assert healthy.count("No problem found") == 1
+    forecast = float(re.search(r"About (\S+) of the training loss", healthy)[1])
+    assert float(re.search(r", by (\S+)\. The forecast", healthy)[1]) > forecast / 2
     assert "Learning rate too high, from update 1." in broken
     rows = [line.split() for line in broken.splitlines()[-6:-3]]
     assert [(row[1], row[3]) for row in rows[:2]] == [
         ("Adam", "none"),
-        ("AMSGrad", "none"),
+        ("AMSGrad", "-"),
     ]
-    assert float(rows[1][7]) > 0.9
+    assert float(rows[1][8]) > 0.9
     assert "--logdir" in broken
     (adam,), (amsgrad,) = (tmp_path.glob(f"*/{name}") for name in ("adam", "amsgrad"))
     tag = "0 Overview/4 log10 oscillation over stepsize"
-    assert Logs(amsgrad).steps(tag) == Logs(adam).steps(tag) != []
+    steady = len(Logs(adam).steps(tag))
+    assert Logs(amsgrad).steps(tag)[:steady] == Logs(adam).steps(tag) != []
     # The two part only after some 300 updates.
-    late = [np.mean(Logs(run).values(tag)[-10:]) for run in (adam, amsgrad)]
+    late = [np.mean(Logs(run).values(tag)[:steady][-10:]) for run in (adam, amsgrad)]
     assert late[0] > late[1] + 0.3
     (broken,), loss = tmp_path.glob("*/broken"), "0 Overview/1 log10 loss"
     assert Logs(broken).steps(loss) == Logs(adam).steps(loss)

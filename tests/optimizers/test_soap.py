@@ -1,5 +1,7 @@
 """SOAP against a float64 reference, and with all that an optimizer must work with."""
 
+import sys
+
 import keras
 import numpy as np
 import pytest
@@ -177,3 +179,21 @@ def test_replicas_keep_one_basis():
     for first, second in found:
         np.testing.assert_array_equal(first, second)
         assert not np.allclose(np.abs(first), np.eye(first.shape[0]))
+
+
+@h.only_on("jax")
+@pytest.mark.skipif(sys.platform != "linux", reason="it limits the cores")
+def test_several_batches_of_qr_at_once_do_not_hang_a_cpu():
+    code = """
+import faulthandler, os
+os.sched_setaffinity(0, [*os.sched_getaffinity(0)][:2])
+import jax, numpy as np
+from keras_adamtype.backend.active import ops
+stacks = [np.random.rand(4, n, n).astype("float32") for n in (196, 197, 198, 199)]
+renew = jax.jit(lambda stacks: [ops.orthonormalized(x @ x, x[:, 0]) for x in stacks])
+faulthandler.dump_traceback_later(60, exit=True)
+for _ in range(30):
+    bases = renew(stacks)
+print(np.allclose(bases[0][0].T @ bases[0][0], np.eye(196), atol=1e-4))
+"""
+    assert h.run_python("-c", code).strip() == "True"

@@ -82,7 +82,7 @@ def assert_preflight_compiles_its_pass_once():
     logging.getLogger("jax").addHandler(handler)
     with jax.log_compiles():
         preflight(model, *h.regression_data(), batch_size=16)
-    compiled = [x for x in messages if x.startswith("Compiling") and "_stateless" in x]
+    compiled = [x for x in messages if x.startswith("Compiling") and "a_copy" in x]
     assert len(compiled) == 1, compiled
 
 

@@ -113,7 +113,7 @@ def test_threads_that_start_together(tmp_path):
 def test_processes_that_start_together(tmp_path):
     code = f"""
 import os, time, keras
-from tests.monitor.test_folders import h, watch
+from tests.terms.test_folders import h, watch
 def wait(*_):
     open("{tmp_path}/" + str(os.getpid()) + ".ready", "w").close()
     while sum(name.endswith("ready") for name in os.listdir("{tmp_path}")) < 3:

@@ -53,7 +53,12 @@ def where(condition: Tensor, x: Any, y: Tensor) -> Tensor:
 
 def orthonormalized(matrices: Tensor, priorities: Tensor) -> Tensor:
     order = jnp.argsort(priorities, descending=True, stable=True)
-    return jnp.linalg.qr(jnp.take_along_axis(matrices, order[:, None], 2)).Q
+    matrices = jnp.take_along_axis(matrices, order[:, None], 2)
+    if not is_for_cpu():
+        return jnp.linalg.qr(matrices).Q
+    # A batched QR waits for helpers from the pool of threads that it runs in. As many
+    # of them at once as there are cores would wait for ever.
+    return jax.lax.map(lambda matrix: jnp.linalg.qr(matrix).Q, matrices)
 
 
 def zero_if_nan(x: Tensor) -> Tensor:

@@ -209,7 +209,7 @@ def subtract_product_(x: Tensor, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _wants_blocks(x: Tensor) -> bool:
-    """Whether `x` is a large tensor on a CPU that can be cut into blocks."""
+    """Whether `x` is a large, unsharded CPU tensor, outside `torch.compile`."""
     # A sharded tensor has no flat view: writing to its blocks would be lost.
     return bool(
         x.is_cpu

@@ -38,11 +38,18 @@ class MeasurementCache:
     has_sound_metrics: bool = False
 
 
+@dataclass
+class _Holder:
+    """What stays on the model while its cache is replaced."""
+
+    cache: MeasurementCache = field(default_factory=MeasurementCache)
+
+
 def open_cache(model: keras.Model) -> MeasurementCache:
     """Return a model's cache, emptied if its loss or its variables have changed."""
-    cache = model_cache(model, MeasurementCache)
     # The first metric tracks the loss, and each `compile` makes a new one.
     key = model.metrics[:1], [(id(v), v.trainable) for v in model.variables]
-    if cache.model_key != key:
-        vars(cache).update(vars(MeasurementCache(key)))
-    return cache
+    holder = model_cache(model, _Holder)
+    if holder.cache.model_key != key:
+        holder.cache = MeasurementCache(key)
+    return holder.cache

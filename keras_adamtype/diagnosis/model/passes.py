@@ -31,7 +31,7 @@ class ForwardPass:
     ) -> None:
         self._model = model
         self._function = function
-        self._trainable = model.trainable_variables
+        self._trained_weights = model.trainable_variables
         self._non_trainable = model.non_trainable_variables
         self._forward = model_ops.compile_pass(model, self._call_on_a_copy)
 
@@ -39,7 +39,7 @@ class ForwardPass:
         """Run the pass. `replaced` overrides some variables' values, by their ids."""
 
         def run() -> Any:
-            weights = _current_values(self._trainable, replaced or {})
+            weights = _current_values(self._trained_weights, replaced or {})
             others = _current_values(self._non_trainable, replaced or {})
             result = self._forward(weights, (others, arrays.as_tensors(tuple(batch))))
             return arrays.mapped(ops.to_host, result)
@@ -48,7 +48,7 @@ class ForwardPass:
         return ops.run_once(run)
 
     def gradient(self, weights: list[Tensor], batch: Batch) -> list[Tensor]:
-        """Return the function's gradient at these trainable weights, on the device."""
+        """Return the gradient of this pass's output at these trainable weights."""
 
         def run() -> list[Tensor]:
             inputs = (
@@ -71,7 +71,7 @@ class ForwardPass:
         """Call the function statelessly. `inputs` is (non-trainable values, batch)."""
         others, (x, *labels) = inputs
         batch = Batch(arrays.mapped(_shard_rows, x), *labels)
-        variables = self._trainable + self._non_trainable
+        variables = self._trained_weights + self._non_trainable
         pairs = list(zip(variables, [*weights, *others], strict=True))
         # A new copy for each trace or eager call, so that no call affects the next.
         copy = ModelCopy.sharing_variables(self._model)

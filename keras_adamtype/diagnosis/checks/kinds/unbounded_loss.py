@@ -15,7 +15,7 @@ _UNSLOWED = 0.8
 
 @check("unbounded_loss", "The loss has no lower limit", "loss", lasts=True)
 def unbounded_loss(training: Training) -> Evidence | None:
-    """See: The loss goes below zero, and keeps falling.
+    """See: A cross-entropy is negative, or a loss sinks far below 0 as weights grow.
     Why: Labels lie outside 0 to 1, or the loss has the wrong sign.
     Fix: y = y - 1  # for classes that were written 1 and 2
     """
