@@ -143,7 +143,7 @@ def test_the_notebook_passes_the_selftest_and_trains(tmp_path, monkeypatch, caps
         if cell["cell_type"] == "code":
             exec("".join(cell["source"]), names)
     output = capsys.readouterr().out
-    assert output.count("| ok ") == len(command.RULES) + 4
+    assert output.count("| ok ") == len(command.RULES) + 5
     assert "no GPU or TPU was tested" in output
     assert names["history"].history["val_accuracy"][-1] > 0.85
     assert Logs(tmp_path / "tb_logs/notebook").steps()[-1] == 200

@@ -51,9 +51,13 @@ class Derived(NamedTuple):
     formula: Callable[[Group], Tensor]
 
 
+def _ones_like(column: Tensor) -> Tensor:
+    return ops.constant_like([1.0] * column.shape[0], column)
+
+
 TERMS: dict[str, Summed | Derived] = {
     # 1, so that its sum counts the updates
-    "steps": Derived(lambda sums: ops.zeros_like(sums["smallest"]) + 1),
+    "steps": Derived(lambda sums: _ones_like(sums["smallest"])),
     # ‖e·g‖²
     "step_energy": Summed(lambda c: (c.e, c.e * c.g_sq)),
     # ‖e − e_prev‖₁
@@ -150,16 +154,17 @@ def measure_norms(
     parts = [gradient.part for gradient in gradients]
     dtype = "float64" if any(part.dtype == "float64" for part in parts) else "float32"
     e, change, e_or_inf = _stepsize_and_change(now.of(dtype), before.of(dtype), {}, {})
-    if any(part.multiplier != 1 for part in parts):
-        each = [part.multiplier for part in parts for _ in part.sizes]
-        factors = ops.constant_like(each, norms_sq)
-        e, change, e_or_inf = e * factors, change * factors, e_or_inf * factors
+    multipliers = [part.multiplier for part in parts for _ in part.sizes]
+    factors = ops.constant_like(multipliers, norms_sq)
+    change = change * factors
+    if any(multiplier != 1 for multiplier in multipliers):
+        e = e * factors
     counts = ops.constant_like(sizes(gradients), norms_sq)
     average = Coordinates(e, change, norms_sq / counts)
-    sums = [product(summand) * counts for summand in summands(average)]
-    smallest = e_or_inf + ops.zeros_like(counts)
+    in_rows = ops.constant_like([[size] for size in sizes(gradients)], norms_sq)
+    sums = ops.stack([product(summand) for summand in summands(average)], 1) * in_rows
     noise = e * norms_sq if with_noise else None
-    return Measured(positions(gradients), ops.stack(sums, 1), smallest, noise)
+    return Measured(positions(gradients), sums, e_or_inf * factors, noise)
 
 
 def _block_measure(now: Stepsize, before: Stepsize, with_noise: bool) -> Measure:

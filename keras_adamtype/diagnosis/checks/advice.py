@@ -147,10 +147,7 @@ def learning_rate_advice(
     optimizer = training.optimizer
     setter = training.setup.rate_setter
     if optimizer.is_auto:
-        recover = (
-            "Give the monitor `recover=True`, which rolls back and lowers the "
-            "learning rate."
-        )
+        recover = "Give the monitor `recover=True`, which rolls back and slows down."
         return recover if 0 < suggested < now else ""
     if ended and "LearningRateScheduler" in setter:
         return (
