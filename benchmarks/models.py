@@ -20,7 +20,7 @@ def cnn(optimizer: keras.Optimizer, steps: int):
 
 
 def wide_cnn(optimizer: keras.Optimizer, steps: int):
-    """Its step takes over 50 ms on two cores."""
+    """Its step is heavy beside its 110,000 parameters."""
     layers, shape = keras.layers, (32, 32, 3)
     stack = [layers.Conv2D(64, 3, stride, activation="relu") for stride in (1, 1, 2, 1)]
     last = [layers.GlobalAveragePooling2D(), layers.Dense(2)]
