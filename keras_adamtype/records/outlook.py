@@ -58,7 +58,7 @@ class Outlook:
         if self.is_at_noise_floor:
             return f"{text}, so decay the rate: more epochs at this one will gain less."
         if self._is_negligible(self.recent_gain):
-            return f"{text}, so neither a decay nor more epochs at this rate will help."
+            return f"{text}, so a decay or more epochs at this rate will gain little."
         return f"{text}, so train on, and decay the rate at the end."
 
     def _validation(self) -> str:

@@ -277,7 +277,7 @@ def test_the_gain_of_the_second_half_survives_a_resume(tmp_path):
         (Outlook(0.09, 0.03, 0.01), "gained 0.01, so decay the rate"),
         (Outlook(0.09, 0.03, -0.01), "gained nothing, so decay the rate"),
         (Outlook(0.09, 0.03, 0.2), "gained 0.2, so train on"),
-        (Outlook(2.3, 0.003, 0.001), "neither a decay nor more epochs"),
+        (Outlook(2.3, 0.003, 0.001), "a decay or more epochs"),
         (Outlook(0.09, 0.03, 0.01, rate_has_fallen=True), "the rate was being lowered"),
     ],
 )
